@@ -16,7 +16,7 @@ from ._attention import capture
 from ._fallbacks import Announcer
 from ._graphs import BackwardGraph, Graph, Traced
 from ._ir import Location
-from ._lower import cross_entropy, random
+from ._lower import cross_entropy, padded_sums, random
 from ._lower.boundary import Fallback, Layout
 from ._lower.decompositions import decompositions
 from ._lower.graph import output_nodes
@@ -129,6 +129,7 @@ class Backend:
 
 def _rewritten(graph: fx.GraphModule) -> fx.GraphModule:
     graph.graph.eliminate_dead_code()
+    padded_sums.rewrite(graph)
     random.share_seeds(graph)
     return graph
 
