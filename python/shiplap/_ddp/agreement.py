@@ -25,6 +25,8 @@ class Header(NamedTuple):
     wrapper: int
     backwards: int  # how many it has synchronised
     skipped: int  # how many of its training steps had no backward pass
+    place: int  # as in `Steps`
+    passed_place: int
     buckets: int  # how many it has started
     trainable: int  # a digest
     needs_plan: int
@@ -64,8 +66,10 @@ def check_headers(control: Control, headers: Sequence[Header], trainable: Sequen
             "the ranks are in the backward passes of different DistributedDataParallel wrappers: "
             + _by_value(control, wrappers, "it is")
         )
-    if len({(header.backwards, header.skipped) for header in active.values()}) > 1:
-        steps: Any = {rank: f"step {h.backwards + h.skipped + 1}" for rank, h in active.items()}
+    places = {header.place for header in active.values()} - {0}
+    done = {r: (h.backwards, h.skipped + (h.passed_place in places)) for r, h in active.items()}
+    if len(set(done.values())) > 1:
+        steps: Any = {rank: f"step {sum(counts) + 1}" for rank, counts in done.items()}
         raise DisagreementError(
             f"a rank has skipped a backward pass: {_by_value(control, steps, 'this is')}. To "
             "evaluate on some ranks only, use model.eval() or torch.no_grad()"

@@ -21,18 +21,11 @@ from . import costs, plan
 from .agreement import Header, check_same, digest
 from .control import Control, control_of
 from .session import Session
+from .steps import Steps
 from .survey import Survey
 
 _FORWARD_LABEL = "shiplap.forward"
 _BROADCAST_BYTES = 64 << 20
-
-
-@dataclasses.dataclass(eq=False)
-class _Forward:
-    """A training step's forward pass. It counts as skipped once a later one has had a backward."""
-
-    number: int
-    had_backward: bool = False
 
 
 class Reducer:
@@ -48,14 +41,14 @@ class Reducer:
         self.communicator = _runtime.ProcessGroupCommunicator(group)
         self.syncs_buffers, self.divides_by_all = True, True
         self.reduce_dtype: torch.dtype | None = None
-        self.fixed_bytes: int | None = (
-            None  # The benchmarks compare plans with buckets of one size.
-        )
+        # The benchmarks compare plans with buckets of one size.
+        self.fixed_bytes: int | None = None
         self.before_sync: Callable[[], object] = lambda: None
         self.plan: plan.Plan | None = None
         self.spare_buffers: dict[torch.dtype, torch.Tensor] = {}
         self.described: list[str] = []  # the trainable parameters
         self.buckets_started = 0
+        self.steps = Steps()
 
         self._session: Session | None = None
         self._signature: list[Any] = []
@@ -64,8 +57,6 @@ class Reducer:
         self._names: dict[int, str] = {}
         self._arrivals: dict[str, int] = {}  # the pass in which each gradient last grew
         self._armed = False
-        self._latest = _Forward(0, had_backward=True)
-        self._backwards = self._completed = self._newest = 0
         _REDUCERS.add(self)
 
     def _named(self, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -77,10 +68,6 @@ class Reducer:
         control.wrappers += 1
         self._number = control.wrappers
         return control
-
-    @property
-    def step(self) -> int:
-        return self._backwards + self._newest - self._completed
 
     @property
     def needs_plan(self) -> bool:
@@ -186,14 +173,13 @@ class Reducer:
         self._armed = synchronised
         if not synchronised:
             return
-        if self.module.training:
-            self._latest = _Forward(self._latest.number + 1)
+        forward = self.steps.forward() if self.module.training else None
         begin = functools.partial(_call, weakref.WeakMethod(self._begin), None)
         nodes: set[autograd.Node] = {output.grad_fn for output in outputs} - {None}
         for node in nodes:
             node.register_prehook(begin)
-            if self.module.training:
-                node.metadata[_FORWARD_LABEL, id(self)] = self._latest
+            if forward:
+                node.metadata[_FORWARD_LABEL, id(self)] = forward
 
     def _arrived(self, name: str) -> None:
         self._arrivals[name] = autograd.current_task()
@@ -216,10 +202,7 @@ class Reducer:
         self._armed = False
         survey = Survey(task, self._names, self.is_hooked)
         forwards = [node.metadata.get((_FORWARD_LABEL, id(self))) for node in survey.inner]
-        for forward in [forward for forward in forwards if forward] or [self._latest]:
-            self._completed += not forward.had_backward
-            self._newest = max(self._newest, forward.number)
-            forward.had_backward = True
+        self.steps.answer([forward for forward in forwards if forward])
         self.before_sync()
         session = self._session = Session(self, self._next_header(joined=False), survey)
         autograd.after_backward(self._finish)
@@ -227,9 +210,12 @@ class Reducer:
 
     def _next_header(self, joined: bool) -> Header:
         assert self.control
-        self._backwards += 1
-        progress = self._backwards - 1, self._newest - self._completed, self.buckets_started
-        return Header(joined, self._number, *progress, self._digest, self.needs_plan)
+        steps = self.steps
+        progress = steps.backwards, steps.skipped, steps.place, steps.passed_place
+        steps.backwards += 1
+        return Header(
+            joined, self._number, *progress, self.buckets_started, self._digest, self.needs_plan
+        )
 
     def _finish(self) -> None:
         assert self._session
@@ -239,11 +225,6 @@ class Reducer:
     def shadow(self) -> None:
         """On a rank that has joined: takes part in one backward pass of the others."""
         Session(self, self._next_header(joined=True), None).finish()
-
-    def rejoin(self) -> None:
-        """After uneven inputs, all ranks count their steps alike again."""
-        self._completed = self._newest = self._latest.number
-        self._latest.had_backward = True
 
     def agree_on_plan(self, planner: int, survey: Survey | None) -> None:
         if self.control.link is None:

@@ -60,9 +60,9 @@ class Session:
         except ShiplapError:
             raise
         except RuntimeError as error:
-            control = self._control
+            control, step = self._control, self._reducer.steps.count
             raise CommunicationError(
-                f"{control.name([control.rank])} failed on {subject} in step {self._reducer.step}: "
+                f"{control.name([control.rank])} failed on {subject} in step {step}: "
                 f"another rank has died, stalled for {control.timeout.total_seconds():g} s or run "
                 f"no backward pass (ranks with fewer batches need join()).{control.roll_call()} "
                 f"The cause: {error.__cause__ or error}"

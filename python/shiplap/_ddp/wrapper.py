@@ -188,7 +188,7 @@ class _Shadow(JoinHook):
     def post_hook(self, is_last_joiner: bool) -> None:
         """Every rank gets the state of one that took every step."""
         self._reducer.broadcast_state(self._reducer.control.gather(is_last_joiner).index(True))
-        self._reducer.rejoin()
+        self._reducer.steps.forgive()
 
 
 def _group_of(group: dist.ProcessGroup | None, mesh: Any) -> Any:

@@ -34,13 +34,13 @@ class Classifier(nn.Module):
 def evaluate_alone(rank, size):
     model = DistributedDataParallel(Classifier(), strict=True)
     optimizer = torch.optim.SGD(model.module.head.parameters(), 0.1)
-    for step in range(4):
+    for step in range(5):
         optimizer.zero_grad()
         model.train()(torch.randint(30, (2 + rank, 5))).square().sum().backward()
         optimizer.step()
         if rank == 0:
             with torch.set_grad_enabled(step % 2 == 0):
-                model.eval()(torch.randint(30, (3, 7)))
+                model.train(step >= 2)(torch.randint(30, (3, 7)))
     assert_identical(model.parameters())
 
 
@@ -63,9 +63,20 @@ def another_trainable_set(rank, size):
 
 
 def skipped_backward(rank, size):
+    model = DistributedDataParallel(mlp())
+    for number in range(3):
+        loss = model(batch(0)).sum()
+        if (rank, number) != (1, 1):
+            loss.backward()
+        if rank == 0:
+            model(batch(0))  # An evaluation does not make up for it.
+
+
+def skipped_backward_outside_a_loop(rank, size):
     step(model := DistributedDataParallel(mlp()))
-    if rank == 1:
-        model(batch(0))
+    loss = model(batch(0)).sum()
+    if rank != 1:
+        loss.backward()
     step(model)
 
 
@@ -78,6 +89,7 @@ def skipped_backward(rank, size):
         ),
         (another_trainable_set, ["trainable", "ranks 0 and 2 there is '0.bias'", "rank 1"]),
         (skipped_backward, ["ranks 0 and 2 this is step 2", "rank 1 this is step 3"]),
+        (skipped_backward_outside_a_loop, ["0 and 2 this is step 2", "rank 1 this is step 3"]),
     ],
 )
 def test_every_rank_is_told_what_differs(function, words):
