@@ -58,8 +58,11 @@ def lean_cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor:
         or not all(map(_is_plain, (logits, target)))
         or (logits.dim(), target.dim(), target.dtype) != (2, 1, torch.int64)
         or logits.shape[1] == 0
+        or logits.shape[0] != target.shape[0]
     ):
         return functional.cross_entropy(*args, **kwargs)
+    # The two lengths may be equal by a guard alone, and kernels are not fused across such sizes.
+    target = target.expand(logits.shape[0])
     counted = target != given["ignore_index"]
     losses = torch.where(counted, _RowLosses.apply(logits, torch.where(counted, target, 0)), 0)
     if given["reduction"] != "none":
