@@ -59,9 +59,7 @@ class Graph:
 
     def __call__(self, args: list[Any]) -> list[Any]:
         self.announce(self.program.fallbacks)
-        outputs = self.program.run(args)
-        args.clear()
-        return outputs
+        return self.program.run(args)
 
     def _lower(self, separate: Collection[int] = ()) -> Lowered:
         return lower_graph(self.module, self.name, separate=separate)
@@ -128,7 +126,6 @@ class BackwardGraph(Graph):
         for hook in BACKWARD_HOOKS:
             outputs = hook(graph, args)
             if outputs is not None:
-                args.clear()
                 return outputs
         return Graph.__call__(graph, args)
 

@@ -47,6 +47,11 @@ class Program:
         self._sources = lowered.function.builder.symbols.sources
         lowered.function.builder.lines.clear()
         self._inputs = [(slot.kind, slot.index) for slot in lowered.inputs]
+        self._passed_on = [
+            output.slot.index
+            for output in lowered.outputs
+            if output.slot and output.slot.kind == "argument"
+        ]
         self._bound: dict[tuple[Any, ...], _Bound] = {}
         self._communicators: dict[str, tuple[Any, Any]] = {}
 
@@ -58,8 +63,8 @@ class Program:
     def module(self) -> _runtime.Module:
         return _runtime.Module(self._compiled.module, self.device)
 
-    def run(self, args: Sequence[Any], **options: Any) -> list[Any]:
-        """The graph's outputs. `options` are those of `Module.run`.
+    def run(self, args: list[Any], **options: Any) -> list[Any]:
+        """The graph's outputs. It empties `args`. `options` are those of `Module.run`.
 
         A group that has no communicator among them is looked up in torch.distributed.
         """
@@ -67,7 +72,7 @@ class Program:
         numbers = lowered.symbols.read(args)
         bound = self._bound.get(numbers) or self._bind(numbers)
         held = [value.draw() if isinstance(value, Drawn) else value for value in lowered.held]
-        slots = {"argument": args, "held": held}
+        slots: dict[str, Any] = {"argument": args, "held": held}
         inputs = [slots[kind][index] for kind, index in self._inputs]
         for index in lowered.converted:
             inputs[index] = to_carried(inputs[index]).to(self.device).contiguous()
@@ -80,7 +85,10 @@ class Program:
                 name: given[name] if name in given else self._communicator(name)
                 for name in module.groups
             }
-        options.setdefault("donate", not core.keeps_graph() if self.name == "backward" else True)
+        if self.name == "backward":  # A forward graph's caller holds on to its inputs.
+            options.update(donate=not core.keeps_graph(), consume=True)
+        slots["argument"] = {index: args[index] for index in self._passed_on}
+        args.clear()
         slots["result"] = module.run(inputs, bound.symbols, calls=bound.calls, **options)
 
         outputs = []

@@ -51,9 +51,14 @@ public:
     shiplap_layout &layout = binding.layout;
     layout.inputs = bindPorts(*module.inputs());
     layout.outputs = bindPorts(*module.outputs());
+    inCommands = true;
     binding.steps.reserve(module.commands()->size());
     for (const format::Command *command : *module.commands())
       binding.steps.push_back(bindCommand(*command));
+    for (size_t i = 0; i < module.outputs()->size(); ++i)
+      binding.bufferLifetimes[layout.outputs[i].buffer].end =
+          binding.steps.size();
+    layout.buffer_lifetimes = binding.bufferLifetimes.data();
     layout.buffer_count = binding.bufferBytes.size();
     layout.buffer_bytes = binding.bufferBytes.data();
     layout.buffer_alignments = binding.bufferAlignments.data();
@@ -96,7 +101,15 @@ private:
     binding.bufferBytes.push_back(bytes);
     binding.bufferAlignments.push_back(
         binding.module->isGpu ? abi::kGpuBufferAlignment : 1);
+    binding.bufferLifetimes.push_back({module.commands()->size(), 0});
     return binding.bufferBytes.size() - 1;
+  }
+
+  /// Notes that the command which is being bound uses this buffer.
+  void touch(size_t buffer) {
+    shiplap_lifetime &lifetime = binding.bufferLifetimes[buffer];
+    lifetime.begin = std::min(lifetime.begin, binding.steps.size());
+    lifetime.end = binding.steps.size() + 1;
   }
 
   void placeBuffers() {
@@ -159,6 +172,8 @@ private:
   Tensor bindView(const format::View &view) {
     Tensor tensor{shiplap_dtype(view.dtype()), extents(*view.sizes()),
                   extents(*view.strides()), places[view.buffer()]};
+    if (inCommands)
+      touch(tensor.address.buffer);
     if (std::ranges::count(tensor.sizes, 0))
       return tensor;
     int64_t offset = extent(view.offset()), width = byteWidth(tensor.dtype);
@@ -236,7 +251,12 @@ private:
     } else if (const auto *wait = command.action_as_Wait()) {
       info.kind = SHIPLAP_COMMAND_WAIT;
       info.id = wait->start();
-      info.group = binding.steps[info.id].command.group;
+      const shiplap_command &started = binding.steps[info.id].command;
+      info.group = started.group;
+      if (started.input_count)
+        touch(started.inputs->buffer);
+      if (started.output_count)
+        touch(started.outputs->buffer);
     } else {
       const format::HostCall &call = *command.action_as_HostCall();
       info.kind = SHIPLAP_COMMAND_CALL;
@@ -306,6 +326,8 @@ private:
     require(batch == 1 || bound.result.batchStride > 0,
             "the results of a batch overlap");
     bound.scratch = scratches[binding.steps.size()];
+    if (program && program->matmulScratchBytes())
+      touch(bound.scratch.buffer);
     bound.name = command.name()->c_str();
     bound.allowTf32 = matmul.allow_tf32();
     bound.besideCollective = command.beside_collective();
@@ -365,6 +387,7 @@ private:
   const Program *program;
   std::vector<std::optional<int64_t>> values;
   const char *subject = nullptr; // the port or command that errors name
+  bool inCommands = false;       // the ports are bound
   // For each of the module's buffers.
   std::vector<int64_t> sizes;
   std::vector<Address> places;

@@ -35,6 +35,7 @@ private:
   friend class Binder;
   // What `layout` and `steps` point into.
   std::vector<size_t> bufferBytes, bufferAlignments;
+  std::vector<shiplap_lifetime> bufferLifetimes;
   std::deque<Tensor> tensors;
   std::deque<std::vector<shiplap_view>> viewLists;
   std::deque<std::vector<int64_t>> splitLists;

@@ -18,7 +18,7 @@ public:
         scope(device) {}
 
   void begin() {
-    checkBuffers();
+    checkBuffers(0);
     for (size_t i = 0; i < groupCount(); ++i)
       if (Communicator *engine = engineOf(i);
           engine && &engine->device != &device)
@@ -34,15 +34,18 @@ public:
 
   /// `resuming`: the run has already paused before the current command.
   shiplap_status proceed(bool resuming) try {
+    if (resuming)
+      checkBuffers(state.command);
     for (; state.command < binding.steps.size(); ++state.command) {
       const Binding::Step &step = binding.steps[state.command];
       bool callers = isCallers(step.command);
+      bool asked = state.pause_at && state.command == state.pause_at;
       if (!std::exchange(resuming, false) &&
-          (callers || state.flags & SHIPLAP_RUN_STEP)) {
-        if (callers) {
+          (callers || asked || state.flags & SHIPLAP_RUN_STEP)) {
+        if (callers || asked)
           synchronizeIfAsked();
+        if (callers)
           mark(state.command, &shiplap_interval::begin);
-        }
         return SHIPLAP_PAUSED;
       }
       callers ? noteCallersWork(step.command) : perform(step);
@@ -65,12 +68,17 @@ public:
   }
 
 private:
-  void checkBuffers() const {
+  /// Checks those that are used from command `begin` until the next `pause_at`.
+  void checkBuffers(size_t begin) const {
     const shiplap_layout &layout = binding.layout;
     const shiplap_signature &signature = binding.module->signature;
     if (!state.buffers)
       fail(SHIPLAP_INVALID_ARGUMENT, "the run's buffers are NULL");
+    size_t end = state.pause_at > begin ? state.pause_at : binding.steps.size();
     for (size_t i = 0; i < layout.buffer_count; ++i) {
+      const shiplap_lifetime &lifetime = layout.buffer_lifetimes[i];
+      if (lifetime.end <= begin || end <= lifetime.begin)
+        continue;
       auto address = reinterpret_cast<uintptr_t>(state.buffers[i]);
       size_t alignment = layout.buffer_alignments[i];
       if (!layout.buffer_bytes[i] || (address && !(address & (alignment - 1))))

@@ -93,6 +93,46 @@ TEST_F(Api, ARankThatLeavesIsAnError) {
   });
 }
 
+TEST_F(Api, BuffersNeedMemoryOnlyInTheirLifetimes) {
+  int64_t length = 3;
+  shiplap_binding *binding;
+  ASSERT_EQ(SHIPLAP_OK,
+            shiplap_bind(module, &length, 1, nullptr, 0, 0, &binding));
+  const shiplap_layout &layout = *shiplap_binding_layout(binding);
+  size_t commands = shiplap_module_signature(module)->command_count;
+  size_t gram = layout.outputs[1].buffer;
+  EXPECT_LT(layout.buffer_lifetimes[0].end, commands);
+  EXPECT_GT(layout.buffer_lifetimes[gram].begin, 0U);
+
+  for (bool forgetsGram : {false, true}) {
+    std::vector<std::vector<float>> memory(layout.buffer_count);
+    std::vector<void *> buffers(layout.buffer_count);
+    shiplap_run_state state{sizeof state, buffers.data()};
+    status = SHIPLAP_PAUSED;
+    for (size_t next = 0; status == SHIPLAP_PAUSED; ++next) {
+      ASSERT_EQ(state.command, next);
+      for (size_t i = 0; i < layout.buffer_count; ++i) {
+        if (next == layout.buffer_lifetimes[i].begin &&
+            (i != gram || !forgetsGram))
+          memory[i].assign((layout.buffer_bytes[i] + 3) / 4, 2);
+        if (next == layout.buffer_lifetimes[i].end)
+          memory[i] = std::vector<float>();
+        buffers[i] = memory[i].data();
+      }
+      state.pause_at = next + 1;
+      status = (next ? shiplap_resume : shiplap_run)(binding, &state);
+    }
+    if (forgetsGram) {
+      EXPECT_EQ(status, SHIPLAP_INVALID_ARGUMENT);
+      EXPECT_TRUE(std::string(shiplap_last_error()).ends_with("no memory"));
+    } else {
+      ASSERT_EQ(status, SHIPLAP_OK) << shiplap_last_error();
+      EXPECT_NEAR(memory[gram][layout.outputs[1].offset / 4], 48, 1e-3);
+    }
+  }
+  shiplap_binding_release(binding);
+}
+
 TEST_F(Api, RefusesBadArguments) {
   shiplap_binding *binding;
   for (int64_t length : {int64_t{-1}, INT64_MAX})

@@ -8,8 +8,9 @@ from .collectives import (
     communicator_for,
 )
 from .devices import emulated, target_for
+from .execution import HostCall
 from .library import CommunicationError, ModuleError
-from .module import HostCall, Module
+from .module import Module
 from .recording import Recording, record
 
 __all__ = [

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from . import library
+from .staging import Lifetime, Stage, plan_stages
 
 
 class View(NamedTuple):
@@ -119,6 +120,7 @@ class Binding:
         signature = runtime.shiplap_module_signature(module).contents
         layout = runtime.shiplap_binding_layout(handle).contents
         self._command_count = signature.command_count
+        self._commands: dict[int, Command] = {}
         self.bytes: list[int] = layout.buffer_bytes[: layout.buffer_count]
         self.alignments: list[int] = layout.buffer_alignments[: layout.buffer_count]
         self.inputs = [View.read(layout.inputs[i]) for i in range(signature.input_count)]
@@ -129,14 +131,25 @@ class Binding:
         users: dict[int, list[View]] = {}
         for output in self.outputs:
             users.setdefault(output.buffer, []).append(output)
-        self.output_buffers: list[tuple[int, int, View | None]] = []
+        self.whole: dict[int, View] = {}
         for index in range(len(self.inputs), layout.buffer_count - 1):
             views_of, size = users.get(index, []), self.bytes[index]
-            alone = len(views_of) == 1 and not views_of[0].offset and views_of[0].span == size
-            self.output_buffers.append((index, size, views_of[0] if alone else None))
-        self.whole = {index for index, _, view in self.output_buffers if view}
+            if len(views_of) == 1 and not views_of[0].offset and views_of[0].span == size:
+                self.whole[index] = views_of[0]
+        self.one_stage = [Stage([], list(range(len(self.inputs), layout.buffer_count - 1)), 0)]
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        layout = library.load().shiplap_binding_layout(self.handle).contents
+        lifetimes = [Lifetime(x.begin, x.end) for x in layout.buffer_lifetimes[: len(self.bytes)]]
+        return plan_stages(lifetimes, self.bytes, len(self.inputs), self._command_count)
+
+    def command(self, index: int) -> Command:
+        if index not in self._commands:
+            command = library.load().shiplap_binding_command(self.handle, index)
+            self._commands[index] = Command.read(command.contents)
+        return self._commands[index]
 
     @functools.cached_property
     def commands(self) -> list[Command]:
-        get = library.load().shiplap_binding_command
-        return [Command.read(get(self.handle, i).contents) for i in range(self._command_count)]
+        return list(map(self.command, range(self._command_count)))

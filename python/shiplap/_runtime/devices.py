@@ -63,11 +63,16 @@ def _emulator() -> tuple[ctypes.CDLL, ctypes.c_void_p]:
     return driver, context
 
 
+def poison(address: int, size: int) -> None:
+    """All bits set is NaN, which shows up any read of emulated memory that nothing wrote."""
+    ctypes.memset(address, 0xFF, size)
+
+
 @contextlib.contextmanager
-def lent_to_emulator(addresses: Sequence[int], sizes: Sequence[int]) -> Iterator[None]:
+def lent_to_emulator(addresses: Sequence[int | None], sizes: Sequence[int]) -> Iterator[None]:
     """Makes host memory device memory. The emulator faults on any access outside it."""
     driver, context = _emulator()
-    ranges = [(ctypes.c_void_p(a), ctypes.c_size_t(n)) for a, n in zip(addresses, sizes) if n]
+    ranges = [(ctypes.c_void_p(a), ctypes.c_size_t(n)) for a, n in zip(addresses, sizes) if a and n]
     driver.cuCtxPushCurrent_v2(context)
     for address, size in ranges:
         driver.cuMemHostRegister_v2(address, size, 0)

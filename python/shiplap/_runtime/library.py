@@ -89,6 +89,10 @@ class View(ctypes.Structure):
     ]
 
 
+class Lifetime(ctypes.Structure):
+    _fields_ = [("begin", c_size_t), ("end", c_size_t)]
+
+
 class Layout(ctypes.Structure):
     _fields_ = [
         ("buffer_count", c_size_t),
@@ -97,6 +101,7 @@ class Layout(ctypes.Structure):
         ("inputs", POINTER(View)),
         ("outputs", POINTER(View)),
         ("symbols", POINTER(c_int64)),
+        ("buffer_lifetimes", POINTER(Lifetime)),
     ]
 
 
@@ -147,6 +152,7 @@ class RunState(ctypes.Structure):
         ("threads", c_int32),
         ("flags", c_uint32),
         ("timings", Pointer),
+        ("pause_at", c_size_t),
         ("command", c_size_t),
         ("internal", Pointer),
     ]

@@ -4,22 +4,17 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import profiler
 
-from . import devices, library, memory, recording
-from .binding import Binding, Command, View
-from .collectives import Collective, Communicator, NcclCommunicator
-
-HostCall = Callable[[list[torch.Tensor], list[torch.Tensor]], object]
-"""Fills the second list from the first. Both are views that last only for the call."""
-HostCalls = Sequence[HostCall] | Mapping[int, HostCall]
+from . import devices, library, memory
+from .binding import Binding, View
+from .collectives import Communicator, NcclCommunicator
+from .execution import HostCalls, Run
 
 _MAX_BINDINGS = 64
-_STATE_SIZE = ctypes.sizeof(library.RunState)
 
 
 class Module:
@@ -55,13 +50,14 @@ class Module:
 
     def run(
         self,
-        inputs: Sequence[torch.Tensor],
+        inputs: list[torch.Tensor],
         symbols: Sequence[int | None] | None = None,
         *,
         calls: HostCalls = (),
         communicators: Mapping[str, Communicator | NcclCommunicator] | None = None,
         out: Mapping[int, torch.Tensor] | None = None,
         donate: bool = True,
+        consume: bool = False,
     ) -> list[torch.Tensor]:
         """Gives the outputs, which know nothing of autograd.
 
@@ -73,6 +69,7 @@ class Module:
         out: for the position of an output, a contiguous tensor to serve as the whole buffer
             in which that output lies, and any others that share it.
         donate: False keeps even the inputs that were compiled as donated intact.
+        consume: empties the list of inputs, and lets go of each one soon after its last use.
         """
         if symbols is None or None in symbols:
             key: object = (
@@ -86,56 +83,45 @@ class Module:
         if binding is None or len(inputs) != len(binding.inputs):
             binding = self._bind(key, symbols, inputs, donate)
 
-        device = self.device
-        buffers = list(inputs)
-        addresses = []
-        for tensor, view, alignment in zip(inputs, binding.inputs, binding.alignments):
-            if (
-                tensor.shape != view.sizes
-                or tensor.dtype is not view.dtype
-                or tensor.device != device
-            ):
-                self._bind(key, symbols, inputs, donate)  # raises the error that explains it
-            address = tensor.data_ptr()
-            if address % alignment or (tensor.stride() != view.strides and not view.fits(tensor)):
-                buffers[view.buffer] = tensor = self._copy(tensor, view, binding)
-                address = tensor.data_ptr()
-            addresses.append(address)
-
+        engines = [self._engine(group, communicators) for group in self.groups]
+        buffers: list[Any] = [None] * len(binding.bytes)
+        addresses = binding.addresses()
+        if not self._place_inputs(inputs, binding, buffers, addresses):
+            self._bind(key, symbols, inputs, donate)  # raises the error that explains it
         given = self._given_buffers(out, binding) if out else {}
-        for index, size, whole in binding.output_buffers:
-            if index in given:
-                tensor = given[index]
-            elif whole is None:
-                tensor = memory.allocate(size, device)
-            else:
-                tensor = torch.empty_strided(
-                    whole.sizes, whole.strides, dtype=whole.dtype, device=device
-                )
-                if size >= memory.HUGE_PAGE and self._on_cpu:
-                    memory.prefer_huge_pages(tensor.data_ptr(), size)
-            buffers.append(tensor)
-            addresses.append(tensor.data_ptr())
-
         take = memory.cpu_workspace.take if self._on_cpu else memory.allocate
-        workspace = take(binding.bytes[-1], device)
-        buffers.append(workspace)
-        addresses.append(workspace.data_ptr())
+        buffers[-1] = workspace = take(binding.bytes[-1], self.device)
+        addresses[-1] = workspace.data_ptr()
 
-        if self._emulated:
-            # All bits set is NaN, which shows up any read of memory that nothing wrote.
-            for index in range(len(inputs), len(buffers)):
-                if index not in given:
-                    ctypes.memset(addresses[index], 0xFF, binding.bytes[index])
-            with devices.lent_to_emulator(addresses, binding.bytes):
-                self._execute(binding, buffers, addresses, calls, communicators)
+        run = Run(binding, buffers, addresses, calls, engines, self._flags)
+        if self._on_cpu:
+            run.state.threads = torch.get_num_threads()
+        elif self._emulated:
+            devices.poison(addresses[-1], binding.bytes[-1])
         else:
-            self._execute(binding, buffers, addresses, calls, communicators)
+            run.state.stream = devices.current_stream(self._ordinal)
+        if consume:
+            inputs.clear()
+        try:
+            for released, allocated, end in binding.stages if consume else binding.one_stage:
+                for index in released:
+                    buffers[index] = addresses[index] = None
+                for index in allocated:
+                    buffers[index] = given[index] if index in given else self._new(index, binding)
+                    addresses[index] = buffers[index].data_ptr()
+                if self._emulated:
+                    with devices.lent_to_emulator(addresses[:], binding.bytes):
+                        run.proceed(end)
+                else:
+                    run.proceed(end)
+        except BaseException:
+            run.cancel()
+            raise
         # Not after a failure: a collective may still be writing to it.
         if self._on_cpu:
             memory.cpu_workspace.kept = workspace
 
-        whole_buffers = binding.whole - given.keys() if given else binding.whole
+        whole_buffers = binding.whole.keys() - given.keys() if given else binding.whole
         return [
             buffers[view.buffer]
             if view.buffer in whole_buffers
@@ -173,6 +159,48 @@ class Module:
             self._bindings[key] = binding
         return binding
 
+    @staticmethod
+    def _engine(
+        group: str, communicators: Mapping[str, Communicator | NcclCommunicator] | None
+    ) -> Communicator | NcclCommunicator:
+        if not communicators or group not in communicators:
+            raise ValueError(f"the module needs a communicator for the group '{group}'")
+        return communicators[group]
+
+    def _place_inputs(
+        self, inputs: Sequence[torch.Tensor], binding: Binding, buffers: list[Any], addresses: Any
+    ) -> bool:
+        """Fills in the first buffers and their addresses. False if some input does not fit."""
+        device = self.device
+        for tensor, view, alignment in zip(inputs, binding.inputs, binding.alignments):
+            if (
+                tensor.shape != view.sizes
+                or tensor.dtype is not view.dtype
+                or tensor.device != device
+            ):
+                return False
+            address = tensor.data_ptr()
+            if address % alignment or (tensor.stride() != view.strides and not view.fits(tensor)):
+                tensor = self._copy(tensor, view, binding)
+                address = tensor.data_ptr()
+            buffers[view.buffer], addresses[view.buffer] = tensor, address
+        return True
+
+    def _new(self, index: int, binding: Binding) -> torch.Tensor:
+        """An output buffer."""
+        size, whole = binding.bytes[index], binding.whole.get(index)
+        if whole is None:
+            tensor = memory.allocate(size, self.device)
+        else:
+            tensor = torch.empty_strided(
+                whole.sizes, whole.strides, dtype=whole.dtype, device=self.device
+            )
+            if size >= memory.HUGE_PAGE and self._on_cpu:
+                memory.prefer_huge_pages(tensor.data_ptr(), size)
+        if self._emulated:
+            devices.poison(tensor.data_ptr(), size)
+        return tensor
+
     def _copy(self, tensor: torch.Tensor, view: View, binding: Binding) -> torch.Tensor:
         buffer = memory.allocate(binding.bytes[view.buffer], self.device)
         source = tensor.detach()
@@ -208,101 +236,3 @@ class Module:
             if given.setdefault(index, tensor).data_ptr() != tensor.data_ptr():
                 raise ValueError(f"output '{name}' shares its buffer, but was given another one")
         return given
-
-    def _execute(
-        self,
-        binding: Binding,
-        buffers: list[torch.Tensor],
-        addresses: list[int],
-        calls: HostCalls,
-        communicators: Mapping[str, Communicator | NcclCommunicator] | None,
-    ) -> None:
-        runtime = self._runtime
-        pointers = binding.addresses(*addresses)
-        state = library.RunState(_STATE_SIZE, ctypes.addressof(pointers))
-        if self._on_cpu:
-            state.threads = torch.get_num_threads()
-        elif not self._emulated:
-            state.stream = devices.current_stream(self._ordinal)
-
-        engines = []
-        if self.groups:
-            for group in self.groups:
-                if not communicators or group not in communicators:
-                    raise ValueError(f"the module needs a communicator for the group '{group}'")
-                engines.append(communicators[group])
-            handles = (ctypes.c_void_p * len(engines))(
-                *[e.handle if isinstance(e, NcclCommunicator) else None for e in engines]
-            )
-            state.communicators = ctypes.addressof(handles)
-
-        profiling = profiler._is_profiler_enabled
-        state.flags = self._flags | library.RUN_STEP if profiling else self._flags
-        timer = None
-        if recording.active:
-            timer = recording.Timer(binding.commands, watch_collectives=self.device.type == "cpu")
-            state.timings = ctypes.addressof(timer.intervals)
-
-        # The runtime pauses instead of calling back, so no exception has to cross its frames.
-        try:
-            status = runtime.shiplap_run(binding.handle, state)
-            started: dict[int, Any] = {}
-            while status == library.PAUSED:
-                index = state.command
-                command = binding.commands[index]
-                if profiling:
-                    with profiler.record_function(f"shiplap::{command.kind} {command.name}"):
-                        _perform(index, command, buffers, calls, engines, started, timer)
-                        status = runtime.shiplap_resume(binding.handle, state)
-                else:
-                    _perform(index, command, buffers, calls, engines, started, timer)
-                    status = runtime.shiplap_resume(binding.handle, state)
-        except BaseException:
-            runtime.shiplap_cancel(binding.handle, state)
-            raise
-        library.check(status)
-        if timer:
-            timer.publish()
-
-
-def _perform(
-    index: int,
-    command: Command,
-    buffers: list[torch.Tensor],
-    calls: HostCalls,
-    engines: list[Communicator | NcclCommunicator],
-    started: dict[int, Any],
-    timer: recording.Timer | None,
-) -> None:
-    """Performs a command, unless it is the runtime's own."""
-    if command.kind not in ("call", "start", "wait"):
-        return
-    inputs = [view.within(buffers[view.buffer]) for view in command.inputs]
-    outputs = [view.within(buffers[view.buffer]) for view in command.outputs]
-    if command.kind == "call":
-        try:
-            call = calls[command.id]
-        except LookupError:
-            raise ValueError(f"no function for host call {command.id} '{command.name}'") from None
-        call(inputs, outputs)
-        return
-    engine = engines[command.group]
-    if isinstance(engine, NcclCommunicator):
-        return
-    if command.kind == "wait":
-        engine.wait(started.pop(command.id))
-        return
-    started[index] = engine.start(
-        Collective(
-            command.collective,
-            command.name,
-            inputs[0] if inputs else None,
-            outputs[0] if outputs else None,
-            command.reduction,
-            command.peer,
-            command.input_splits,
-            command.output_splits,
-        )
-    )
-    if timer:
-        timer.watch(index, started[index])

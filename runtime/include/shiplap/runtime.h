@@ -132,6 +132,13 @@ SHIPLAP_API shiplap_status shiplap_bind(const shiplap_module *module,
 
 SHIPLAP_API void shiplap_binding_release(shiplap_binding *binding);
 
+/* A buffer is used by no command before `begin`, nor by any from `end` on. The
+ * `end` of one that holds an output is the number of commands. */
+typedef struct shiplap_lifetime {
+  size_t begin;
+  size_t end;
+} shiplap_lifetime;
+
 /* The memory of a run: one buffer for each input, in order; then the buffers
  * of the outputs, which several may share; and last the workspace. May grow. */
 typedef struct shiplap_layout {
@@ -141,6 +148,7 @@ typedef struct shiplap_layout {
   const shiplap_view *inputs;
   const shiplap_view *outputs;
   const int64_t *symbols;
+  const shiplap_lifetime *buffer_lifetimes;
 } shiplap_layout;
 
 SHIPLAP_API const shiplap_layout *
@@ -259,7 +267,7 @@ typedef struct shiplap_interval {
 } shiplap_interval;
 
 /* Set struct_size to sizeof, and what you do not use to zero. It must not move
- * or change while the run is paused. May grow. */
+ * while the run is paused, nor change but as `pause_at` allows. May grow. */
 typedef struct shiplap_run_state {
   size_t struct_size;
   /* The address of each of the layout's buffers, on the module's device. */
@@ -273,6 +281,10 @@ typedef struct shiplap_run_state {
   /* If not NULL, gets one interval for each command. That of a START lasts
    * until the collective has ended. A timed run on a GPU waits for it. */
   shiplap_interval *timings;
+  /* If not 0, the run also pauses before this command. Only the buffers whose
+   * lifetimes reach into the commands until then need memory. At that pause,
+   * set a later command or 0, and give memory to the buffers that come next. */
+  size_t pause_at;
 
   size_t command; /* set by the runtime: where the run has paused */
   void *internal; /* the runtime's own */

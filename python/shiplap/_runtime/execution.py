@@ -1,0 +1,113 @@
+"""One run of a bound module, and the commands that the runtime leaves to its caller."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+
+from . import library, recording
+from .binding import Binding, Command
+from .collectives import Collective, Communicator, NcclCommunicator
+
+HostCall = Callable[[list[torch.Tensor], list[torch.Tensor]], object]
+"""Fills the second list from the first. Both are views that last only for the call."""
+HostCalls = Sequence[HostCall] | Mapping[int, HostCall]
+
+_STATE_SIZE = ctypes.sizeof(library.RunState)
+
+
+class Run:
+    """The runtime pauses instead of calling back, so no exception has to cross its frames.
+
+    `buffers` and `addresses` have an entry for each of the binding's buffers.
+    """
+
+    def __init__(
+        self,
+        binding: Binding,
+        buffers: list[Any],
+        addresses: "ctypes.Array[ctypes.c_void_p]",
+        calls: HostCalls,
+        engines: list[Communicator | NcclCommunicator],
+        flags: int,
+    ) -> None:
+        self._binding, self._buffers, self._calls, self._engines = binding, buffers, calls, engines
+        self._started: dict[int, Any] = {}
+        self._timer: recording.Timer | None = None
+        self._profiling = profiler._is_profiler_enabled
+        self.state = state = library.RunState(_STATE_SIZE, ctypes.addressof(addresses))
+        state.flags = flags | library.RUN_STEP if self._profiling else flags
+        if engines:
+            self._handles = (ctypes.c_void_p * len(engines))(
+                *[e.handle if isinstance(e, NcclCommunicator) else None for e in engines]
+            )
+            state.communicators = ctypes.addressof(self._handles)
+        if recording.active:
+            self._timer = recording.Timer(binding.commands, watch_collectives=buffers[-1].is_cpu)
+            state.timings = ctypes.addressof(self._timer.intervals)
+
+    def proceed(self, until: int) -> None:
+        """Runs up to that command, or to the end if it is 0."""
+        state = self.state
+        state.pause_at = until
+        if state.internal:
+            status = self._resume()
+        else:
+            status = library.load().shiplap_run(self._binding.handle, state)
+        while status == library.PAUSED:
+            if until and state.command == until:
+                return
+            status = self._resume()
+        library.check(status)
+        if self._timer:
+            self._timer.publish()
+
+    def cancel(self) -> None:
+        library.load().shiplap_cancel(self._binding.handle, self.state)
+
+    def _resume(self) -> int:
+        index, resume = self.state.command, library.load().shiplap_resume
+        command = self._binding.command(index)
+        if not self._profiling:
+            self._perform(index, command)
+            return resume(self._binding.handle, self.state)
+        with profiler.record_function(f"shiplap::{command.kind} {command.name}"):
+            self._perform(index, command)
+            return resume(self._binding.handle, self.state)
+
+    def _perform(self, index: int, command: Command) -> None:
+        """Performs a command, unless it is the runtime's own."""
+        if command.kind not in ("call", "start", "wait"):
+            return
+        inputs = [view.within(self._buffers[view.buffer]) for view in command.inputs]
+        outputs = [view.within(self._buffers[view.buffer]) for view in command.outputs]
+        if command.kind == "call":
+            try:
+                call = self._calls[command.id]
+            except LookupError:
+                message = f"no function for host call {command.id} '{command.name}'"
+                raise ValueError(message) from None
+            call(inputs, outputs)
+            return
+        engine = self._engines[command.group]
+        if isinstance(engine, NcclCommunicator):
+            return
+        if command.kind == "wait":
+            engine.wait(self._started.pop(command.id))
+            return
+        self._started[index] = engine.start(
+            Collective(
+                command.collective,
+                command.name,
+                inputs[0] if inputs else None,
+                outputs[0] if outputs else None,
+                command.reduction,
+                command.peer,
+                command.input_splits,
+                command.output_splits,
+            )
+        )
+        if self._timer:
+            self._timer.watch(index, self._started[index])

@@ -1,0 +1,61 @@
+"""A backward graph trades activations for gradients as it runs, and never holds all of both."""
+
+import json
+
+import pytest
+import shiplap
+import torch
+from compare import check
+from shiplap._runtime import staging
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+
+def layers(count, width):
+    return nn.Sequential(*(m for _ in range(count) for m in (nn.Linear(width, width), nn.Tanh())))
+
+
+def test_the_peak_is_near_the_larger_of_activations_and_gradients(tmp_path):
+    count, width = 12, 512
+    model, x = shiplap.compile(layers(count, width), strict=True), torch.randn(width, width)
+    model(x).sum().backward()
+    model.zero_grad()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        model(x).sum().backward()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    totals = [event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]"]
+    # Each layer has one activation and one gradient of x's size.
+    assert count <= (max(totals) - min(totals)) / x.nbytes < 1.5 * count
+
+
+@pytest.mark.gpu
+def test_stages_give_right_gradients(device, monkeypatch):
+    monkeypatch.setattr(staging, "LEAST_STAGE_BYTES", 1)
+    model = nn.Sequential(layers(2, 16), nn.TransformerEncoderLayer(16, 2, 32, 0.0), layers(2, 16))
+    x = torch.randn(5, 3, 16, device=device, requires_grad=True)
+    compiled = check(model.to(device), x)
+
+    loss = compiled(x).sum()
+    first = torch.autograd.grad(loss, x, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, x), first)
+
+
+@pytest.mark.filterwarnings("ignore:.*PyTorch")
+def test_a_stage_may_begin_with_a_fallback(monkeypatch):
+    monkeypatch.setattr(staging, "LEAST_STAGE_BYTES", 1)
+    model = nn.Sequential(*(m for _ in range(3) for m in (nn.Conv1d(4, 4, 3), nn.Tanh())))
+    check(model, torch.randn(2, 4, 12, requires_grad=True), strict=False)
+
+
+@pytest.mark.gpu
+def test_a_loss_with_sizes_of_its_own_stores_only_the_gradient(device):
+    def loss(logits, labels):
+        return cross_entropy(logits.view(-1, 11), labels.view(-1))
+
+    logits = torch.randn(3, 5, 11, device=device, requires_grad=True)
+    labels = torch.randint(11, (5, 3), device=device)
+    check(loss, logits, labels)
+    kernels = shiplap.explain(loss, logits, labels).kernels
+    (kernel,) = [k for k in kernels if k.graph == "backward" and "exp" in k.name.split("_")]
+    assert "mul" in kernel.name
