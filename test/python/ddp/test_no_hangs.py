@@ -107,6 +107,8 @@ def lose_a_rank(rank, size, how):
         os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else time.sleep(16)
     else:
         if how == "interrupted":
+            # A shell's background jobs start with the signal ignored.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         step(model)
 
