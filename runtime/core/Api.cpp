@@ -3,6 +3,8 @@
 #include "runtime/core/Executor.h"
 #include "shiplap/runtime.h"
 
+#include <algorithm>
+#include <cstring>
 #include <new>
 
 using namespace shiplap::runtime;
@@ -44,12 +46,22 @@ static T &required(T *pointer, const char *name) {
 }
 
 template <typename T>
-static T &sized(T *pointer, const char *name) {
+static T &sized(T *pointer, const char *name, size_t least = sizeof(T)) {
   T &value = required(pointer, name);
-  if (value.struct_size < sizeof(T))
+  if (value.struct_size < least)
     fail(SHIPLAP_INVALID_ARGUMENT, "the struct_size of '", name,
          "' is not set");
   return value;
+}
+
+/// A caller that was built against an earlier header lacks the later fields.
+static shiplap_communicator_options
+withAllFields(const shiplap_communicator_options *given) {
+  constexpr size_t least = offsetof(shiplap_communicator_options, broadcast);
+  size_t size = sized(given, "options", least).struct_size;
+  shiplap_communicator_options options{};
+  std::memcpy(&options, given, std::min(size, sizeof options));
+  return options;
 }
 
 static void checkFlags(uint32_t flags, uint32_t known) {
@@ -124,8 +136,8 @@ shiplap_communicator_create(const shiplap_communicator_options *options,
                             shiplap_communicator **communicator) {
   return guarded([&] {
     required(communicator, "communicator") = nullptr;
-    *communicator = new shiplap_communicator{
-        Communicator::create(sized(options, "options"))};
+    *communicator =
+        new shiplap_communicator{Communicator::create(withAllFields(options))};
   });
 }
 
@@ -148,6 +160,15 @@ shiplap_status shiplap_communicator_wait(shiplap_communicator *communicator,
     Communicator &engine = *required(communicator, "communicator").engine;
     Device::Scope scope(engine.device);
     engine.wait({communicator, ticket}, stream);
+  });
+}
+
+shiplap_status shiplap_communicator_finish(shiplap_communicator *communicator,
+                                           uint64_t ticket) {
+  return guarded([&] {
+    Communicator &engine = *required(communicator, "communicator").engine;
+    Device::Scope scope(engine.device);
+    engine.finish({communicator, ticket});
   });
 }
 

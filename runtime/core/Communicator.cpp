@@ -19,7 +19,7 @@ Communicator::create(const shiplap_communicator_options &given) {
     if (options.rank < 0 || options.rank >= options.world_size)
       fail(SHIPLAP_INVALID_ARGUMENT, "there is no rank ", options.rank,
            " in a group of ", options.world_size);
-    if (!options.rendezvous)
+    if (!options.rendezvous && !(options.broadcast && options.device >= 0))
       fail(SHIPLAP_INVALID_ARGUMENT, "a new group needs a rendezvous folder");
   }
   if (options.device >= 0)

@@ -44,6 +44,8 @@ public:
   void start(const shiplap_command &command, void *const *buffers, void *stream,
              Ticket ticket, Timing timing);
   virtual void wait(Ticket ticket, void *stream) = 0;
+  /// A wait that blocks this thread, as every wait on a CPU does.
+  virtual void finish(Ticket ticket) { wait(ticket, nullptr); }
   /// Lets go of an owner's collectives, once their memory is safe to reuse.
   virtual void abandon(const void *owner, void *stream) noexcept = 0;
 

@@ -34,7 +34,7 @@ struct Nccl {
 
 /// A collective, from its start until it has both ended and been waited for.
 struct Flight {
-  Event ready, done;
+  Event ready, done{CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC};
   Ticket ticket;
   shiplap_collective kind;
   int peer;
@@ -98,14 +98,27 @@ public:
     std::lock_guard lock(mutex);
     if (failure)
       throw *failure;
-    auto flight = std::ranges::find_if(flights, [&](const Flight &other) {
-      return other.ticket == ticket && !other.awaited;
-    });
-    if (flight == flights.end())
-      fail(SHIPLAP_INVALID_ARGUMENT, "no collective in flight has this ticket");
-    flight->done.holdBack(on);
-    flight->awaited = true;
+    Flight &flight = find(ticket);
+    flight.done.holdBack(on);
+    flight.awaited = true;
     recycle();
+  }
+
+  void finish(Ticket ticket) override {
+    std::unique_lock lock(mutex);
+    Flight &flight = find(ticket);
+    lock.unlock();
+    // If it hangs, the watchdog's abort ends it.
+    CUresult status = driver().cuEventSynchronize(flight.done.handle);
+    lock.lock();
+    if (status != CUDA_SUCCESS)
+      noteFailure(flight, cuda::describe(status));
+    flight.ended = flight.awaited = true;
+    recycle();
+    if (failure) {
+      gpu.withdraw(*failure);
+      throw *failure;
+    }
   }
 
   void abandon(const void *owner, void *on) noexcept override {
@@ -154,18 +167,28 @@ private:
   void join(const shiplap_communicator_options &options) {
     rank = options.rank;
     size = options.world_size;
-    Rendezvous rendezvous(options.rendezvous, rank, size, timeout);
-    ncclUniqueId id;
-    if (rank == 0) {
+    ncclUniqueId id{};
+    if (rank == 0)
       check(api.ncclGetUniqueId(&id));
-      rendezvous.publish("nccl", std::string(id.internal, sizeof id.internal));
+    if (options.broadcast) {
+      if (options.broadcast(options.broadcast_context, &id, sizeof id))
+        fail(SHIPLAP_COMMUNICATION_ERROR, "rank ", rank, " of ", size,
+             " could not meet the others: its broadcast function failed");
+      return initialise(id);
     }
+    Rendezvous rendezvous(options.rendezvous, rank, size, timeout);
+    if (rank == 0)
+      rendezvous.publish("nccl", std::string(id.internal, sizeof id.internal));
     rendezvous.await("nccl").copy(id.internal, sizeof id.internal);
+    initialise(id);
+    rendezvous.close();
+  }
+
+  void initialise(const ncclUniqueId &id) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0; // Only such a communicator can be aborted safely.
     config.maxCTAs = gpu.collectiveProcessors();
     complete(api.ncclCommInitRankConfig(&comm, size, id, rank, &config));
-    rendezvous.close();
   }
 
   void enqueue(const Collective &collective, void *after, Ticket ticket,
@@ -276,6 +299,15 @@ private:
   }
 
   // The rest is called with `mutex` held.
+
+  Flight &find(Ticket ticket) {
+    auto flight = std::ranges::find_if(flights, [&](const Flight &other) {
+      return other.ticket == ticket && !other.awaited;
+    });
+    if (flight == flights.end())
+      fail(SHIPLAP_INVALID_ARGUMENT, "no collective in flight has this ticket");
+    return *flight;
+  }
 
   void recycle() {
     for (auto flight = flights.begin(); flight != flights.end();) {

@@ -231,6 +231,12 @@ typedef struct shiplap_communicator_options {
   void *nccl;
   void (*abort)(void *context);
   void *abort_context;
+
+  /* NCCL: in place of `rendezvous`, the ranks of a new group may meet through
+   * this. Like MPI_Bcast, it copies rank 0's bytes over every other rank's, and
+   * returns 0. It is called once, by shiplap_communicator_create. */
+  int (*broadcast)(void *context, void *bytes, size_t size);
+  void *broadcast_context;
 } shiplap_communicator_options;
 
 SHIPLAP_API shiplap_status
@@ -246,6 +252,11 @@ SHIPLAP_API shiplap_status shiplap_communicator_start(
 /* Waits for it, or on a GPU makes `stream` wait. Call it once for a ticket. */
 SHIPLAP_API shiplap_status shiplap_communicator_wait(
     shiplap_communicator *communicator, uint64_t ticket, void *stream);
+
+/* In place of that: blocks this thread until the collective has ended, on a GPU
+ * too. So SHIPLAP_OK means that it has succeeded. */
+SHIPLAP_API shiplap_status shiplap_communicator_finish(
+    shiplap_communicator *communicator, uint64_t ticket);
 
 /* Waits for its collectives to end or to time out. */
 SHIPLAP_API void
