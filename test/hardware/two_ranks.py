@@ -1,6 +1,6 @@
 """Two NCCL ranks on one card: buckets, a module's own collectives, and a pipeline's transfers.
 
-In the emulator the ranks use Gloo.
+In the emulator only the transfers use NCCL.
 """
 
 import datetime

@@ -26,7 +26,8 @@ def communicator_for(group, device):
             nccl.ncclCommInitRankConfig(ctypes.byref(comm), group.size(), first, group.rank(), None)
             == 0
         )
-    return _runtime.NcclCommunicator(comm.value, device, timeout=120)
+    abort = functools.partial(nccl.ncclCommAbort, comm)
+    return _runtime.NcclCommunicator.borrow(comm.value, device, 120, abort)
 
 
 def install():

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._runtime import CommunicationError
+from .._runtime import CommunicationError, emulated
 from .._torch import pipeline
 from .wire import Header, Payload, Wire
 
@@ -55,9 +55,18 @@ class Transfer:
     refusal: str = ""
     answered_none: bool = False
 
+    def answer(self, gradient: torch.Tensor) -> None:
+        self.link.answer(self, gradient)
+
+    def await_gradient(self) -> torch.Tensor | None:
+        return self.link.gradient(self)
+
+    def forget(self) -> None:
+        self.link.forget(self)
+
 
 class Link:
-    def __init__(self, group: Any, peer: int) -> None:
+    def __init__(self, group: Any, peer: int, device: torch.device) -> None:
         self.peer, self.rank = peer, group.rank()
         self._changed = threading.Condition()
         self._numbers = itertools.count()
@@ -67,7 +76,7 @@ class Link:
         # What the peer is blocked on, and how many collectives it had issued by then.
         self._wanted: tuple[int, int] | None = None
         self._end = ""
-        self._wire = Wire(group, peer, self)
+        self._wire = Wire(group, peer, device, self)
 
     def send(self, tensor: torch.Tensor, placements: str, differentiable: bool) -> Transfer:
         payload = _copy(tensor)
@@ -95,7 +104,7 @@ class Link:
             if not sent.matches(expected):
                 cause = f"rank {self.rank} expected {expected} from rank {self.peer}"
                 cause += f", which sent {sent}"
-                self._wire.post({"kind": "answer", "number": number, "refusal": cause})
+                self._wire.post_urgently({"kind": "answer", "number": number, "refusal": cause})
                 raise CommunicationError(cause)
             transfer = Transfer(self, number, False, settled=not header["differentiable"])
             if not transfer.settled:
@@ -172,7 +181,7 @@ class Link:
     def _answer_none(self, number: int) -> None:
         if transfer := self._owed.pop(number, None):
             transfer.settled = transfer.answered_none = True
-            self._wire.post({"kind": "answer", "number": number})
+            self._wire.post_urgently({"kind": "answer", "number": number})
 
     def _wait(self, is_ready: Callable[[], bool], failure: str) -> None:
         seconds = self._wire.timeout.total_seconds()
@@ -203,8 +212,11 @@ _links: dict[int, Link] = {}
 _linked_group: Any = lambda: None
 
 
-def link_to(peer: int) -> Link:
-    """`peer` is a rank of the default process group."""
+def link_to(peer: int, device: torch.device) -> Link:
+    """`peer` is a rank of the default process group.
+
+    The first call for a peer chooses the link's GPU: `device`, or else the current one.
+    """
     global _linked_group
     group = dist.group.WORLD
     if group is None:
@@ -218,5 +230,13 @@ def link_to(peer: int) -> Link:
         _links.clear()
         _linked_group = weakref.ref(group)
     if peer not in _links:
-        _links[peer] = Link(group, peer)
+        _links[peer] = Link(group, peer, _gpu_for(device))
     return _links[peer]
+
+
+def _gpu_for(device: torch.device) -> torch.device:
+    if emulated():
+        return torch.device("cpu")
+    if device.type == "cuda" and device.index is not None:
+        return device
+    return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)

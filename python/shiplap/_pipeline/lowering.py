@@ -110,7 +110,8 @@ def _send(
     ctx: Context, anchor: Value, source: Value, peer: int, placements: str, differentiable: bool
 ) -> list[Any]:
     def send(ticket: torch.Tensor, tensor: torch.Tensor) -> None:
-        tickets.assign(ticket, link_to(peer).send(tensor, placements, differentiable))
+        link = link_to(peer, tensor.device)
+        tickets.assign(ticket, link.send(tensor, placements, differentiable))
 
     _transfer(ctx, source, peer, ticket := _new_ticket(ctx), send)
     return [ctx.full([], 0, torch.float32), ticket]
@@ -121,7 +122,8 @@ def _recv(
     ctx: Context, anchor: Value, shape: Any, dtype: Any, device: Any, peer: int, placements: str
 ) -> list[Any]:
     def recv(ticket: torch.Tensor, target: torch.Tensor) -> None:
-        tensor, transfer = link_to(peer).recv(Description(target.shape, dtype, placements))
+        link = link_to(peer, target.device)
+        tensor, transfer = link.recv(Description(target.shape, dtype, placements))
         tickets.assign(ticket, transfer)
         target.copy_(tensor)
 
@@ -132,7 +134,7 @@ def _recv(
 @lowers(torch.ops.shiplap.send_gradient)
 def _send_gradient(ctx: Context, ticket: Value | Slot, gradient: Value, peer: int) -> list[Any]:
     def send(ticket: torch.Tensor, tensor: torch.Tensor) -> None:
-        link_to(peer).answer(tickets.transfer_of(ticket), tensor)
+        tickets.transfer_of(ticket).answer(tensor)
 
     _transfer(ctx, gradient, peer, _slot_of(ctx, ticket), send)
     return [ctx.full([0], 0, torch.float32)]
@@ -143,7 +145,7 @@ def _recv_gradient(
     ctx: Context, ticket: Value | Slot, scale: Value, shape: Any, dtype: Any, peer: int
 ) -> list[Any]:
     def recv(ticket: torch.Tensor, target: torch.Tensor) -> None:
-        gradient = link_to(peer).gradient(tickets.transfer_of(ticket))
+        gradient = tickets.transfer_of(ticket).await_gradient()
         if gradient is None:
             target.zero_()
         else:

@@ -21,7 +21,7 @@ def send(
     anchor: Tensor, tensor: Tensor, peer: int, placements: str, differentiable: bool
 ) -> tuple[Tensor, Tensor]:
     """Gives the token and the ticket."""
-    transfer = link_to(peer).send(tensor, placements, differentiable)
+    transfer = link_to(peer, tensor.device).send(tensor, placements, differentiable)
     return _token(tensor), tickets.assign(tickets.blank(), transfer)
 
 
@@ -35,7 +35,7 @@ def recv(
     placements: str,
 ) -> tuple[Tensor, Tensor]:
     """Gives the tensor and the ticket. For the meta device, the tensor stays where it arrived."""
-    tensor, transfer = link_to(peer).recv(Description(shape, dtype, placements))
+    tensor, transfer = link_to(peer, device).recv(Description(shape, dtype, placements))
     tensor = tensor if device.type == "meta" else tensor.to(device)
     return tensor, tickets.assign(tickets.blank(), transfer)
 
@@ -43,7 +43,7 @@ def recv(
 @torch.library.custom_op("shiplap::send_gradient", mutates_args=())
 def send_gradient(ticket: Tensor, gradient: Tensor, peer: int) -> Tensor:
     """Gives the anchor's gradient."""
-    link_to(peer).answer(tickets.transfer_of(ticket), gradient)
+    tickets.transfer_of(ticket).answer(gradient)
     return torch.empty_like(ANCHOR)
 
 
@@ -52,7 +52,7 @@ def recv_gradient(
     ticket: Tensor, scale: Tensor, shape: Sequence[int], dtype: torch.dtype, peer: int
 ) -> Tensor:
     """Zeros stand for no gradient. Taking the token's gradient keeps this in the backward graph."""
-    gradient = link_to(peer).gradient(tickets.transfer_of(ticket))
+    gradient = tickets.transfer_of(ticket).await_gradient()
     if gradient is None:
         return scale.new_zeros(shape, dtype=dtype)
     return gradient.to(scale.device, copy=True)
@@ -91,7 +91,7 @@ def _note_send(ctx: Any, inputs: Any, output: Any) -> None:
 def _send_backward(ctx: Any, scale: Tensor, _: Any) -> tuple[Tensor | None, ...]:
     gradient = None
     if ctx.differentiable and _is_real(ctx.ticket):
-        gradient = link_to(ctx.peer).gradient(tickets.transfer_of(ctx.ticket))
+        gradient = tickets.transfer_of(ctx.ticket).await_gradient()
     elif ctx.differentiable:
         gradient = recv_gradient(ctx.ticket, scale, ctx.shape, ctx.dtype, ctx.peer)
     if gradient is not None:
@@ -109,7 +109,7 @@ def _recv_backward(ctx: Any, gradient: Tensor | None, _: Any) -> tuple[Tensor | 
     if gradient is not None:
         receipt = send_gradient(ctx.ticket, gradient, ctx.peer)
     elif _is_real(ctx.ticket):
-        link_to(ctx.peer).forget(tickets.transfer_of(ctx.ticket))
+        tickets.transfer_of(ctx.ticket).forget()
     return receipt, None, None, None, None, None
 
 
@@ -123,7 +123,7 @@ def answer_when_taken_by_hand(tensor: Tensor, ticket: Tensor, local: Callable[..
     def at_gradient(gradient: Tensor | None) -> None:
         def answer_if_owed() -> None:
             if gradient is not None and not transfer.settled:
-                transfer.link.answer(transfer, local(gradient))
+                transfer.answer(local(gradient))
 
         pipeline.after_backward(answer_if_owed)
 

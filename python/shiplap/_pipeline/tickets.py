@@ -35,5 +35,4 @@ def transfer_of(ticket: torch.Tensor) -> Transfer:
 
 
 def _forget(number: int) -> None:
-    transfer = _transfers.pop(number)
-    transfer.link.forget(transfer)
+    _transfers.pop(number).forget()

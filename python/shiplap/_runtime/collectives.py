@@ -1,6 +1,5 @@
 """What performs a module's collectives: a torch process group, or NCCL directly."""
 
-import ctypes
 import dataclasses
 import datetime
 import threading
@@ -12,8 +11,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
-from . import devices, library
+from . import devices
 from .library import CommunicationError
+from .nccl import NcclCommunicator
 
 # A blocked wait wakes this often, to let Python handle a signal.
 _SIGNAL_INTERVAL = datetime.timedelta(seconds=0.25)
@@ -88,6 +88,14 @@ class ProcessGroupCommunicator:
             raise self._failure(collective, error) from error
         if handle.finish:
             handle.finish()
+
+    def has_ended(self, handle: _Started) -> bool:
+        return bool(handle.work.is_completed())
+
+    def abort(self, device: torch.device) -> None:
+        """Frees a GPU from collectives that will never end, so that the process can exit."""
+        if device.type == "cuda":
+            self.group._get_backend(device).abort()
 
     def _failure(self, collective: Collective, error: Exception) -> CommunicationError:
         return CommunicationError(
@@ -177,54 +185,34 @@ def _wait_on_thread(work: Any) -> None:
         raise errors[0]
 
 
-class NcclCommunicator:
-    """Lets the runtime queue collectives on an existing ncclComm_t, with no Python in between.
-
-    After an error, or `timeout` seconds without an answer, a background thread calls `abort`
-    (ncclCommAbort if None), and the device's next run raises CommunicationError.
-    """
-
-    def __init__(
-        self,
-        comm: int,
-        device: torch.device | str,
-        timeout: float = 600.0,
-        abort: Callable[[], object] | None = None,
-    ) -> None:
-        if not comm:
-            raise ValueError("the NCCL communicator does not exist yet")
-        runtime = library.load()
-        callback = library.Abort(lambda _: abort()) if abort else library.Abort()
-        options = library.CommunicatorOptions(
-            ctypes.sizeof(library.CommunicatorOptions),
-            devices.ordinal(devices.resolve(device)),
-            timeout,
-            nccl=comm,
-            abort=callback,
-        )
-        handle = ctypes.c_void_p()
-        library.check(
-            runtime.shiplap_communicator_create(ctypes.byref(options), ctypes.byref(handle))
-        )
-        self.handle = handle.value
-        # The finalizer holds the callback for as long as the runtime may call it.
-        weakref.finalize(self, lambda _: runtime.shiplap_communicator_release(handle), callback)
+_BORROWED: weakref.WeakKeyDictionary[Any, dict[torch.device, NcclCommunicator | None]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def communicator_for(
     group: dist.ProcessGroup | None, device: torch.device | str
 ) -> Communicator | NcclCommunicator:
-    """The fastest way to use a process group for this device's tensors. Keep it between runs.
+    """The fastest way to use a process group for this device's tensors.
 
-    It borrows the group's NCCL communicator if a collective has already made one.
+    It borrows the group's NCCL communicator if a collective has already made one. The first answer
+    stands: the two ways take a mean differently, and one rank alone may compile again.
     """
     device = devices.resolve(device)
     general = ProcessGroupCommunicator(group)
+    borrowed = _BORROWED.setdefault(general.group, {})
+    if device not in borrowed:
+        borrowed[device] = _borrow(general.group, device)
+    return borrowed[device] or general
+
+
+def _borrow(group: Any, device: torch.device) -> NcclCommunicator | None:
     if device.type != "cuda":
-        return general
-    backend = general.group._get_backend(device)
+        return None
+    backend = group._get_backend(device)
     with torch.cuda.device(device):
         comm = backend._comm_ptr() if hasattr(backend, "_comm_ptr") else 0
     if not comm:
-        return general
-    return NcclCommunicator(comm, device, backend.options._timeout.total_seconds(), backend.abort)
+        return None
+    timeout = backend.options._timeout.total_seconds()
+    return NcclCommunicator.borrow(comm, device, timeout, backend.abort)

@@ -9,7 +9,8 @@ from torch.autograd import profiler
 
 from . import library, recording
 from .binding import Binding, Command
-from .collectives import Collective, Communicator, NcclCommunicator
+from .collectives import Collective, Communicator
+from .nccl import NcclCommunicator
 
 HostCall = Callable[[list[torch.Tensor], list[torch.Tensor]], object]
 """Fills the second list from the first. Both are views that last only for the call."""

@@ -126,6 +126,7 @@ class Command(ctypes.Structure):
 
 
 Abort = ctypes.CFUNCTYPE(None, Pointer)
+Broadcast = ctypes.CFUNCTYPE(c_int, Pointer, Pointer, c_size_t)
 
 
 class CommunicatorOptions(ctypes.Structure):
@@ -140,6 +141,8 @@ class CommunicatorOptions(ctypes.Structure):
         ("nccl", Pointer),
         ("abort", Abort),
         ("abort_context", Pointer),
+        ("broadcast", Broadcast),
+        ("broadcast_context", Pointer),
     ]
 
 
@@ -169,6 +172,8 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "binding_layout": (POINTER(Layout), [Pointer]),
     "binding_command": (POINTER(Command), [Pointer, c_size_t]),
     "communicator_create": (c_int, [Pointer, Pointer]),
+    "communicator_start": (c_int, [Pointer, POINTER(Command), Pointer, Pointer, Pointer]),
+    "communicator_finish": (c_int, [Pointer, ctypes.c_uint64]),
     "communicator_release": (None, [Pointer]),
     "run": (c_int, [Pointer, POINTER(RunState)]),
     "resume": (c_int, [Pointer, POINTER(RunState)]),

@@ -11,8 +11,9 @@ import torch
 
 from . import devices, library, memory
 from .binding import Binding, View
-from .collectives import Communicator, NcclCommunicator
+from .collectives import Communicator
 from .execution import HostCalls, Run
+from .nccl import NcclCommunicator
 
 _MAX_BINDINGS = 64
 

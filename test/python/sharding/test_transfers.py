@@ -135,6 +135,7 @@ def ring(rank, size, compiled):
     return received.detach(), x.grad
 
 
+@pytest.mark.gpu
 @both_ways
 def test_a_ring_of_transposed_tensors(compiled):
     for rank, (received, gradient) in enumerate(ranks.run(ring, 4, compiled)):
@@ -158,6 +159,7 @@ def send_odd_tensors(rank, size, compiled):
             tensor.zero_()
 
 
+@pytest.mark.gpu
 @both_ways
 def test_every_dtype_arrives_even_if_overwritten_at_once(compiled):
     received = ranks.run(send_odd_tensors, 2, compiled)[1]
@@ -178,6 +180,7 @@ def by_hand(rank, size, compiled):
     return gradient
 
 
+@pytest.mark.gpu
 @both_ways
 def test_gradients_by_hand_for_inputs_and_then_weights(compiled):
     torch.testing.assert_close(ranks.run(by_hand, 2, compiled), reference(2, 1))
@@ -202,7 +205,9 @@ def sharded(rank, size, compiled, placement):
 
 
 @both_ways
-@pytest.mark.parametrize("placement", [Shard(0), Replicate(), Partial()], ids=str)
+@pytest.mark.parametrize(
+    "placement", [pytest.param(Shard(0), marks=pytest.mark.gpu), Replicate(), Partial()], ids=str
+)
 def test_dtensors_keep_their_placements(compiled, placement):
     values = torch.arange(15.0).view(5, 3)
     expected = [8 * values, 8 * values, 2 * values, 2 * values]
@@ -231,6 +236,7 @@ def mismatch(rank, size, compiled, like):
         stage(lambda: recv(like, 0), compiled)()
 
 
+@pytest.mark.gpu
 @both_ways
 @pytest.mark.parametrize(
     "like, text",
@@ -259,6 +265,7 @@ def misuse(rank, size, how):
     received.square().sum().backward()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "how, rank, text",
     [
