@@ -204,8 +204,8 @@ class Session:
             recording.note_collective(bucket.label, times, begin)
             if data.dtype != bucket.dtype:
                 self._buffers[bucket.dtype][bucket.begin : bucket.end] = data
+        self._await_other_ranks()
         with self._naming("the buffers"):
-            wait_in_slices(self._usage[1])
             self._broadcast()
         if self._survey:
             for name, users in zip(self.plan.offsets, self._usage[0].tolist()):
@@ -214,6 +214,17 @@ class Session:
         self._flights.clear()
         self._kept.clear()
         self._reducer.spare_buffers = self._buffers
+
+    def _await_other_ranks(self) -> None:
+        """On a GPU only the stream has waited for the buckets, so a lost rank shows here."""
+        try:
+            wait_in_slices(self._usage[1])
+        except RuntimeError:
+            communicator = self._reducer.communicator
+            stuck = [b for b, handle, *_ in self._flights if not communicator.has_ended(handle)]
+            communicator.abort(self._reducer.device)
+            with self._naming(f"the bucket '{stuck[0].label}'" if stuck else "the pass's end"):
+                raise
 
     def _assign(self, name: str) -> None:
         parameter = self._parameters[name]

@@ -121,6 +121,42 @@ def test_a_lost_rank_is_an_error_that_names_the_bucket(how):
         assert "the bucket '2." in failure.message and "no answer from rank 1" in failure.message
 
 
+class StreamOrdered:
+    """Like a group on NCCL, whose waits return at once. Only its first collective ever ends."""
+
+    def __init__(self):
+        self.names, self.aborted = [], False
+
+    def start(self, collective):
+        self.names.append(collective.name)
+        return len(self.names)
+
+    def wait(self, handle):
+        pass
+
+    def has_ended(self, handle):
+        return handle == 1 or self.aborted
+
+    def abort(self, device):
+        self.aborted = True
+
+
+def die_between_buckets(rank, size):
+    step(model := DistributedDataParallel(mlp(6, 40, 40, 3), bucket_cap_mb=0.002))
+    engine = model._reducer.communicator = StreamOrdered()
+    if rank == 1:
+        engine.start = lambda _: (time.sleep(0.5), os._exit(1))
+    with pytest.raises(RuntimeError) as caught:
+        step(model)
+    return str(caught.value), engine.names, engine.aborted
+
+
+def test_a_rank_lost_while_only_the_stream_waits_names_the_bucket_and_aborts():
+    message, buckets, aborted = ranks.run(die_between_buckets, 2, check=False)[0]
+    assert f"the bucket '{buckets[1]}'" in message and "no answer from rank 1" in message
+    assert aborted
+
+
 def test_ctrl_c_ends_a_wait():
     assert ranks.run(lose_a_rank, 2, "interrupted", check=False)[0].kind == "KeyboardInterrupt"
 
