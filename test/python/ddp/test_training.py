@@ -88,9 +88,18 @@ def alibi(rank, size):
     model = Alibi(3, 16)
     reference = copy.deepcopy(model)
     reference.attend = lambda *args, **options: dense.attention(*args, **options)[0]
-    Replicas(model, reference, strict=True).backward(
-        lambda model, rank, cast: model(cast(batch(rank, 80, 16).view(2, 40, 16))).square().sum()
-    )
+    replicas = Replicas(model, reference, strict=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+
+    def loss_of(model, rank, cast, step):
+        return model(cast(batch(rank + size * step, 80, 16).view(2, 40, 16))).square().sum()
+
+    for step in range(20):
+        replicas.reference.load_state_dict(model.state_dict())
+        replicas.zero_grad()
+        replicas.backward(lambda *args, step=step: loss_of(*args, step))
+        optimizer.step()
+        assert_identical(model.parameters())
 
 
 @pytest.mark.gpu
