@@ -42,8 +42,9 @@ public:
 
 private:
   unsigned addBuffer(Buffer::Kind kind, Type tensor, const Size &count);
-  Layout allocate(Value value);
-  Sizes chooseStrides(OpResult result);
+  /// `reader`, if given, will be able to read the new buffer with no copy.
+  Layout allocate(Value value, OpOperand *reader = nullptr);
+  Sizes chooseStrides(OpResult result, OpOperand *reader);
   Value copy(OpOperand &use);
 
   void request(OpOperand &use, const Layout &layout, bool overwritten);
@@ -95,7 +96,7 @@ unsigned LayoutAssigner::addBuffer(Buffer::Kind kind, Type tensor,
   return layouts.buffers.size() - 1;
 }
 
-Sizes LayoutAssigner::chooseStrides(OpResult result) {
+Sizes LayoutAssigner::chooseStrides(OpResult result, OpOperand *reader) {
   Sizes sizes = getSizes(result);
   SmallVector<Sizes> candidates;
   // Like an input of the same shape, so that a kernel walks both in one order.
@@ -118,7 +119,7 @@ Sizes LayoutAssigner::chooseStrides(OpResult result) {
     if (auto permute = dyn_cast<PermuteOp>(user))
       candidates.push_back(getDenseStrides(sizes, permute.getOrder()));
   llvm::erase_if(candidates, [&](const Sizes &strides) {
-    return !canWrite(result, strides);
+    return !canWrite(result, strides) || (reader && !canRead(*reader, strides));
   });
 
   size_t best = 0;
@@ -128,10 +129,10 @@ Sizes LayoutAssigner::chooseStrides(OpResult result) {
   return candidates[best];
 }
 
-Layout LayoutAssigner::allocate(Value value) {
+Layout LayoutAssigner::allocate(Value value, OpOperand *reader) {
   return {addBuffer(Buffer::Kind::Temporary, value.getType(),
                     product(getSizes(value))),
-          0, chooseStrides(cast<OpResult>(value))};
+          0, chooseStrides(cast<OpResult>(value), reader)};
 }
 
 Value LayoutAssigner::copy(OpOperand &use) {
@@ -284,7 +285,7 @@ void LayoutAssigner::layOut(Operation *op) {
     if (known == layouts.tensors.end() || canRead(use, known->second.strides))
       continue;
     Value copied = copy(use);
-    layouts.tensors[copied] = allocate(copied);
+    layouts.tensors[copied] = allocate(copied, &use);
   }
   if (auto view = dyn_cast<ViewOpInterface>(op)) {
     Layout layout = layouts.tensors.at(view.getSource());

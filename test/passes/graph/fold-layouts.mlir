@@ -32,3 +32,19 @@ func.func @a_result_never_shares_memory(%x: !x) -> (!x, !x, !x) {
   %y = lap.matmul %x, %x : (!x, !x) -> !x
   return %y, %y, %x : !x, !x, !x
 }
+
+// -----
+
+// The first copy is no cheaper in row-major order, since the second reshape
+// needs a copy then too. But that is the only order that serves its purpose.
+// CHECK-LABEL: @a_copy_suits_the_op_that_it_is_for
+// CHECK: %[[COPY:.*]] = linalg.generic
+// CHECK: lap.reshape %[[COPY]]
+func.func @a_copy_suits_the_op_that_it_is_for(%x: tensor<4x6xf32>) -> tensor<2x4xf32> {
+  %t = lap.permute %x [1, 0] : tensor<4x6xf32> -> tensor<6x4xf32>
+  %r = lap.reshape %t : tensor<6x4xf32> -> tensor<3x8xf32>
+  %s = lap.slice %r dim 1 from <1> step 1 : tensor<3x8xf32> -> tensor<3x4xf32>
+  %f = lap.reshape %s : tensor<3x4xf32> -> tensor<2x6xf32>
+  %y = lap.slice %f dim 1 from <1> step 1 : tensor<2x6xf32> -> tensor<2x4xf32>
+  return %y : tensor<2x4xf32>
+}
