@@ -97,6 +97,7 @@ class Backend:
             inference=lambda aten: self.made(Graph(_rewritten(aten), "inference", self.announcer)),
             forward=lambda aten: self.made(Graph(aten, "forward", self.announcer)),
             backward=compile_backward,
+            dense_outputs=_has_dense_outputs(graph),
         )
         if not backwards:
             return run
@@ -143,6 +144,15 @@ def _find_unknown_size(graph: fx.GraphModule) -> Fallback | None:
                 core.op_name(node.target), reason, Location("", *core.source_line(node))
             )
     return None
+
+
+def _has_dense_outputs(graph: fx.GraphModule) -> bool:
+    fakes = map(dynamo.example_of, graph.graph.output_node().all_input_nodes)
+    return all(
+        Layout.of(fake).dense_order() is not None
+        for fake in fakes
+        if isinstance(fake, torch.Tensor) and fake.requires_grad and fake.layout == torch.strided
+    )
 
 
 def _unshared_activations(forward: fx.GraphModule, user_outputs: int) -> list[str]:

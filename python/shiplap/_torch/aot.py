@@ -33,6 +33,7 @@ def split(
     inference: Compiler,
     forward: Compiler,
     backward: Compiler,
+    dense_outputs: bool,
 ) -> Callable[..., Any]:
     """Traces Dynamo's graph to ATen. Every compiler that is needed runs before this returns."""
 
@@ -51,7 +52,11 @@ def split(
         decompositions=dict(decompositions),
         keep_inference_input_mutations=False,
     )
-    with config.patch(force_non_lazy_backward_lowering=True, donated_buffer=True):
+    settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": True}
+    if not dense_outputs:
+        # PyTorch would copy a gradient to its output's strides, and lose it where they overlap.
+        settings["guess_tangent_strides_as_outputs"] = False
+    with config.patch(settings):
         return compiler(graph, inputs)
 
 
