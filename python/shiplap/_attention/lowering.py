@@ -38,6 +38,11 @@ def _emit(
     for code in (variant.score, variant.mask):
         if isinstance(code, TracedRegion) and not ctx.builder.location.file:
             ctx.builder.location = Location(ctx.builder.location.name, *code.source_line)
+    # Guards have fixed the heads and the widths, though they may be spelt with symbols.
+    q, k, v = (
+        ctx.conform(x, [ctx.hint(n) if dim % 2 else n for dim, n in enumerate(x.shape)])
+        for x in (q, k, v)
+    )
     k = ctx.conform(k, [q.shape[0], *k.shape[1:]])
     v = ctx.conform(v, [*k.shape[:3], v.shape[3]])
     rows = TensorType(q.shape[:3], torch.float32)

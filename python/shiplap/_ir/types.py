@@ -8,6 +8,7 @@ from typing import Final, Literal, TypeAlias
 
 import torch
 
+from .._torch import core
 from .sizes import Size, size_of
 
 ELEMENTS = {
@@ -37,7 +38,8 @@ class TensorType:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorType:
-        return cls(tensor.shape, tensor.dtype)
+        """A size that the guards fix at 1 is 1, however it is spelt: it may be broadcast."""
+        return cls((1 if core.is_always_one(n) else n for n in tensor.shape), tensor.dtype)
 
 
 @dataclass(frozen=True)

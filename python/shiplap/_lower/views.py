@@ -138,11 +138,15 @@ def _replace(ctx: Context, base: Value, part: Value, dim: int, start: Size, step
     if step == 1 or count == 1:
         after = ctx.slice(base, dim, start + count, size - start - count)
         return _join(ctx, [ctx.slice(base, dim, 0, start), part, after], dim)
-    nearest = lambda i: ((i - start) / step).maximum(0).minimum(count - 1)
+    last = count - 1
+    if not ctx.knows(count > 0):  # Every position reads some element, so there must be one.
+        spare = ctx.full([*part.shape[:dim], 1, *part.shape[dim + 1 :]], 0, part.dtype)
+        part, last = ctx.concat([part, spare], dim), count
+    nearest = lambda i: ((i - start) / step).maximum(0).minimum(last)
 
     def body(old: Scalar, new: Scalar) -> Scalar:
         i = ctx.position(dim)
-        return i.eq(nearest(i) * step + start).select(new, old)
+        return (i.eq(nearest(i) * step + start) & (nearest(i) < count)).select(new, old)
 
     return ctx.map(body, base, ctx.gather(part, base.shape, {dim: nearest}))
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -86,6 +87,15 @@ def guards_of(value: Any) -> Any:
 def is_guaranteed(guards: Any, condition: Any) -> bool:
     """Whether Dynamo's guards imply a sympy condition. Asking adds no guard."""
     return bool(guards._maybe_evaluate_static(condition))
+
+
+def is_always_one(size: Any) -> bool:
+    """Whether Dynamo has a guard that a size, such as `n // 4`, is 1. Asking adds none."""
+    if not isinstance(size, torch.SymInt) or hint_of(size) != 1:
+        return hint_of(size) == 1
+    guards = guards_of(size)
+    condition, facts = sympy.Eq(size.node.expr, 1), guards.get_axioms()
+    return bool(guards._maybe_evaluate_static(condition, axioms=facts))
 
 
 def floor_div(size: Any, divisor: int) -> Any:

@@ -110,3 +110,46 @@ def test_a_recording_and_the_profiler_name_kernels(tmp_path):
     events = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
     assert [event["cat"] for event in events if event["ph"] == "X"] == ["matmul", "launch"]
     assert title in "".join(ElementTree.parse(tmp_path / "step.svg").getroot().itertext())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, first: first * x,
+        lambda x, first: first.expand_as(x) + first.squeeze(0),
+        lambda x, first: (first @ x.mT, x.mT @ first),
+        lambda x, first: x[first.argmax(2) % 2, x.argmax(2) % 2],
+        lambda x, first: torch.nn.functional.scaled_dot_product_attention(
+            first, x, x, first[..., :1] * first[..., 0][:, None]
+        ),
+    ],
+)
+def test_a_computed_size_of_one_broadcasts(function):
+    model, compiled = lambda x: function(x, x[::4].sin()), None
+    for batch in (3, 4, 2):
+        compiled = check(model, torch.randn(batch, 5, 8, requires_grad=True), compiled=compiled)
+
+
+def test_attention_takes_a_width_that_is_computed_from_a_batch():
+    def attend(x):
+        q = x[::2].permute(1, 2, 0)
+        return torch.nn.functional.scaled_dot_product_attention(q, q.sin(), q.cos())
+
+    for batch in (7, 9):
+        check(attend, torch.randn(batch, 5, 8, requires_grad=True))
+
+
+def test_a_strided_slice_that_turns_out_empty_has_a_gradient_of_zeros():
+    function = lambda x: torch.cat(
+        [x.unflatten(1, (x.shape[1] // 2, -1))[:, :, 1:-1:3], x[..., None, :].sin()[:, ::2]], 2
+    )
+    check(function, torch.randn(3, 6, 4, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x.unfold(1, 3, 1), lambda x: x.expand(2, 4, 6), lambda x: x[:, ::2]]
+)
+def test_an_output_that_overlaps_itself_keeps_its_whole_gradient(view):
+    function = lambda x: view(x.sin())
+    compiled = torch.compile(function, backend="shiplap", dynamic=False)
+    check(function, torch.randn(4, 6, requires_grad=True), compiled=compiled)
