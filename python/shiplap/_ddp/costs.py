@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import math
+import statistics
 import time
 from collections.abc import Callable
 
@@ -13,14 +15,14 @@ import torch.distributed as dist
 
 from .. import _cache, _runtime
 from .._compiler import compile_ir
-from .._ir import Function, Raw, TensorType
+from .._ir import Function, Raw, TensorType, Value, i64_array
 from .._ir.attributes import float_literal
 from .control import Control
 
+# How often the device is timed.
+FOR_A_PLAN, FOR_A_PREDICTION = 3, 15
 _LARGEST_PROBE = 64 << 20
 _PROBE_SECONDS = 0.04
-# A measurement this close to an earlier one is replaced by it. The plan then stays the same from
-# one run to the next, and so its modules are in the cache.
 _SAME_RATE, _SAME_LATENCY = 1.15, 4.0
 _REMEMBERED = 32
 
@@ -31,6 +33,16 @@ class Costs:
 
     link: dict[str, float]
     machine: dict[str, float]
+
+    def steadied(self) -> Costs:
+        """Each measurement that is close to an earlier one is replaced by it. A plan then stays
+        the same from one run to the next, and so its modules are in the cache."""
+        link = {
+            "latency": _remembered("latency", self.link["latency"], _SAME_LATENCY),
+            "bandwidth": _remembered("link", self.link["bandwidth"], _SAME_RATE),
+        }
+        machine = {name: _remembered(name, rate, _SAME_RATE) for name, rate in self.machine.items()}
+        return Costs(link, machine)
 
     def attributes(self) -> dict[str, Raw]:
         def text(entries: dict[str, float]) -> Raw:
@@ -77,28 +89,44 @@ def measure_link(control: Control, group: dist.ProcessGroup, device: torch.devic
         smaller, larger = larger, seconds(size, 2)
     # A link that allows bursts is slower at the margin than on average.
     bandwidth = min(size / larger, size / 2 / max(larger - smaller, 1e-9))
-    control.link = {
-        "latency": _remembered("latency", latency, _SAME_LATENCY),
-        "bandwidth": _remembered("link", max(bandwidth, size / larger / 2), _SAME_RATE),
-    }
+    control.link = {"latency": latency, "bandwidth": max(bandwidth, size / larger / 2)}
+
+
+def _linear_layer(
+    dtype: torch.dtype, device: torch.device, tokens: int, narrow: int, wide: int
+) -> Callable[[], object]:
+    """Its three products, forward and backward, with a model's transpositions and new outputs."""
+    function = Function("probe")
+    shapes = (tokens, narrow), (wide, narrow), (tokens, wide)
+    x, weight, dy = (function.add_argument(TensorType(shape, dtype)).value for shape in shapes)
+
+    def transposed(matrix: Value) -> Value:
+        result = TensorType(matrix.shape[::-1], dtype)
+        return function.builder.op1("lap.permute", [matrix], result, {"order": i64_array([1, 0])})
+
+    for left, right in ((x, transposed(weight)), (dy, weight), (transposed(dy), x)):
+        result = TensorType([left.shape[0], right.shape[1]], dtype)
+        function.add_result(function.builder.op1("lap.matmul", [left, right], result))
+    compiled = compile_ir(function.text(), _runtime.target_for(device), "probe")
+    inputs = [torch.ones(shape, dtype=dtype, device=device) for shape in shapes]
+    return functools.partial(_runtime.Module(compiled.module, device).run, inputs)
 
 
 @functools.cache
-def measure_machine(device: torch.device, threads: int) -> dict[str, float]:
+def measure_machine(device: torch.device, threads: int, repeats: int) -> dict[str, float]:
     """Times the matmul library as modules call it, and a pass over memory."""
     if _runtime.emulated():  # Its times mean nothing, so these are roughly a current GPU's.
         return {"flops": 5e13, "half_flops": 6e14, "bandwidth": 2e12, "launch": 5e-6}
-    side = 4096 if device.type == "cuda" else 768
-    rates = {}
-    for name, dtype in (("flops", torch.float32), ("half_flops", torch.bfloat16)):
-        function, square = Function("probe"), TensorType((side, side), dtype)
-        operands = [function.add_argument(square).value for _ in range(2)]
-        function.add_result(function.builder.op1("lap.matmul", operands, square))
-        compiled = compile_ir(function.text(), _runtime.target_for(device), "probe")
-        inputs = [torch.ones(side, side, dtype=dtype, device=device)] * 2
-        run = functools.partial(_runtime.Module(compiled.module, device).run, inputs)
-        rates[name] = 2 * side**3 / _fastest(run, device, 5)
-    data = torch.ones(2, 4 << 20, device=device)
-    rates["bandwidth"] = data.nbytes / _fastest(lambda: data[0].copy_(data[1]), device, 3)
-    rates = {name: _remembered(name, rate, _SAME_RATE) for name, rate in rates.items()}
-    return {**rates, "launch": 5e-6 if device.type == "cuda" else 2e-6}
+    on_gpu = device.type == "cuda"
+    sizes = (8192, 2048, 4096) if on_gpu else (1024, 512, 2048)
+    data = torch.ones(2, (32 if on_gpu else 4) << 20, dtype=torch.float32, device=device)
+    probes = {
+        "flops": (6 * math.prod(sizes), _linear_layer(torch.float32, device, *sizes)),
+        "half_flops": (6 * math.prod(sizes), _linear_layer(torch.bfloat16, device, *sizes)),
+        "bandwidth": (data.nbytes, lambda: data[0].copy_(data[1])),
+    }
+    # They take turns, so that each starts with cold caches. The first turn only warms up.
+    turns = [[_fastest(run, device, 1) for _, run in probes.values()] for _ in range(1 + repeats)]
+    times = map(statistics.median, zip(*turns[1:]))
+    rates = {name: work / seconds for (name, (work, _)), seconds in zip(probes.items(), times)}
+    return {**rates, "launch": 5e-6 if on_gpu else 2e-6}

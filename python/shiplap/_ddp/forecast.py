@@ -65,7 +65,7 @@ class Step:
             self._backwards.append((graph, direct))
         self._plan = reducer.plan if reducer else None
         if reducer and (self._plan is None or self._plan.offsets.keys() != self._parameters.keys()):
-            self._plan = self._lay_out(reducer.costs())
+            self._plan = self._lay_out(reducer.costs().steadied())
         self._starts: dict[Program, list[list[str]]] = {}
 
     def _lay_out(self, measured: costs.Costs) -> plan.Plan:
@@ -95,7 +95,7 @@ class Step:
         if not self._parameters:
             raise ValueError("only a module with trainable parameters has a data-parallel step")
         if (ranks, bandwidth, latency) == (None, None, None) and self._reducer:
-            measured = self._reducer.costs()
+            measured = self._reducer.costs(costs.FOR_A_PREDICTION)
         elif ranks is None or bandwidth is None or latency is None:
             raise ValueError("describe the cluster with all of ranks, bandwidth and latency")
         elif ranks < 2 or not bandwidth > 0 or not latency >= 0:
@@ -108,7 +108,8 @@ class Step:
             link = {"latency": float(hops * latency), "bandwidth": bandwidth * ranks / hops}
             device = next(iter(self._parameters.values())).device
             device = torch.device("cpu") if device.type == "meta" else device
-            measured = costs.Costs(link, costs.measure_machine(device, torch.get_num_threads()))
+            machine = costs.measure_machine(device, torch.get_num_threads(), costs.FOR_A_PREDICTION)
+            measured = costs.Costs(link, machine)
         cap = self._reducer.cap if self._reducer else None
         compute = finish = 0.0
         for graph, direct in [*((graph, {}) for graph in self._forwards), *self._backwards]:

@@ -88,8 +88,8 @@ class Reducer:
         if self.control.link is None:
             costs.measure_link(self.control, self.group, self.device)
 
-    def costs(self) -> costs.Costs:
-        machine = costs.measure_machine(self.device, torch.get_num_threads())
+    def costs(self, repeats: int = costs.FOR_A_PLAN) -> costs.Costs:
+        machine = costs.measure_machine(self.device, torch.get_num_threads(), repeats)
         link = dict(self.control.link)
         if self.reduce_dtype:
             width = next(iter(self.parameters.values())).element_size()
@@ -232,7 +232,7 @@ class Reducer:
         proposal = None
         if self.control.rank == planner:
             assert survey
-            measured = self.costs()
+            measured = self.costs().steadied()
             layout = plan.lay_out(survey.events(), self.trainable(), measured, self.cap)
             if self.fixed_bytes:
                 layout = plan.regroup(layout, self.parameters, self.fixed_bytes)
