@@ -33,7 +33,8 @@ import gpt  # noqa: E402
 
 # Vocabulary, layers, width, heads; then batch and length.
 SHAPES = {"alibi": (256, 6, 384, 6, 8, 256), "gpt2": (50257, 12, 768, 12, 2, 256)}
-FIXED_CAPS = (1, 4, 25)
+FIXED_BYTES = {"1 MB buckets": 1 << 20, "4 MB buckets": 4 << 20, "25 MB buckets": 25 << 20}
+FIXED_BYTES["no overlap"] = 1 << 60
 
 
 class Timed(NamedTuple):
@@ -131,10 +132,10 @@ def main() -> None:
         steps["Eager, defaults"] = functools.partial(step, Stock(plain()))
         steps["Eager, 2 MB buckets"] = functools.partial(step, Stock(plain(), bucket_cap_mb=2))
     else:
-        for cap in FIXED_CAPS:
+        for name, size in FIXED_BYTES.items():
             fixed = shiplap.DistributedDataParallel(copy.deepcopy(model))
-            fixed._reducer.fixed_bytes = cap << 20
-            steps[f"Shiplap's kernels, {cap} MB buckets"] = functools.partial(step, fixed)
+            fixed._reducer.fixed_bytes = size
+            steps[f"Shiplap's kernels, {name}"] = functools.partial(step, fixed)
     steps["Shiplap, no communication"] = functools.partial(step, ours, ours.no_sync)
     gradients = torch.zeros(sum(parameter.numel() for parameter in model.parameters()))
     times = measure({**steps, "all-reduce": lambda: dist.all_reduce(gradients)}, options.rounds)
