@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 
+import torch
 import torch.distributed as dist
 from shiplap import _runtime
 from shiplap._runtime import devices
@@ -16,16 +17,12 @@ class UniqueId(ctypes.Structure):
 @functools.cache
 def communicator_for(group, device):
     nccl = ctypes.CDLL(os.path.join(os.environ["SHIPLAP_CUDA_LIBRARY_DIR"], "libnccl.so.2"))
-    own, comm = UniqueId(), ctypes.c_void_p()
-    assert nccl.ncclGetUniqueId(ctypes.byref(own)) == 0
-    identifiers = [None] * group.size()
-    dist.all_gather_object(identifiers, bytes(own), group)
-    first = UniqueId.from_buffer_copy(identifiers[0])
+    identifier, comm = UniqueId(), ctypes.c_void_p()
+    assert nccl.ncclGetUniqueId(ctypes.byref(identifier)) == 0
+    dist.broadcast(torch.frombuffer(identifier, dtype=torch.uint8), group=group, group_src=0)
     with devices.lent_to_emulator([], []):  # It makes the context current.
-        assert (
-            nccl.ncclCommInitRankConfig(ctypes.byref(comm), group.size(), first, group.rank(), None)
-            == 0
-        )
+        place = group.size(), identifier, group.rank()
+        assert nccl.ncclCommInitRankConfig(ctypes.byref(comm), *place, None) == 0
     abort = functools.partial(nccl.ncclCommAbort, comm)
     return _runtime.NcclCommunicator.borrow(comm.value, device, 120, abort)
 

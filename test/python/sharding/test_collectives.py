@@ -27,7 +27,7 @@ def every_collective(rank, size):
             **{op: funcol.all_reduce(x.t(), op, group) for op in ("sum", "avg", "min", "max")},
             "product": funcol.all_reduce(x.long(), "product", group),
             "coalesced": funcol.all_reduce_coalesced([x, x[0] * 2], "sum", group),
-            "gather": funcol.all_gather_tensor(x.t(), 0, group).t(),
+            "gather": funcol.all_gather_tensor(x.t().contiguous(), 0, group).t(),
             "scatter": funcol.reduce_scatter_tensor(x, "sum", 0, group),
             "equal": funcol.all_to_all_single(x, None, None, group),
             "unequal": funcol.all_to_all_single(x, received, sent, group),
