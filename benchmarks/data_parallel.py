@@ -141,6 +141,9 @@ def main() -> None:
     times = measure({**steps, "all-reduce": lambda: dist.all_reduce(gradients)}, options.rounds)
 
     waited = time_waits(steps["Shiplap"], options.timeline)
+    report = shiplap.explain(ours, *inputs)
+    dist.barrier()  # The ranks time their cores together, as they use them in a step.
+    prediction = report.predict()
     if dist.get_rank() == 0:
         transfer, own = times.pop("all-reduce").step, times["Shiplap"].step
         rows = [
@@ -150,7 +153,7 @@ def main() -> None:
         print_table(("System", "Step", "Against Shiplap", "Hidden"), rows)
         print(f"\nThe all-reduce alone takes {milliseconds(transfer)}.")
         print(f"Shiplap's slower rank waits {milliseconds(waited)} for its buckets.")
-        print(shiplap.explain(ours, *inputs).predict())
+        print(prediction)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -22,7 +22,7 @@ from .control import Control
 # How often the device is timed.
 FOR_A_PLAN, FOR_A_PREDICTION = 3, 15
 _LARGEST_PROBE = 64 << 20
-_PROBE_SECONDS = 0.04
+_PROBE_SECONDS = 0.2
 _SAME_RATE, _SAME_LATENCY = 1.15, 4.0
 _REMEMBERED = 32
 
@@ -84,7 +84,9 @@ def measure_link(control: Control, group: dist.ProcessGroup, device: torch.devic
 
     latency, size = seconds(64, 6), 1 << 20
     smaller, larger = seconds(size // 2, 2), seconds(size, 2)
-    while larger < _PROBE_SECONDS and size < (_LARGEST_PROBE if device.type == "cuda" else 8 << 20):
+    while larger < _PROBE_SECONDS and size < (
+        _LARGEST_PROBE if device.type == "cuda" else 16 << 20
+    ):
         size *= 2
         smaller, larger = larger, seconds(size, 2)
     # A link that allows bursts is slower at the margin than on average.
