@@ -87,3 +87,21 @@ BucketEnds shiplap::coarsenBuckets(std::span<const Transfer> transfers,
   std::reverse(kept.begin(), kept.end());
   return kept;
 }
+
+BucketEnds shiplap::partBuckets(std::span<const Transfer> transfers,
+                                const BucketEnds &ends, Link link) {
+  constexpr double kLatenciesInBucket = 100;
+  BucketEnds parted;
+  size_t next = 0;
+  for (size_t end : ends) {
+    for (int64_t bytes = 0; next < end;) {
+      bytes += transfers[next++].bytes;
+      if (next == end ||
+          link.getSeconds(bytes) > kLatenciesInBucket * link.latency) {
+        parted.push_back(next);
+        bytes = 0;
+      }
+    }
+  }
+  return parted;
+}

@@ -65,8 +65,10 @@ def PlanBuckets : DistributedPass<"lap-plan-buckets"> {
     The cost model says when each gradient is ready, pricing attention by the
     tiles that its mask leaves. The planner finds the split of that sequence
     whose last transfer ends soonest. It then joins neighbouring buckets where
-    that costs no time, even on a link of half the bandwidth. Gradients of
-    different element types never share a bucket.
+    that costs no time, even on a link of half the bandwidth. A bucket closes
+    early once latency is under 1% of its cost, so that the plan stays good if
+    compute is slower than modelled. Gradients of different element types never
+    share a bucket.
 
     `lap.buckets`, if given, is followed as it stands. It may name gradients
     that this function lacks.

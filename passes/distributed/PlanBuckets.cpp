@@ -49,10 +49,10 @@ static std::vector<Bucket> chooseBuckets(ArrayRef<Member> members,
     std::vector<Transfer> transfers;
     for (const Member &member : sequence)
       transfers.push_back(member.transfer);
+    BucketEnds ends = planBuckets(transfers, settings.link, settings.cap);
+    ends = coarsenBuckets(transfers, ends, settings.link, settings.cap);
     size_t begin = 0;
-    for (size_t end : coarsenBuckets(
-             transfers, planBuckets(transfers, settings.link, settings.cap),
-             settings.link, settings.cap)) {
+    for (size_t end : partBuckets(transfers, ends, settings.link)) {
       buckets.emplace_back(sequence.begin() + begin, sequence.begin() + end);
       begin = end;
     }

@@ -155,4 +155,11 @@ TEST(BucketPlanner, AFastLinkGetsFewBuckets) {
   EXPECT_EQ(coarsenBuckets(transfers, ends, link), (BucketEnds{99, 100}));
 }
 
+TEST(BucketPlanner, ABucketClosesOnceItsLatencyIsNegligible) {
+  std::vector<Transfer> transfers(5, {0, 4400});
+  EXPECT_EQ(partBuckets(transfers, {4, 5}, {1e-2, 1e6}), (BucketEnds{4, 5}));
+  EXPECT_EQ(partBuckets(transfers, {3, 5}, {8e-5, 1e6}), (BucketEnds{2, 3, 5}));
+  EXPECT_EQ(partBuckets(transfers, {5}, {0, 1e6}), (BucketEnds{1, 2, 3, 4, 5}));
+}
+
 } // namespace

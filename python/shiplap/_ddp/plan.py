@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,8 +21,6 @@ GROUP = "shiplap.data"
 _ALIGNMENT = 256
 # For the gradients that no compiled graph gives, whose times are unknown.
 _LOOSE_BYTES = 25 << 20
-# A bucket gains under 1% by growing beyond what the link moves in this many latencies.
-_LATENCIES_IN_BUCKET = 100
 
 # The buckets, each a list of a parameter's name and how many of its elements go there.
 Layout = list[list[tuple[str, int]]]
@@ -113,25 +110,6 @@ def schedule(graph: Any, direct: Mapping[int, str], costs: Costs, cap: int | Non
     return plan_buckets(lowered.function.text(lowered.symbols.hint), "bucket plan")
 
 
-def hedged(buckets: Layout, parameters: Mapping[str, Any], costs: Costs) -> Layout:
-    """Parts the large buckets between their gradients.
-
-    On a busy link the best plan lets buckets grow for as long as the link has work. If compute then
-    runs slower than it was timed, the link idles until such a bucket is full.
-    """
-    most = _LATENCIES_IN_BUCKET * costs.link["latency"] * costs.link["bandwidth"]
-    parted: Layout = []
-    for members in buckets:
-        size = math.inf
-        for name, count in members:
-            if size >= most:
-                parted.append([])
-                size = 0
-            parted[-1].append((name, count))
-            size += count * parameters[name].dtype.itemsize
-    return parted
-
-
 def lay_out(
     events: Iterable[Direct | str], parameters: Mapping[str, Any], costs: Costs, cap: int | None
 ) -> Layout:
@@ -168,7 +146,7 @@ def lay_out(
                 add_loose(event)
             placed.add(event)
         elif event[1]:
-            buckets = hedged(schedule(*event, costs, cap)["buckets"], parameters, costs)
+            buckets = schedule(*event, costs, cap)["buckets"]
             for index, members in enumerate(buckets):
                 name, count = members[0]
                 is_piece = count < autograd.local_of(parameters[name]).numel()
