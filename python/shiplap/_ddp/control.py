@@ -30,6 +30,7 @@ class Control:
         self.timeout = autograd.timeout_of(group, device)
         self.wrappers = 0  # how many have been made on this group
         self.link: Any = None  # what `costs.measure_link` found
+        self.burden = 0.0  # the share of a rank's compute that a busy link takes away
         self._store = dist.PrefixStore("shiplap", autograd.store_of(group))
         self._gloo: Any = dist.ProcessGroupGloo(self._store, self.rank, self.size, self.timeout)
 

@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import json
 import math
+import os
+import socket
 import statistics
 import time
 from collections.abc import Callable
@@ -21,8 +23,7 @@ from .control import Control
 
 # How often the device is timed.
 FOR_A_PLAN, FOR_A_PREDICTION = 3, 15
-_LARGEST_PROBE = 64 << 20
-_PROBE_SECONDS = 0.2
+_PROBES, _PROBE_SECONDS = 3, 0.1
 _SAME_RATE, _SAME_LATENCY = 1.15, 4.0
 _REMEMBERED = 32
 
@@ -44,6 +45,11 @@ class Costs:
         machine = {name: _remembered(name, rate, _SAME_RATE) for name, rate in self.machine.items()}
         return Costs(link, machine)
 
+    def slowed(self, factor: float) -> Costs:
+        """The same link, and a device whose rates are lower by that factor."""
+        rates = {name: rate / factor for name, rate in self.machine.items() if name != "launch"}
+        return Costs(self.link, {**self.machine, **rates})
+
     def attributes(self) -> dict[str, Raw]:
         def text(entries: dict[str, float]) -> Raw:
             pairs = (f"{name} = {float_literal(value, 'f64')}" for name, value in entries.items())
@@ -52,7 +58,12 @@ class Costs:
         return {"lap.link": text(self.link), "lap.machine": text(self.machine)}
 
 
-def _fastest(action: Callable[[], object], device: torch.device, repeats: int) -> float:
+def _seconds(
+    action: Callable[[], object],
+    device: torch.device,
+    repeats: int = 1,
+    combine: Callable[[list[float]], float] = min,
+) -> float:
     times = []
     for _ in range(repeats):
         begin = time.perf_counter()
@@ -60,7 +71,7 @@ def _fastest(action: Callable[[], object], device: torch.device, repeats: int) -
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         times.append(time.perf_counter() - begin)
-    return min(times)
+    return combine(times)
 
 
 def _remembered(name: str, value: float, tolerance: float) -> float:
@@ -74,24 +85,33 @@ def _remembered(name: str, value: float, tolerance: float) -> float:
 
 
 def measure_link(control: Control, group: dist.ProcessGroup, device: torch.device) -> None:
-    """A collective, which sets `control.link`. Messages grow until they take long enough."""
+    """A collective, which sets `control.link` and `control.burden`."""
 
-    def seconds(size: int, repeats: int) -> float:
+    def all_reduce(size: int) -> Callable[[], object]:
         data = torch.zeros(size // 4, dtype=torch.float32, device=device)
-        return min(
-            control.gather(_fastest(lambda: dist.all_reduce(data, group=group), device, repeats))
-        )
+        return lambda: dist.all_reduce(data, group=group)
 
-    latency, size = seconds(64, 6), 1 << 20
-    smaller, larger = seconds(size // 2, 2), seconds(size, 2)
-    while larger < _PROBE_SECONDS and size < (
-        _LARGEST_PROBE if device.type == "cuda" else 16 << 20
-    ):
+    latency = min(control.gather(_seconds(all_reduce(64), device, 6)))
+    # Growing the message also uses up any burst that the link allows.
+    size, largest = 1 << 20, (64 if device.type == "cuda" else 16) << 20
+    while True:
+        send = all_reduce(size)
+        if min(control.gather(_seconds(send, device))) >= _PROBE_SECONDS or size == largest:
+            break
         size *= 2
-        smaller, larger = larger, seconds(size, 2)
-    # A link that allows bursts is slower at the margin than on average.
-    bandwidth = min(size / larger, size / 2 / max(larger - smaller, 1e-9))
-    control.link = {"latency": latency, "bandwidth": max(bandwidth, size / larger / 2)}
+    # One rank may finish a message early and pay for it in the next, so only the sum counts.
+    busy = time.process_time()
+    seconds = _seconds(send, device, _PROBES, sum)
+    share = min((time.process_time() - busy) / seconds, 1.0)
+    results = control.gather([seconds / _PROBES, share, socket.gethostname()])
+    each, shares, hosts = zip(*results)
+    moving = max(statistics.mean(each) - latency, statistics.mean(each) / 2)
+    control.link = {"latency": latency, "bandwidth": size / moving}
+    threads = torch.get_num_threads()
+    has_spare_cores = len(os.sched_getaffinity(0)) >= hosts.count(hosts[control.rank]) * (
+        threads + 1
+    )
+    control.burden = 0.0 if device.type == "cuda" or has_spare_cores else max(shares) / threads
 
 
 def _linear_layer(
@@ -128,7 +148,7 @@ def measure_machine(device: torch.device, threads: int, repeats: int) -> dict[st
         "bandwidth": (data.nbytes, lambda: data[0].copy_(data[1])),
     }
     # They take turns, so that each starts with cold caches. The first turn only warms up.
-    turns = [[_fastest(run, device, 1) for _, run in probes.values()] for _ in range(1 + repeats)]
+    turns = [[_seconds(run, device) for _, run in probes.values()] for _ in range(1 + repeats)]
     times = map(statistics.median, zip(*turns[1:]))
     rates = {name: work / seconds for (name, (work, _)), seconds in zip(probes.items(), times)}
     return {**rates, "launch": 5e-6 if on_gpu else 2e-6}

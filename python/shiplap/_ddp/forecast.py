@@ -96,6 +96,7 @@ class Step:
             raise ValueError("only a module with trainable parameters has a data-parallel step")
         if (ranks, bandwidth, latency) == (None, None, None) and self._reducer:
             measured = self._reducer.costs(costs.FOR_A_PREDICTION)
+            burden = self._reducer.control.burden
         elif ranks is None or bandwidth is None or latency is None:
             raise ValueError("describe the cluster with all of ranks, bandwidth and latency")
         elif ranks < 2 or not bandwidth > 0 or not latency >= 0:
@@ -109,12 +110,15 @@ class Step:
             device = next(iter(self._parameters.values())).device
             device = torch.device("cpu") if device.type == "meta" else device
             machine = costs.measure_machine(device, torch.get_num_threads(), costs.FOR_A_PREDICTION)
-            measured = costs.Costs(link, machine)
+            measured, burden = costs.Costs(link, machine), 0.0
         cap = self._reducer.cap if self._reducer else None
         compute = finish = 0.0
         for graph, direct in [*((graph, {}) for graph in self._forwards), *self._backwards]:
             times = plan.schedule(graph, direct, measured, cap)
             sending = sum(self._seconds(members, measured) for members in times["buckets"])
+            if burden and sending:
+                busy = min(1.0, sending / max(times["compute"] / 1e9, 1e-9))
+                times = plan.schedule(graph, direct, measured.slowed(1 + burden * busy), cap)
             finish = max(finish + sending, compute + times["finish"] / 1e9)
             compute += times["compute"] / 1e9
         buckets = self._lay_out(measured).buckets
