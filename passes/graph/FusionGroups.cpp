@@ -69,13 +69,14 @@ private:
   void addMember(GenericOp op, FusionGroup &group, const Access &loops);
   void assignGroup(GenericOp op, const Expression &expression);
   void noteRead(Value tensor, const FusionGroup *reader);
+  void forgetReaders(Operation &longOp);
 
   Block &block;
   ArrayRef<int64_t> typical;
   FusionGroups result;
   DenseMap<Operation *, Expression> inlinedExpressions;
   DenseMap<Operation *, Member> members;
-  /// The groups that read each tensor since the last matmul or attention.
+  /// The groups that read each tensor and may still take in a sibling.
   DenseMap<Value, SmallVector<FusionGroup *>> recentReaders;
 };
 } // namespace
@@ -366,6 +367,24 @@ void GroupFinder::noteRead(Value tensor, const FusionGroup *reader) {
   result.escaping.insert(member->first);
 }
 
+/// Joining siblings across a long op would hold their results for long, and
+/// could make a gradient late. The groups that feed it stay open: an activation
+/// that is computed again for a weight's gradient shares most of its work with
+/// its own derivative, which comes next.
+void GroupFinder::forgetReaders(Operation &longOp) {
+  SmallPtrSet<FusionGroup *, 4> feeding;
+  for (Value operand : longOp.getOperands())
+    if (auto member = members.find(skipViews(operand).getDefiningOp());
+        member != members.end())
+      feeding.insert(member->second.group);
+  DenseMap<Value, SmallVector<FusionGroup *>> kept;
+  for (auto &[tensor, groups] : recentReaders)
+    for (FusionGroup *group : groups)
+      if (feeding.contains(group))
+        kept[tensor].push_back(group);
+  recentReaders = std::move(kept);
+}
+
 FusionGroups GroupFinder::run() {
   for (Operation &op : block) {
     if (auto generic = dyn_cast<GenericOp>(op)) {
@@ -379,10 +398,8 @@ FusionGroups GroupFinder::run() {
     } else if (!isa<ViewOpInterface>(op)) {
       for (Value operand : op.getOperands())
         noteRead(skipViews(operand), nullptr);
-      // Joining siblings across these would hold their results for long, and
-      // could make a gradient late.
       if (isa<MatmulOp, AttentionOpInterface>(op))
-        recentReaders.clear();
+        forgetReaders(op);
     }
   }
   return std::move(result);

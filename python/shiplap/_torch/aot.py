@@ -78,7 +78,11 @@ def min_cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
                 node.meta["partitioner_tag"] = "must_be_in_backward"
             elif "recompute" not in node.meta:
                 node.meta["partitioner_tag"] = "must_be_in_forward"
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+    # On a CPU a saved tensor is fresh pages, which cost as much as computing it again for a matmul.
+    fakes = (node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder"))
+    on_gpu = any(isinstance(fake, torch.Tensor) and fake.is_cuda for fake in fakes)
+    with config.patch(ban_recompute_materialized_backward=on_gpu):
+        return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
 def output_descriptions(graph: fx.GraphModule) -> list[Any]:

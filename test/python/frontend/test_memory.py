@@ -29,6 +29,14 @@ def test_the_peak_is_near_the_larger_of_activations_and_gradients(tmp_path):
     assert count <= (max(totals) - min(totals)) / x.nbytes < 1.5 * count
 
 
+def test_an_activation_is_computed_again_in_the_kernel_of_its_derivative():
+    model, x = nn.Sequential(nn.Linear(8, 40), nn.GELU(), nn.Linear(40, 8)), torch.randn(6, 8)
+    saved = check(model, x)(x).grad_fn.saved_tensors
+    assert [tensor.shape for tensor in saved].count((6, 40)) == 1
+    kernels = [k.name for k in shiplap.explain(model, x).kernels if k.graph == "backward"]
+    assert sum("gelu" in name for name in kernels) == 1
+
+
 @pytest.mark.gpu
 def test_stages_give_right_gradients(device, monkeypatch):
     monkeypatch.setattr(staging, "LEAST_STAGE_BYTES", 1)
