@@ -53,7 +53,6 @@ class Program:
             if output.slot and output.slot.kind == "argument"
         ]
         self._bound: dict[tuple[Any, ...], _Bound] = {}
-        self._communicators: dict[str, tuple[Any, Any]] = {}
 
     @property
     def report(self) -> dict[str, Any]:
@@ -132,10 +131,7 @@ class Program:
         return bound
 
     def _communicator(self, name: str) -> Any:
-        group = core.process_group(name)
-        if name not in self._communicators or self._communicators[name][0] is not group:
-            self._communicators[name] = group, _runtime.communicator_for(group, self.device)
-        return self._communicators[name][1]
+        return _runtime.communicator_for(core.process_group(name), self.device)
 
 
 def _view(base: torch.Tensor, layout: Layout) -> torch.Tensor:
