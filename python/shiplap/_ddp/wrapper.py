@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,9 +26,28 @@ _HOOK_DTYPES = {
     default_hooks.bf16_compress_hook: torch.bfloat16,
     default_hooks.fp16_compress_hook: torch.float16,
 }
+_INHERITED = ("train", "gather")
+_Class = TypeVar("_Class", bound=type)
 
 
-class DistributedDataParallel(nn.Module, Joinable):
+def _refusing_the_rest(cls: _Class) -> _Class:
+    """What else PyTorch's wrapper has would drive its own reducer, which is never made."""
+
+    def refusal(name: str) -> Callable[..., None]:
+        def refuse(*_: Any, **__: Any) -> None:
+            raise NotImplementedError(f"Shiplap's wrapper does not support {name}")
+
+        return refuse
+
+    for name, member in vars(nn.parallel.DistributedDataParallel).items():
+        if inspect.isfunction(member) and name not in vars(cls) and name not in _INHERITED:
+            setattr(cls, name, refusal(name))
+    return cls
+
+
+# It is a subclass because checkpointing and training libraries unwrap a model by its type.
+@_refusing_the_rest
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """Compiles a module, and averages its gradients over ranks while its backward pass runs.
 
     It takes the arguments of PyTorch's wrapper. Buckets are planned from measurements, so
@@ -38,7 +58,10 @@ class DistributedDataParallel(nn.Module, Joinable):
     strict: as in `shiplap.compile`.
     """
 
+    device_ids: Any
+    output_device: Any
     _compiles_itself = True
+    broadcast_buffers = True  # Only some versions of PyTorch make this a property.
 
     def __init__(
         self,
@@ -144,6 +167,10 @@ class DistributedDataParallel(nn.Module, Joinable):
             raise NotImplementedError("a hook's state must be the wrapper's own process group")
         self._reducer.reduce_dtype = self._reduce_dtype = _HOOK_DTYPES[hook]
 
+    def _set_static_graph(self) -> None:
+        """Private, yet many scripts call it."""
+        self.static_graph = True
+
     def join(
         self,
         divide_by_initial_world_size: bool = True,
@@ -173,7 +200,7 @@ class DistributedDataParallel(nn.Module, Joinable):
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         self.process_group = _group_of(None, None)
         self._assemble()
 

@@ -13,6 +13,7 @@ from replicas import Replicas, assert_identical, batch, mlp
 from shiplap import DistributedDataParallel
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.utils.checkpoint import checkpoint
 
 
@@ -33,6 +34,7 @@ def construction(rank, size):
     assert model.module is module
     model(batch(rank)).sum().backward()
     assert list(model.state_dict()) == list(stock.state_dict())
+    assert list(get_model_state_dict(model)) == list(get_model_state_dict(stock))
     torch.testing.assert_close(list(model.parameters()), list(stock.parameters()), rtol=0, atol=0)
     assert_identical(module.buffers())
     twin = copy.deepcopy(model)
@@ -235,6 +237,8 @@ def refusals(rank, size):
         DistributedDataParallel(mlp(), mixed_precision=object())
     with pytest.raises(NotImplementedError, match="hook len"):
         DistributedDataParallel(mlp()).register_comm_hook(None, len)
+    with pytest.raises(NotImplementedError, match="_register_buffer_comm_hook"):
+        DistributedDataParallel(mlp())._register_buffer_comm_hook(None, len)
     with pytest.raises(RuntimeError, match="no parameter that requires"):
         DistributedDataParallel(mlp().requires_grad_(False))
     with pytest.raises(RuntimeError, match="strict mode"):
