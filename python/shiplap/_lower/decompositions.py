@@ -20,7 +20,7 @@ _BORROWED = """
     _native_batch_norm_legit_no_training _batch_norm_with_update_functional _batch_norm_no_update
     native_batch_norm native_batch_norm_backward batch_norm_backward native_group_norm
     _fused_rms_norm _fused_rms_norm_backward addmv elu leaky_relu hardtanh linalg_vector_norm
-    std std_mean fmax fmin frac log_sigmoid_forward bucketize aminmax signbit
+    std std_mean frac log_sigmoid_forward bucketize aminmax
     permute_copy view_copy alias_copy _euclidean_dist dist
 """
 
@@ -55,7 +55,30 @@ def _diagonal_scatter(
     return aten.copy(x, torch.where(is_diagonal, values, x))
 
 
+def _places(mask: torch.Tensor, shape: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mask in that shape, and for each element that it selects, how many precede it."""
+    mask = mask.expand(shape)
+    return mask, torch.where(mask, mask.flatten().cumsum(0).view(shape) - 1, 0)
+
+
+def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> Any:
+    if source.numel() == 0:
+        return NotImplemented
+    mask, places = _places(mask, torch.broadcast_shapes(x.shape, mask.shape))
+    return torch.where(mask, source.flatten()[places], x)
+
+
+def _masked_scatter_backward(grad: torch.Tensor, mask: torch.Tensor, sizes: Any) -> torch.Tensor:
+    zeros = grad.new_zeros(sizes)
+    if zeros.numel() == 0:
+        return zeros
+    mask, places = _places(mask, grad.shape)
+    return zeros.flatten().index_put([places], torch.where(mask, grad, 0), True).view(sizes)
+
+
 _OWN: dict[Any, Any] = {
+    aten.masked_scatter.default: _masked_scatter,
+    aten.masked_scatter_backward.default: _masked_scatter_backward,
     aten.diagonal_scatter.default: _diagonal_scatter,
     aten.full_like.default: _full_like,
     aten.zeros_like.default: lambda x, **options: _full_like(x, 0, **options),

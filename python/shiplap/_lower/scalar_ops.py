@@ -18,6 +18,7 @@ from torch import fx
 from .._errors import Unsupported
 from .._ir import Builder, Value
 from .._torch import core
+from . import special
 from .scalar import Scalar, compute_dtype, scalar
 
 aten = torch.ops.aten
@@ -171,6 +172,11 @@ def _is_infinite(x: Scalar) -> Scalar | bool:
     return abs(x.to(compute_dtype(x.dtype))).eq(math.inf) if x.is_float else False
 
 
+def _has_sign_bit(x: Scalar) -> Scalar:
+    x = x.to(compute_dtype(x.dtype))
+    return (x.like(1).math("copysign", x) if x.is_float else x) < 0
+
+
 def _logical(combine: Callable[..., Scalar]) -> Callable[..., Scalar]:
     return lambda *operands: combine(*(operand.to(torch.bool) for operand in operands))
 
@@ -233,12 +239,22 @@ _define("reciprocal", lambda x: 1 / x)
 _define("sign sgn", lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 _define("maximum", Scalar.maximum)
 _define("minimum", Scalar.minimum)
+_define("fmax", lambda x, y: ((x >= y) | y.ne(y)).select(x, y))
+_define("fmin", lambda x, y: ((x <= y) | y.ne(y)).select(x, y))
 _define("clamp", _clamp)
 _define("clamp_min", Scalar.maximum)
 _define("clamp_max", Scalar.minimum)
 _define("lerp", _lerp)
 _define("addcmul", lambda x, y, z, value=None: x + _scaled(y, value) * z)
 _define("addcdiv", lambda x, y, z, value=None: x + _scaled(y, value) / z)
+
+_define("ldexp", lambda x, y: x * y.math("exp2"))
+for _name in ("hypot", "gcd", "lcm", "lgamma", "digamma", "erfinv"):
+    _define(_name, getattr(special, _name))
+for _name in ("ndtri", "erfcx", "i0e", "i1e"):
+    _define(f"special_{_name}", getattr(special, _name))
+_define("i0 special_modified_bessel_i0", special.unscaled(special.i0e))
+_define("special_i1 special_modified_bessel_i1", special.unscaled(special.i1e))
 
 _define("relu", lambda x: x.maximum(0))
 _define("threshold_backward", lambda grad, x, threshold: (x <= threshold).select(0, grad))
@@ -267,6 +283,7 @@ _define("logical_or", _logical(operator.or_), Promotion.NONE)
 _define("logical_xor", _logical(operator.xor), Promotion.NONE)
 _define("logical_not", _logical(operator.invert), Promotion.NONE)
 _define("isnan", lambda x: x.ne(x), Promotion.NONE)
+_define("signbit", _has_sign_bit, Promotion.NONE)
 _define("isinf", _is_infinite, Promotion.NONE)
 _define("masked_fill", lambda x, mask, value: _where(mask, value, x), Promotion.NONE)
 _define("_to_copy clone alias detach lift_fresh_copy", lambda x: x, Promotion.NONE)

@@ -20,7 +20,7 @@ NAMES = """
     nn.functional.group_norm nn.functional.layer_norm nn.functional.leaky_relu nn.functional.linear
     nn.functional.mse_loss nn.functional.nll_loss nn.functional.normalize nn.functional.relu
     nn.functional.rms_norm nn.functional.silu nn.functional.softplus
-    nn.functional.binary_cross_entropy_with_logits
+    nn.functional.binary_cross_entropy_with_logits masked_scatter ldexp hypot fmax fmin
 """.split()  # noqa: SIM905
 OPS = [op for op in op_db if op.name in NAMES]
 # Options that need an op which Shiplap leaves to PyTorch.
