@@ -16,11 +16,11 @@ from ._attention import capture
 from ._fallbacks import Announcer
 from ._graphs import BackwardGraph, Graph, Traced
 from ._ir import Location
-from ._lower import cross_entropy, padded_sums, random
+from ._lower import cross_entropy, one_hot, padded_sums, random
 from ._lower.boundary import Fallback, Layout
 from ._lower.decompositions import decompositions
 from ._lower.graph import output_nodes
-from ._torch import aot, autograd, core, dynamo
+from ._torch import aot, autograd, core, dynamo, watcher
 
 # The key under which an autograd node's metadata holds its `BackwardGraph`.
 GRAPH_LABEL = "shiplap.graph"
@@ -65,7 +65,7 @@ class Backend:
         prepare()
         self.graphs += 1
         with capture.stock_calls:
-            return dynamo.unwatched(self._split(graph, inputs))
+            return watcher.unwatched(self._split(graph, inputs))
 
     def _split(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
@@ -76,6 +76,7 @@ class Backend:
             return self.run_in_pytorch(graph, fallback)
         for module in modules:
             cross_entropy.rewrite(module)
+            one_hot.rewrite(module)
             module.recompile()
         backwards: list[BackwardGraph] = []
         donated: set[str] = set()

@@ -116,7 +116,7 @@ class Captured:
         announcer = self._backend.announcer
         with contextlib.ExitStack() as stack:
             stack.enter_context(capture.stock_calls)
-            stack.enter_context(dynamo.lenient_checkpoints())
+            stack.enter_context(dynamo.like_eager())
             stack.enter_context(symbolic((args, kwargs)))
             # Watching slows PyTorch's ops, so a warning is looked for only until tracing settles.
             graphs = self._backend.graphs

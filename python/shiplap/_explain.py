@@ -19,7 +19,7 @@ from ._ir import Location
 from ._lower.boundary import Fallback
 from ._program import Program
 from ._report import Report
-from ._torch import aot, core, dynamo
+from ._torch import aot, core, dynamo, watcher
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -80,7 +80,7 @@ class _Explainer(Backend):
                     self._originals.append((tensor.data, tensor.data.clone()))
             return run(*args)
 
-        return dynamo.unwatched(keeping_originals)
+        return watcher.unwatched(keeping_originals)
 
     def restore(self) -> None:
         for tensor, original in reversed(self._originals):

@@ -14,7 +14,6 @@ import torch
 from torch import fx
 from torch._dynamo import config, eval_frame, maybe_mark_dynamic, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import core
 
@@ -47,18 +46,21 @@ def capture(
 
 
 @contextlib.contextmanager
-def lenient_checkpoints() -> Iterator[None]:
-    """A context in which a checkpointed function may set a Python variable, as a cache does.
-
-    It then happens once, and not again in the backward pass.
+def like_eager() -> Iterator[None]:
+    """A context in which a hook that a module gets after its first call takes effect, and a
+    checkpointed function may set a Python variable, as a cache does. That then happens once, and
+    not again in the backward pass.
     """
     # Each `config.patch` leaves a context variable behind, and this runs at every step.
-    before = config.skip_fwd_side_effects_in_bwd_under_checkpoint
+    skips_effects = config.skip_fwd_side_effects_in_bwd_under_checkpoint
+    skips_hooks = config.skip_nnmodule_hook_guards
     config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    config.skip_nnmodule_hook_guards = False
     try:
         yield
     finally:
-        config.skip_fwd_side_effects_in_bwd_under_checkpoint = before
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = skips_effects
+        config.skip_nnmodule_hook_guards = skips_hooks
 
 
 @torch.compiler.assume_constant_result
@@ -90,59 +92,6 @@ def graph_breaks() -> Iterator[list[tuple[str, str, int]]]:
     for entry in utils.graph_break_reasons[before:]:
         frames = [(frame.filename, frame.lineno or 0) for frame in entry.user_stack]
         found.append((entry.reason.strip().split("\n")[0], *core.innermost_user_line(frames)))
-
-
-class OpWatcher(TorchDispatchMode):
-    """Sees the ops that run in PyTorch, without keeping Dynamo from compiling."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, see: Callable[[Any], None]) -> None:
-        super().__init__()
-        self._see = see
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._see(op)
-        return op(*args, **(kwargs or {}))
-
-
-def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with its ops hidden from every `OpWatcher`."""
-
-    def run(*args: Any) -> Any:
-        depth = torch._C._len_torch_dispatch_stack()
-        if not depth:
-            return function(*args)
-        modes = [torch._C._get_dispatch_stack_at(i) for i in range(depth)]
-        first = next((i for i, mode in enumerate(modes) if isinstance(mode, OpWatcher)), depth)
-        others = [mode for mode in modes[first:] if not isinstance(mode, OpWatcher)]
-        _replace_modes(depth - first, others)
-        try:
-            return function(*args)
-        finally:
-            _replace_modes(len(others), modes[first:])
-
-    return run
-
-
-def _replace_modes(count: int, modes: list[Any]) -> None:
-    for _ in range(count):
-        torch._C._pop_torch_dispatch_stack(None)
-    for mode in modes:
-        torch._C._push_on_torch_dispatch_stack(mode)
-
-
-def is_metadata_only(op: Any) -> bool:
-    """Whether an op computes no elements: it makes a view, or gives no tensor."""
-    if core.is_higher_order(op):
-        return False
-    gives_tensors = any("Tensor" in str(result.type) for result in op._schema.returns)
-    changes_view = torch.Tag.inplace_view in op.tags
-    return op.is_view or changes_view or not (gives_tensors or op._schema.is_mutable)
 
 
 def never_a_frame(function: Callable[..., Any]) -> Callable[..., Any]:

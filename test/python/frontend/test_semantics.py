@@ -153,3 +153,30 @@ def test_an_output_that_overlaps_itself_keeps_its_whole_gradient(view):
     function = lambda x: view(x.sin())
     compiled = torch.compile(function, backend="shiplap", dynamic=False)
     check(function, torch.randn(4, 6, requires_grad=True), compiled=compiled)
+
+
+def test_one_hot_checks_its_classes():
+    compiled = shiplap.compile(lambda x: nn.functional.one_hot(x, 3), strict=True)
+    assert compiled(torch.tensor([2, 0])).tolist() == [[0, 0, 1], [1, 0, 0]]
+    for wrong in (-1, 3):
+        with pytest.raises(IndexError):
+            compiled(torch.tensor([2, wrong]))
+
+
+def test_a_tensor_subclass_can_be_made_between_graphs():
+    class Marker(torch.Tensor):
+        pass
+
+    size = torch.compiler.disable(lambda: len(Marker(3)))
+    assert shiplap.compile(lambda x: x * 2 + size(), strict=True)(torch.ones(1)).item() == 5
+    assert "__new__" not in vars(torch.Tensor)
+
+
+def test_a_hook_that_comes_after_the_first_call_takes_effect():
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(2, 3)
+    compiled = shiplap.compile(model, strict=True)
+    plain = compiled(x)
+    for module in (model[1], model):
+        with module.register_forward_hook(lambda module, args, output: 2 * output):
+            torch.testing.assert_close(compiled(x), 2 * plain)
+        torch.testing.assert_close(compiled(x), plain)
