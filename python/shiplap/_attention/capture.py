@@ -44,11 +44,18 @@ def _stand_in(
     )  # fmt: skip
 
 
-def _exchange(flex_code: Any, sdpa_rule: Any, has_fast_path: bool) -> tuple[Any, Any, bool]:
+def _trust_causal_hint(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """PyTorch's own test reads the mask's elements, which would break the graph. A mask that is not
+    known to be causal is applied as it stands, with the same result."""
+    return is_causal is True
+
+
+def _exchange(flex_code: Any, sdpa_rule: Any, causal_test: Any, has_fast_path: bool) -> Any:
     code, had_fast_path = stock.flex_attention.__code__, torch.backends.mha.get_fastpath_enabled()
     stock.flex_attention.__code__ = flex_code
     torch.backends.mha.set_fastpath_enabled(has_fast_path)
-    return code, attention.replace_sdpa(sdpa_rule), had_fast_path
+    rule, test = attention.replace_sdpa(sdpa_rule), attention.replace_causal_test(causal_test)
+    return code, rule, test, had_fast_path
 
 
 class _StockCalls:
@@ -67,7 +74,7 @@ class _StockCalls:
         with self._lock:
             self._depth += 1
             if self._depth == 1:
-                self._stock = _exchange(_stand_in.__code__, _traced_sdpa, False)
+                self._stock = _exchange(_stand_in.__code__, _traced_sdpa, _trust_causal_hint, False)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.attention.bias import CausalBias
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
 from .._backend import Backend
@@ -72,7 +73,11 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """PyTorch's `scaled_dot_product_attention`, always fused. It compiles itself on first use."""
-    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    lower_right = False
+    if isinstance(attn_mask, CausalBias):
+        lower_right = sdpa.is_lower_right(attn_mask, query, key, is_causal)
+        attn_mask, is_causal = None, not lower_right
+    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, lower_right
     if torch.compiler.is_dynamo_compiling() and dynamo.traces_for_shiplap():
         return _fused_sdpa(*arguments)
     return _run_sdpa(*arguments)

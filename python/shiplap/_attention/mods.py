@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from .._errors import ShiplapError
+from .._ir import Location
 from .._lower.decompositions import decompositions
 from .._torch import attention, core
 
@@ -30,7 +32,58 @@ def trace(module: fx.GraphModule, scores: bool, captures: Sequence[Any], model: 
             for c in captures
         ]
         run = _Interpreter(module).run
-        return attention.trace_to_aten(lambda *args: run(*args), fakes, decompositions()).graph
+        table = {**decompositions(), **_AS_INDEXING_AND_SUMS}
+        graph = attention.trace_to_aten(lambda *args: run(*args), fakes, table).graph
+    _drop_mutations(graph)
+    return graph
+
+
+def _count_below(sequence: torch.Tensor, x: torch.Tensor, **options: Any) -> Any:
+    if sequence.dim() != 1 or options.get("sorter") is not None:
+        return NotImplemented
+    x, is_right = x.unsqueeze(-1), options.get("right") or options.get("side") == "right"
+    is_above = sequence > x if is_right else sequence >= x
+    return (~is_above).sum(-1, dtype=torch.int32 if options.get("out_int32") else torch.int64)
+
+
+def _index_select(x: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    return aten.index(x, [*[None] * (dim % x.dim()), index.reshape(-1)])
+
+
+# Graphs have better rules for these than a region has.
+_AS_INDEXING_AND_SUMS: dict[Any, Any] = {
+    aten.addmm.default: lambda x, a, b, beta=1, alpha=1: alpha * (a @ b) + (beta and beta * x),
+    aten.all.default: lambda x: ~x.logical_not().any(),
+    aten.all.dim: lambda x, *args: ~x.logical_not().any(*args),
+    aten.bucketize.Tensor: lambda x, sequence, **options: _count_below(sequence, x, **options),
+    # A padding row gets no gradient, which indexing cannot express.
+    aten.embedding.default: lambda table, ids, padding=-1, *_: (
+        aten.index(table, [ids]) if padding == -1 else NotImplemented
+    ),
+    aten.index_select.default: _index_select,
+    aten.max.default: torch.amax,
+    aten.min.default: torch.amin,
+    aten.searchsorted.Tensor: _count_below,
+}
+
+
+def _drop_mutations(graph: fx.Graph) -> None:
+    """`x += y` becomes `x + y`. Tracing has already pointed later uses of x at the result, but not
+    those of a tensor that shares x's memory."""
+    shared = {
+        core.base_of(node)
+        for node in graph.nodes
+        if node.op == "placeholder" or getattr(node.target, "is_view", False)
+    }
+    for node in graph.nodes:
+        if functional := attention.out_of_place(node.target):
+            if core.base_of(node) in shared:
+                place = Location("", *core.source_line(node))
+                raise ShiplapError(
+                    f"cannot compile {core.op_name(node.target)} in an attention function at "
+                    f"{place}: it changes a capture, or a tensor that has views"
+                )
+            node.target = functional
 
 
 class _Interpreter(fx.Interpreter):

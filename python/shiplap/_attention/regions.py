@@ -129,6 +129,8 @@ class _Lowering:
             return lower_scalar(self.builder, node, args, kwargs)
         rule = _RULES.get(getattr(node.target, "overloadpacket", node.target))
         if rule is None:
+            if torch.Tag.pointwise in getattr(node.target, "tags", ()):
+                raise Unsupported("Shiplap has no code for it")
             raise Unsupported("only pointwise ops, indexing and small reductions can run there")
         return rule(self, node, place, *node.args, **node.kwargs)
 
@@ -190,6 +192,25 @@ class _Lowering:
     def permute(self, node: fx.Node, place: Place, source: fx.Node, order: Any) -> Value:
         moved = {dim % len(place): position for dim, position in zip(order, place)}
         return self._of(source)(tuple(moved[dim] for dim in range(len(place))))
+
+    def transpose(
+        self, node: fx.Node, place: Place, source: fx.Node, a: int = 0, b: int = -1
+    ) -> Value:
+        swapped = list(place)
+        if place:
+            swapped[a], swapped[b] = place[b], place[a]
+        return self._of(source)(tuple(swapped))
+
+    def cat(self, node: fx.Node, place: Place, parts: Sequence[fx.Node], dim: int = 0) -> Value:
+        position, dim = place[dim], dim % len(place)
+        if not isinstance(position, int):
+            raise Unsupported("a table must be made outside the function, and captured")
+        for part in parts:
+            size = int(core.fake_of(part).shape[dim]) if 0 not in _shape(part) else 0
+            if position < size:
+                break
+            position -= size
+        return self._of(part)((*place[:dim], position, *place[dim + 1 :]))
 
     def expand(self, node: fx.Node, place: Place, source: fx.Node, *_: Any, **__: Any) -> Value:
         return self._of(source)(_broadcast(place, _shape(source)))
@@ -268,11 +289,15 @@ _RULES: dict[Any, Any] = {
         "select": _Lowering.select,
         "slice": _Lowering.slice,
         "permute": _Lowering.permute,
+        "t transpose": _Lowering.transpose,
+        "cat": _Lowering.cat,
         "expand": _Lowering.expand,
         "view _unsafe_view unsqueeze squeeze": _Lowering.reshape,
         " ".join(_COMBINERS): _Lowering.reduce,
         "dot vdot mv mm": _Lowering.product,
         "full": _Lowering.full,
+        "zeros": lambda *_, **__: 0,
+        "ones": lambda *_, **__: 1,
         "arange": _Lowering.arange,
     }.items()
     for name in names.split()

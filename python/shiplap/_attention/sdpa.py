@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from .._errors import ShiplapError
 from .._ir import Value
@@ -32,7 +33,23 @@ def check_dropout(dropout_p: float) -> None:
         raise ValueError(f"dropout_p must be from 0 to 1, but is {dropout_p}")
 
 
+def is_lower_right(bias: CausalBias, q: Tensor, k: Tensor, is_causal: bool) -> bool:
+    """A `CausalBias` only describes a mask: its elements mean nothing."""
+    if is_causal:
+        raise ValueError("give a CausalBias or is_causal, not both")
+    if bias.variant == CausalVariant.UPPER_LEFT or bias.seq_len_q == bias.seq_len_kv:
+        return False
+    if bias.seq_len_kv - bias.seq_len_q != k.shape[-2] - q.shape[-2]:
+        raise ValueError(
+            f"the CausalBias is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, but there "
+            f"are {q.shape[-2]} and {k.shape[-2]}"
+        )
+    return True
+
+
 def check_pairing(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if q.is_nested or k.is_nested or v.is_nested:
+        raise ShiplapError("attention takes no nested tensors: join them, and mask by document")
     if q.dtype != k.dtype or q.dtype != v.dtype:
         raise ValueError(
             f"query, key and value must have one dtype, but have {q.dtype}, {k.dtype} and {v.dtype}"
@@ -103,6 +120,12 @@ def _add_bias(scope: op.Scope) -> Value:
     return (scalar(scope.builder, scope.score) + _read_mask(scope)).value
 
 
+def _keeps_lower_right(scope: op.Scope) -> Value:
+    """The numbers are the two lengths."""
+    query, key = (scalar(scope.builder, position) for position in scope.position[2:])
+    return (query + (scope.numbers[1] - scope.numbers[0]) >= key).value
+
+
 @dataclasses.dataclass(frozen=True)
 class _Keeps:
     causal: bool
@@ -124,7 +147,9 @@ def fused(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    lower_right: bool = False,
 ) -> Tensor:
+    """`lower_right` takes the place of any other mask."""
     q, k, v = autocast(query, key, value)
     lead = check(q, k, v, attn_mask, dropout_p, enable_gqa)
     # With three dimensions the first is a batch, whose size may change, unless heads are shared.
@@ -168,6 +193,9 @@ def fused(
     )
     captures = [] if mask is None else [mask]
     numbers = batches if mask is not None and mask.dim() > 4 else []
+    if lower_right:
+        variant = dataclasses.replace(variant, mask=_keeps_lower_right)
+        numbers = [q.shape[2], k.shape[2]]
     output = shards.joined(
         op.attend(q, k, v, variant, captures, numbers, block_map, shards.origin)[0]
     )

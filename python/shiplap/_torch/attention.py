@@ -12,9 +12,10 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo._trace_wrapped_higher_order_op import ModIndex, mod_index
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.flex_attention import flex_attention as STOCK_FLEX
-from torch._ops import HigherOrderOperator
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.modules import transformer
 
 __all__ = ["INDEXERS", "STOCK_FLEX"]
 
@@ -55,6 +56,12 @@ def replace_sdpa(function: Callable[..., Any] | None) -> Callable[..., Any] | No
     return last
 
 
+def replace_causal_test(function: Callable[..., bool]) -> Callable[..., bool]:
+    """Sets how `nn.Transformer` and its parts tell that a mask is causal. Gives the last way."""
+    last, transformer._detect_is_causal_mask = transformer._detect_is_causal_mask, function
+    return last
+
+
 def stock_sdpa(*args: Any, **kwargs: Any) -> Any:
     return _SDPA._op_dk(_COMPOSITE, *args, **kwargs)
 
@@ -74,6 +81,13 @@ def trace_to_aten(
         traceback.preserve_node_meta(),
     ):
         return make_fx(function, dict(decompositions))(*fakes)
+
+
+def out_of_place(op: Any) -> Any:
+    """`aten.add.Tensor` for `aten.add_.Tensor`, and None for an op that is not in place."""
+    if not isinstance(op, OpOverload) or not op._opname.endswith("_") or not op._schema.is_mutable:
+        return None
+    return getattr(getattr(torch.ops.aten, op._opname[:-1], None), op._overloadname, None)
 
 
 def shard_of(shape: Sequence[Any], mesh: Any, placements: Sequence[Any]) -> tuple[Any, Any]:

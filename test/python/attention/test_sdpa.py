@@ -6,6 +6,7 @@ from compare import check
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 pytestmark = pytest.mark.gpu
 
@@ -131,3 +132,34 @@ def test_an_encoder_is_compiled_in_evaluation_too():
         torch.testing.assert_close(compiled(x, src_key_padding_mask=padding), wanted)
         torch.testing.assert_close(compiled(x[:1]), wanted[:1])
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize(
+    "bias, queries, keys",
+    [
+        (causal_lower_right, 3, 7),
+        (causal_lower_right, 70, 200),
+        (causal_lower_right, 9, 9),
+        (causal_upper_left, 3, 7),
+    ],
+)
+def test_a_causal_bias_stands_for_its_mask(device, bias, queries, keys):
+    shift = keys - queries if bias is causal_lower_right else 0
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(shift)
+    qkv = dense.inputs(device, 2, 2, queries, 16, keys=keys)
+    ours = lambda *qkv: shiplap.scaled_dot_product_attention(*qkv, bias(queries, keys))
+    dense.check(ours, lambda *qkv: plain(*qkv, mask), *qkv)
+    dense.check(shiplap.compile(ours, strict=True), lambda *qkv: plain(*qkv, mask), *qkv)
+
+
+def test_a_causal_bias_for_other_lengths(device):
+    qkv = dense.inputs(device, 1, 1, 3, 8, keys=7)
+    with pytest.raises(ValueError, match="for 2 queries and 7 keys, but there are 3 and 7"):
+        shiplap.scaled_dot_product_attention(*qkv, causal_lower_right(2, 7))
+
+
+def test_a_transformer_takes_a_causal_mask_without_a_hint(device):
+    model = nn.Transformer(16, 2, 1, 1, 32, 0.0, batch_first=True).to(device)
+    source, target = leaves(device, (2, 5, 16), (2, 4, 16))
+    causal = lambda length: torch.ones(length, length, dtype=torch.bool, device=device).triu(1)
+    check(model, source, target, causal(5), causal(4))

@@ -1,0 +1,57 @@
+"""The less common ops of score functions, with their gradients."""
+
+import dense
+import pytest
+import shiplap
+import torch
+from torch import special
+from torch.nn import functional as F
+
+pytestmark = pytest.mark.gpu
+
+
+def in_place(s, i, j, table):
+    t = s * 2
+    t += table[i, 0]
+    return t.clamp_(-1, 1) + torch.isclose(s, s + j)
+
+
+SCORES = {
+    "gamma": lambda s, i, j, table: (
+        torch.lgamma(s.sigmoid() * 9 + 0.5) + torch.digamma(s.tanh() / 4 - 1.5)
+    ),
+    "inverses": lambda s, i, j, table: (
+        torch.erfinv(s.tanh() * 0.999) + special.ndtri((s - j).sigmoid())
+    ),
+    "scaled": lambda s, i, j, table: special.log_ndtr(3 * s) + special.i1e(s * i) + torch.i0(s / 2),
+    "pairs": lambda s, i, j, table: torch.hypot(s, table[j, 1]) + torch.fmax(s, table[i, 2]),
+    "divisors": lambda s, i, j, table: s * torch.gcd(i, j - 4) / (1 + torch.lcm(i, j)),
+    "in place": in_place,
+    "embedding": lambda s, i, j, table: s * F.embedding(abs(i - j), table)[1],
+    "linear": lambda s, i, j, table: F.linear(s * table[j], table[:2], table[3, :2]).tanh().sum(),
+    "stack": lambda s, i, j, table: (torch.stack([s, s * s, -s]) * table[j]).max(),
+    "search": lambda s, i, j, table: s * table[torch.bucketize(j, torch.arange(3).to(j) * 4), 0],
+}
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_a_score_function(device, name):
+    score_of = lambda table: lambda s, b, h, i, j: SCORES[name](s, i, j, table)
+    dense.check(
+        lambda q, k, v, table: shiplap.flex_attention(q, k, v, score_of(table)),
+        lambda q, k, v, table: dense.attention(q, k, v, score_of(table))[0],
+        *dense.inputs(device, 1, 2, 13, 16),
+        torch.randn(13, 3).to(device).requires_grad_(),
+    )
+
+
+def test_a_change_through_a_view_is_refused(device):
+    table = torch.randn(8, 3, device=device)
+
+    def score_mod(s, b, h, i, j):
+        row = table[i] * s
+        row[:2].mul_(2)
+        return row.sum()
+
+    with pytest.raises(RuntimeError, match="aten.mul_ .* has views"):
+        shiplap.flex_attention(*dense.inputs(device, 1, 1, 8, 8), score_mod)
