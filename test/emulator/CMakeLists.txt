@@ -12,8 +12,7 @@ target_compile_options(shiplap-emulator PRIVATE
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   target_compile_options(shiplap-emulator PRIVATE -march=x86-64-v3)
 endif()
-target_link_options(shiplap-emulator PRIVATE -Wl,-Bsymbolic -Wl,-z,defs
-                    -Wl,-z,nodelete)
+target_link_options(shiplap-emulator PRIVATE -Wl,-Bsymbolic -Wl,-z,nodelete)
 target_link_libraries(shiplap-emulator PRIVATE ${CMAKE_DL_LIBS})
 foreach(name libcuda.so.1 libcublasLt.so.13 libnccl.so.2)
   add_custom_command(TARGET shiplap-emulator POST_BUILD

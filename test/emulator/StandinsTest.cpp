@@ -117,7 +117,7 @@ TEST_F(Driver, HandlesBelongToOneContext) {
 }
 
 TEST_F(Driver, TensorMapsHaveLimits) {
-  alignas(64) char room[256];
+  alignas(CUtensorMap) char room[256];
   auto encode = [&](int at, int base, cuuint64_t size, cuuint64_t stride,
                     cuuint32_t width, cuuint32_t height) {
     cuuint64_t sizes[] = {64, size};
@@ -164,16 +164,22 @@ struct CublasLt : Driver {
         sizeof promised));
     cublasLtMatmulHeuristicResult_t chosen;
     int found;
-    if (auto status = cublasLtMatmulAlgoGetHeuristic(
-            handle, description, left, square, square, square, preference, 1,
-            &chosen, &found))
-      return status;
+    cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle, description, left, square, square, square, preference, 1,
+        &chosen, &found);
     float one = 1, zero = 0;
     result = allocate({0, 0, 0, 0});
-    return cublasLtMatmul(handle, description, &one,
-                          allocate({1, 2, 3, 4, 5}) + leftOffset, left,
-                          allocate({1, 0, 1, 1}), square, &zero, result, square,
-                          result, square, &chosen.algo, nullptr, 0, stream);
+    if (status == CUBLAS_STATUS_SUCCESS)
+      status = cublasLtMatmul(
+          handle, description, &one, allocate({1, 2, 3, 4, 5}) + leftOffset,
+          left, allocate({1, 0, 1, 1}), square, &zero, result, square, result,
+          square, &chosen.algo, nullptr, 0, stream);
+    OK(cublasLtMatmulPreferenceDestroy(preference));
+    OK(cublasLtMatrixLayoutDestroy(square));
+    OK(cublasLtMatrixLayoutDestroy(left));
+    OK(cublasLtMatmulDescDestroy(description));
+    OK(cublasLtDestroy(handle));
+    return status;
   }
 
   cudaDataType leftType = CUDA_R_32F;
