@@ -53,6 +53,7 @@ class Program:
             if output.slot and output.slot.kind == "argument"
         ]
         self._bound: dict[tuple[Any, ...], _Bound] = {}
+        self._ends_first_step = self.name == "backward" and self.device.type == "cpu"
 
     @property
     def report(self) -> dict[str, Any]:
@@ -89,6 +90,9 @@ class Program:
         slots["argument"] = {index: args[index] for index in self._passed_on}
         args.clear()
         slots["result"] = module.run(inputs, bound.symbols, calls=bound.calls, **options)
+        if self._ends_first_step:
+            self._ends_first_step = False
+            _runtime.memory.return_free_pages()
 
         outputs = []
         for output, layout, number in zip(lowered.outputs, bound.layouts, bound.numbers):

@@ -10,7 +10,8 @@ HUGE_PAGE = 2 << 20
 # A kept workspace goes after this many runs in a row that used under a quarter of it.
 _PATIENCE = 1024
 
-_madvise = ctypes.CDLL(None).madvise
+_libc = ctypes.CDLL(None)
+_madvise = _libc.madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
@@ -21,6 +22,13 @@ def prefer_huge_pages(address: int, size: int) -> None:
     end = (address + size) // HUGE_PAGE * HUGE_PAGE
     if begin < end:
         _madvise(begin, end - begin, mmap.MADV_HUGEPAGE)
+
+
+def return_free_pages() -> None:
+    """Compiling puts lasting objects between a first step's tensors, so later steps lie elsewhere
+    in the heap. glibc would keep the pages of both."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def allocate(size: int, device: torch.device) -> torch.Tensor:

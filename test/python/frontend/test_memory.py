@@ -1,6 +1,8 @@
 """A backward graph trades activations for gradients as it runs, and never holds all of both."""
 
 import json
+import mmap
+from pathlib import Path
 
 import pytest
 import shiplap
@@ -27,6 +29,19 @@ def test_the_peak_is_near_the_larger_of_activations_and_gradients(tmp_path):
     totals = [event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]"]
     # Each layer has one activation and one gradient of x's size.
     assert count <= (max(totals) - min(totals)) / x.nbytes < 1.5 * count
+
+
+def test_the_first_backward_pass_returns_the_holes_in_the_heap():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    loss = shiplap.compile(layers(1, 7), strict=True)(torch.randn(3, 7)).sum()
+    size, count = 1 << 16, 4096  # Too small for malloc to map each alone.
+    blocks = [b"x" * size for _ in range(count)]
+    blocks = blocks[31::32]
+    before = resident()
+    loss.backward()
+    assert before - resident() > size * count / 2
 
 
 def test_an_activation_is_computed_again_in_the_kernel_of_its_derivative():
