@@ -1,6 +1,7 @@
 """Ranks that do different things get right sums, or errors that say who did what."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import random
@@ -193,21 +194,38 @@ def test_ranks_with_random_programs(size):
     ranks.run(at_random, size, seed=size)
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = [
+        ("_before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("_between", ctypes.c_size_t * 2),
+        ("in_use", ctypes.c_size_t),
+        ("_after", ctypes.c_size_t * 2),
+    ]
+
+
 def long_run(rank, size):
     model = DistributedDataParallel(mlp(6, 256, 256, 3))
+    libc = ctypes.CDLL(None)
+    libc.mallinfo2.restype = MallocInfo
 
     def memory_after(steps):
         for _ in range(steps):
             model.zero_grad()
             step(model)
         gc.collect()
+        # Which of the heap's holes are resident depends on what the process ran before.
+        libc.malloc_trim(ctypes.c_size_t(0))
         with open("/proc/self/statm") as file:
             resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return resident, len(gc.get_objects())
+        heap = libc.mallinfo2()
+        return resident, heap.mapped + heap.in_use, len(gc.get_objects())
 
-    before, after = memory_after(100), memory_after(1000)
+    # PyTorch's flight recorder grows until it holds 2,000 collectives.
+    before, after = memory_after(2000), memory_after(1000)
+    resident, allocated, objects = (a - b for a, b in zip(after, before))
     # The gradients of the thousand steps take 270 MB.
-    assert after[0] - before[0] < 2 << 20 and after[1] - before[1] < 100, (before, after)
+    assert resident < 2 << 20 and allocated < 64 << 10 and objects < 100, (before, after)
 
 
 def test_memory_does_not_grow():
