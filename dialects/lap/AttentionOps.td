@@ -115,6 +115,28 @@ def Lap_AttentionBackwardOp : Lap_AttentionBase<"attention_backward"> {
   }] # optionsFormat # "(`derivative` $derivative^)?";
 }
 
+def Lap_DetachOp : Lap_Op<"detach", [Pure, SameTypeOperands,
+    AllTypesMatch<["value", "result"]>,
+    ParentOneOf<["AttentionOp", "AttentionBackwardOp"]>]> {
+  let summary = "A value whose gradient stops, or goes elsewhere";
+  let description = [{
+    It stands in a region of attention, and gives `value`. No gradient passes to
+    `value`: it goes to `surrogate`, whose own value is never used, or nowhere.
+    `-lap-differentiate-attention` removes the op.
+
+    This rounds a score, and passes its gradient straight through:
+
+    ```mlir
+    %rounded = math.roundeven %s : f32
+    %result = lap.detach %rounded for %s : f32
+    ```
+  }];
+  let arguments = (ins AnyFloat:$value, Optional<AnyFloat>:$surrogate);
+  let results = (outs AnyFloat:$result);
+  let assemblyFormat =
+      "$value (`for` $surrogate^)? attr-dict `:` type($value)";
+}
+
 def Lap_AccumulateOp : Lap_Op<"accumulate",
     [HasParent<"AttentionBackwardOp">]> {
   let summary = "Adds to an element of a capture's gradient";

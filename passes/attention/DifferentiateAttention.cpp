@@ -72,6 +72,13 @@ static bool isStep(Operation *op) {
              math::TruncOp>(op);
 }
 
+/// The operands to which an op passes gradients.
+static MutableArrayRef<OpOperand> getVaryingOperands(Operation *op) {
+  if (isStep(op))
+    return {};
+  return op->getOpOperands().drop_front(isa<lap::DetachOp>(op) ? 1 : 0);
+}
+
 /// Ops whose slope can be infinite, or NaN, at finite operands.
 static bool isSteep(Operation *op) {
   if (isa<arith::DivFOp>(op))
@@ -211,8 +218,8 @@ public:
     active.insert(score);
     active.insert_range(learned);
     for (Operation *op : forward)
-      if (!isStep(op) && llvm::any_of(op->getOperands(), [&](Value operand) {
-            return active.contains(operand);
+      if (llvm::any_of(getVaryingOperands(op), [&](OpOperand &operand) {
+            return active.contains(operand.get());
           }))
         active.insert_range(llvm::make_filter_range(op->getResults(), isFloat));
 
@@ -237,6 +244,8 @@ private:
   std::optional<Real> pull(OpResult output, unsigned operand, Real g) {
     Operation *op = output.getOwner();
     auto in = [&](unsigned position) { return read(op->getOperand(position)); };
+    if (isa<lap::DetachOp>(op))
+      return g;
     if (isa<arith::SelectOp>(op))
       return operand == 1 ? g.where(op->getOperand(0), 0)
                           : g.unless(op->getOperand(0));
@@ -281,9 +290,10 @@ private:
     }
     bool mayBeOff = switched.contains(output);
     bool multiplies =
-        !isSwitch(op) && !isa<arith::AddFOp, arith::SubFOp, arith::NegFOp,
-                              arith::ExtFOp, arith::TruncFOp, math::AbsFOp>(op);
-    for (OpOperand &operand : op->getOpOperands()) {
+        !isSwitch(op) &&
+        !isa<arith::AddFOp, arith::SubFOp, arith::NegFOp, arith::ExtFOp,
+             arith::TruncFOp, math::AbsFOp, lap::DetachOp>(op);
+    for (OpOperand &operand : getVaryingOperands(op)) {
       if (!active.contains(operand.get()))
         continue;
       std::optional<Real> share = pull(output, operand.getOperandNumber(), g);
@@ -338,6 +348,17 @@ static LogicalResult differentiate(lap::AttentionBackwardOp op) {
   return success();
 }
 
+static void removeDetaches(Operation *op) {
+  bool hasChanged = false;
+  op->walk([&](lap::DetachOp detach) {
+    detach.replaceAllUsesWith(detach.getValue());
+    detach.erase();
+    hasChanged = true;
+  });
+  if (hasChanged)
+    cleanUpRegions(op);
+}
+
 namespace {
 struct DifferentiateAttention
     : shiplap::impl::DifferentiateAttentionBase<DifferentiateAttention> {
@@ -346,6 +367,8 @@ struct DifferentiateAttention
       if (!op.getScore().empty() && op.getDerivative().empty() &&
           failed(differentiate(op)))
         return signalPassFailure();
+    for (auto op : getOperation().getOps<lap::AttentionOpInterface>())
+      removeDetaches(op);
   }
 };
 } // namespace

@@ -43,7 +43,8 @@ def DifferentiateAttention
   let description = [{
     Reverse mode over the floating-point ops of `arith` and `math`. Each read of
     a learned capture becomes a `lap.accumulate`. Gradients are `f32` even where
-    the score function computes in less.
+    the score function computes in less. Each `lap.detach` is obeyed, and then
+    removed, from forward ops too.
 
     Ties and zeros follow PyTorch: `maximumf` and `minimumf` split a tie evenly,
     and `absf` has slope 0 at 0. Unlike in PyTorch, a gradient of zero stays

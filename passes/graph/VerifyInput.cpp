@@ -196,8 +196,8 @@ static LogicalResult verifyOp(Operation *op) {
   if (!inGraph) {
     bool isScalarCode =
         isa<arith::ArithDialect, math::MathDialect>(op->getDialect()) ||
-        isa<tensor::ExtractOp, linalg::IndexOp, linalg::YieldOp, AccumulateOp>(
-            op);
+        isa<tensor::ExtractOp, linalg::IndexOp, linalg::YieldOp, AccumulateOp,
+            DetachOp>(op);
     if (isScalarCode && !onTensors)
       return success();
     return op->emitOpError("cannot stand in scalar code");

@@ -101,8 +101,11 @@ def _lift(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     if not torch.compiler.is_dynamo_compiling():
         raise ShiplapError("flex_attention needs Dynamo to trace its functions, but it is disabled")
-    # Dynamo makes the functions' arguments like the first operand, so that is a plain tensor.
-    model = torch.empty((), dtype=q.dtype, device=q.device) if isinstance(q, DTensor) else q
+    # Dynamo makes the functions' arguments like the first operand. So that is a plain tensor, and
+    # needs a gradient if the score does: otherwise a custom backward would be dropped.
+    model = q if q.requires_grad else k
+    if isinstance(model, DTensor):
+        model = model.to_local()
     blocks = block_map, sizes[0], sizes[1], dropout, q, mask_mod
     output, lse, row_max = flex.LIFT(model, k, v, score_mod, blocks, scale, {})
     return output, lse if wanted[0] else None, row_max if wanted[1] else None
@@ -167,7 +170,8 @@ def _run_flex(
         block_map, sizes = _block_map(mask), (mask.BLOCK_SIZE[0], mask.BLOCK_SIZE[1])
     kind = _code_of(score_mod), _code_of(mask_mod), sizes, *rest
     arguments = q, k, v, block_map, score_mod, mask_mod, sizes, *rest
-    key = _describe(q, k, v, block_map), kind, torch.is_grad_enabled(), q.requires_grad
+    learning = torch.is_grad_enabled(), q.requires_grad, k.requires_grad
+    key = _describe(q, k, v, block_map), kind, learning
     if run := _KNOWN.get(key):
         return run(*arguments)
     run = _compiled(_lift, q.dtype, q.shape[1], q.shape[3], v.shape[3], *kind)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from torch import fx
 from .._errors import ShiplapError
 from .._ir import Location
 from .._lower.decompositions import decompositions
-from .._torch import attention, core
+from .._torch import attention, core, dynamo
+from . import gradients
 
 aten = torch.ops.aten
 
@@ -32,10 +34,35 @@ def trace(module: fx.GraphModule, scores: bool, captures: Sequence[Any], model: 
             for c in captures
         ]
         run = _Interpreter(module).run
-        table = {**decompositions(), **_AS_INDEXING_AND_SUMS}
-        graph = attention.trace_to_aten(lambda *args: run(*args), fakes, table).graph
-    _drop_mutations(graph)
-    return graph
+        # Ops stay whole at first, for it is of whole ops that autograd knows the slopes.
+        table: dict[Any, Any] = {aten.detach.default: gradients.detached}
+        whole = _retrace(run, fakes, table)
+        gradients.check_custom_backwards(whole.graph)
+        run = (gradients.WithTorchSlopes if scores else fx.Interpreter)(whole).run
+        return _retrace(run, fakes, {**decompositions(), **_AS_INDEXING_AND_SUMS, **table}).graph
+
+
+def _retrace(run: Any, fakes: Sequence[Any], table: dict[Any, Any]) -> fx.GraphModule:
+    module = attention.trace_to_aten(lambda *args: run(*args), fakes, table)
+    _drop_mutations(module.graph)
+    return module
+
+
+def _log_sum_exp(x: torch.Tensor, dims: Any, keepdim: bool = False) -> torch.Tensor:
+    top = gradients.detached(x.amax(dims, True))
+    top = torch.where(top.isinf(), 0, top)
+    total = (x - top).exp().sum(dims, keepdim)
+    return total.log() + top.view(total.shape)
+
+
+def _log_softmax(x: torch.Tensor, dim: int) -> torch.Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    shifted = wide - gradients.detached(wide.amax(dim, True))
+    return shifted - shifted.exp().sum(dim, True).log()
+
+
+def _narrowed(result: torch.Tensor, like: torch.Tensor, stays_wide: bool) -> torch.Tensor:
+    return result if stays_wide else result.to(like.dtype)
 
 
 def _count_below(sequence: torch.Tensor, x: torch.Tensor, **options: Any) -> Any:
@@ -52,6 +79,8 @@ def _index_select(x: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tenso
 
 # Graphs have better rules for these than a region has.
 _AS_INDEXING_AND_SUMS: dict[Any, Any] = {
+    aten._log_softmax.default: lambda x, dim, wide: _narrowed(_log_softmax(x, dim), x, wide),
+    aten._softmax.default: lambda x, dim, wide: _narrowed(_log_softmax(x, dim).exp(), x, wide),
     aten.addmm.default: lambda x, a, b, beta=1, alpha=1: alpha * (a @ b) + (beta and beta * x),
     aten.all.default: lambda x: ~x.logical_not().any(),
     aten.all.dim: lambda x, *args: ~x.logical_not().any(*args),
@@ -61,6 +90,7 @@ _AS_INDEXING_AND_SUMS: dict[Any, Any] = {
         aten.index(table, [ids]) if padding == -1 else NotImplemented
     ),
     aten.index_select.default: _index_select,
+    aten.logsumexp.default: _log_sum_exp,
     aten.max.default: torch.amax,
     aten.min.default: torch.amin,
     aten.searchsorted.Tensor: _count_below,
@@ -89,7 +119,29 @@ def _drop_mutations(graph: fx.Graph) -> None:
 class _Interpreter(fx.Interpreter):
     """Positions and captured floats are 0-d tensors here, whose values must not be asked for."""
 
+    has_gradients = True
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node.target is attention.SET_GRAD_ENABLED:
+            self.has_gradients = bool(node.args[0])
+            return None
+        self.node = node
+        if self.has_gradients or not node.op.startswith("call"):
+            return super().run_node(node)
+        learning = [self.env[n] for n in node.all_input_nodes if _requires_grad(n)]
+        versions = [attention.version_of(x) for x in learning]
+        result = super().run_node(node)
+        if versions != [attention.version_of(x) for x in learning]:
+            raise ShiplapError("under no_grad, a score function changes a tensor with a gradient")
+        return fx.node.map_aggregate(result, gradients.detached)
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is attention.APPLY_FUNCTION:
+            varying = [i for i, n in enumerate(self.node.args) if _requires_grad(n)]
+            apply = functools.partial(target, **kwargs)
+            return gradients.through_custom_backward(apply, args, varying)
+        if target is attention.GET_DATA:
+            return gradients.detached(*args)
         if target in (operator.getitem, *attention.INDEXERS) and torch.is_tensor(args[0]):
             return _subscript(*args)
         if any(map(torch.is_tensor, args)):
@@ -103,8 +155,14 @@ class _Interpreter(fx.Interpreter):
 
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target == "item":
-            return args[0].float() if args[0].is_floating_point() else args[0]
+            return gradients.detached(args[0].float() if args[0].is_floating_point() else args[0])
+        if target == "detach_":
+            raise ShiplapError("a score function cannot use detach_; use detach")
         return super().call_method(target, args, kwargs)
+
+
+def _requires_grad(node: Any) -> bool:
+    return isinstance(node, fx.Node) and getattr(dynamo.example_of(node), "requires_grad", False)
 
 
 def _subscript(table: torch.Tensor, subscripts: Any) -> torch.Tensor:

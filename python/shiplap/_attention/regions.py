@@ -21,6 +21,7 @@ from .._errors import ShiplapError, Unsupported
 from .._ir import INDEX, Location, Value, size_of
 from .._lower import Scalar, compute_dtype, is_scalar_op, lower_scalar, scalar
 from .._torch import core
+from .gradients import DETACH
 from .op import Scope
 
 aten = torch.ops.aten
@@ -264,6 +265,11 @@ class _Lowering:
 
         return self._fold(operator.add, core.fake_of(left).shape[-1:], term)
 
+    def detach(self, node: fx.Node, place: Place, *sources: fx.Node) -> Value:
+        dtype = core.fake_of(node).dtype
+        operands = [scalar(self.builder, self._of(s)(place), dtype).value for s in sources]
+        return self.builder.op1("lap.detach", operands, dtype)
+
     def full(self, node: fx.Node, place: Place, _: Any, value: Any, **__: Any) -> Any:
         return self._number(value)
 
@@ -301,4 +307,4 @@ _RULES: dict[Any, Any] = {
         "arange": _Lowering.arange,
     }.items()
     for name in names.split()
-}
+} | {DETACH.overloadpacket: _Lowering.detach}

@@ -10,6 +10,8 @@ from torch import fx
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo._trace_wrapped_higher_order_op import ModIndex, mod_index
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing as no_saving_hooks
+from torch._functorch.autograd_function import autograd_function_apply as APPLY_FUNCTION
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.flex_attention import flex_attention as STOCK_FLEX
 from torch._ops import HigherOrderOperator, OpOverload
@@ -17,10 +19,13 @@ from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.modules import transformer
 
-__all__ = ["INDEXERS", "STOCK_FLEX"]
+__all__ = ["APPLY_FUNCTION", "INDEXERS", "STOCK_FLEX", "no_saving_hooks"]
 
 # What Dynamo makes of `table[index]` in a score function.
 INDEXERS = (mod_index, ModIndex.apply)
+# And of `no_grad`, and of `tensor.data`.
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 # The block size of the BlockMask that stands for none.
 NO_BLOCKS = 1 << 30
 

@@ -97,3 +97,30 @@ func.func @a_step_has_no_slope(%x: !x, %r: !r, %t: !t) -> !x {
   }
   return %d#0 : !x
 }
+
+// -----
+
+!x = tensor<2x4x256x16xf32>
+!r = tensor<2x4x256xf32>
+
+// CHECK-LABEL: @detach_redirects_a_gradient_and_goes
+// CHECK: score {
+// CHECK-NEXT: ^bb0(%[[S:[^:]*]]: f32,
+// CHECK-NEXT: %[[NEW:.*]] = math.exp %[[S]]
+// CHECK-NEXT: lap.yield %[[NEW]]
+// CHECK: derivative {
+// CHECK-NEXT: ^bb0(%[[G:[^:]*]]: f32,
+// CHECK-NEXT: %[[DS:.*]] = arith.negf %[[G]]
+// CHECK-NEXT: lap.yield %[[DS]]
+func.func @detach_redirects_a_gradient_and_goes(%x: !x, %r: !r) -> !x {
+  %d:3 = lap.attention_backward %x, %x, %x forward(%x, %r, %r) grad(%x)
+      scale 0.25 : (!x, !x, !x, !x, !r, !r, !x) -> (!x, !x, !x)
+  score {
+  ^bb0(%s: f32, %b: index, %h: index, %i: index, %j: index):
+    %value = math.exp %s : f32
+    %surrogate = arith.negf %s : f32
+    %new = lap.detach %value for %surrogate : f32
+    lap.yield %new : f32
+  }
+  return %d#0 : !x
+}
