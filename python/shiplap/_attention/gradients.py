@@ -147,6 +147,10 @@ class WithTorchSlopes(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is _SEED or target is _SLOPE:
             return DETACH(*args)
+        if target is aten.nextafter.default:
+            # It is computed from bits, which have no slope.
+            value = target(*args)
+            return DETACH(value, args[0].to(value.dtype).expand(value.shape))
         kind = getattr(target, "overloadpacket", None)
         is_reduction = kind in _REDUCING_KINKS and core.returns_one_tensor(target)
         varying = [i for i, a in enumerate(args) if is_float(a)]

@@ -19,7 +19,7 @@ from torch import fx
 
 from .._errors import ShiplapError, Unsupported
 from .._ir import INDEX, Location, Value, size_of
-from .._lower import Scalar, compute_dtype, is_scalar_op, lower_scalar, scalar
+from .._lower import Scalar, compute_dtype, frexp, is_scalar_op, lower_scalar, scalar
 from .._torch import core
 from .gradients import DETACH
 from .op import Scope
@@ -49,6 +49,11 @@ class TracedRegion:
 
 def _shape(node: Any) -> list[Any]:
     return [size_of(size) for size in core.fake_of(node).shape]
+
+
+def _origin(node: Any) -> fx.Node:
+    """The op that computes a node, which may be one of several results."""
+    return node.args[0] if node.target is operator.getitem else node
 
 
 def _broadcast(place: Place, shape: Sequence[Any]) -> Place:
@@ -98,7 +103,7 @@ class _Lowering:
         fake = core.fake_of(node)
         if isinstance(fake, (*core.SYMBOLIC, int, float)):
             return core.expression_of(fake)
-        name, line = core.op_name(node.target), core.source_line(node)
+        name, line = core.op_name(_origin(node).target), core.source_line(_origin(node))
 
         @functools.cache
         def elements(place: Place) -> Value:
@@ -120,6 +125,9 @@ class _Lowering:
     def _element(self, node: fx.Node, place: Place) -> Any:
         if node.op == "get_attr":
             return self._choose(core.attribute_of(node), place)
+        if (origin := _origin(node)).target is aten.frexp.Tensor:
+            operand_of = self._of(origin.all_input_nodes[0])
+            return frexp(scalar(self.builder, operand_of(place)))[self._number(node.args[1])]
         if is_scalar_op(node.target):
 
             def operand(other: fx.Node) -> Any:

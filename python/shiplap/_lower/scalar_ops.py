@@ -18,7 +18,7 @@ from torch import fx
 from .._errors import Unsupported
 from .._ir import Builder, Value
 from .._torch import core
-from . import special
+from . import float_bits, special
 from .scalar import Scalar, compute_dtype, scalar
 
 aten = torch.ops.aten
@@ -172,11 +172,6 @@ def _is_infinite(x: Scalar) -> Scalar | bool:
     return abs(x.to(compute_dtype(x.dtype))).eq(math.inf) if x.is_float else False
 
 
-def _has_sign_bit(x: Scalar) -> Scalar:
-    x = x.to(compute_dtype(x.dtype))
-    return (x.like(1).math("copysign", x) if x.is_float else x) < 0
-
-
 def _logical(combine: Callable[..., Scalar]) -> Callable[..., Scalar]:
     return lambda *operands: combine(*(operand.to(torch.bool) for operand in operands))
 
@@ -255,6 +250,9 @@ for _name in ("ndtri", "erfcx", "i0e", "i1e"):
     _define(f"special_{_name}", getattr(special, _name))
 _define("i0 special_modified_bessel_i0", special.unscaled(special.i0e))
 _define("special_i1 special_modified_bessel_i1", special.unscaled(special.i1e))
+for _order, _bessel in enumerate(special.BESSELS):
+    _define(f"special_bessel_j{_order}", _bessel.j)
+    _define(f"special_bessel_y{_order}", _bessel.y)
 
 _define("relu", lambda x: x.maximum(0))
 _define("threshold_backward", lambda grad, x, threshold: (x <= threshold).select(0, grad))
@@ -283,7 +281,9 @@ _define("logical_or", _logical(operator.or_), Promotion.NONE)
 _define("logical_xor", _logical(operator.xor), Promotion.NONE)
 _define("logical_not", _logical(operator.invert), Promotion.NONE)
 _define("isnan", lambda x: x.ne(x), Promotion.NONE)
-_define("signbit", _has_sign_bit, Promotion.NONE)
+_define("signbit", float_bits.has_sign_bit, Promotion.NONE)
+_define("nextafter", float_bits.next_after, Promotion.NONE)
+_define("angle", float_bits.angle)
 _define("isinf", _is_infinite, Promotion.NONE)
 _define("masked_fill", lambda x, mask, value: _where(mask, value, x), Promotion.NONE)
 _define("_to_copy clone alias detach lift_fresh_copy", lambda x: x, Promotion.NONE)

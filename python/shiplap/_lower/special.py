@@ -155,6 +155,61 @@ def unscaled(bessel: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar]:
     return lambda x: bessel(x) * abs(x).math("exp")
 
 
+# Hankel's expansion is exact enough from here on.
+_FAR = 8
+_HANKEL_TERMS = 10
+
+
+class Bessel:
+    """J and Y of order 0 or 1. Near zero they are series in x * x, once Y's poles are taken out."""
+
+    def __init__(
+        self, order: int, j: Callable[[Tensor], Tensor], y: Callable[[Tensor], Tensor]
+    ) -> None:
+        def smooth_y(x: Tensor) -> Tensor:
+            return y(x) - 2 / math.pi * (x.log() * j(x) - order / x)
+
+        def fit(function: Callable[[Tensor], Tensor]) -> _Fit:
+            return _Fit(lambda w: function(w.sqrt()) / w ** (order / 2), 0, _FAR**2, 13)
+
+        self._order, self._j, self._y = order, fit(j), fit(smooth_y)
+        self.j, self.y = _in_float32(self._first_kind), _in_float32(self._second_kind)
+
+    def _near(self, series: _Fit, x: Scalar) -> Scalar:
+        return series(x * x) * x if self._order else series(x * x)
+
+    def _far(self, x: Scalar) -> tuple[Scalar, Scalar]:
+        parts, term, inverse = [x.like(0), x.like(0)], x.like(1), 1 / x
+        for k in range(_HANKEL_TERMS):
+            parts[k % 2] += -term if k & 2 else term
+            term = term * inverse * ((4 * self._order - (2 * k + 1) ** 2) / (8 * k + 8))
+        # The phase is x less an odd number of eighth turns, a difference that would round.
+        cos, sin = x.math("cos") + x.math("sin"), x.math("sin") - x.math("cos")
+        cos, sin = (sin, -cos) if self._order else (cos, sin)
+        (p, q), size = parts, (inverse / math.pi).math("sqrt")
+        return size * (p * cos - q * sin), size * (p * sin + q * cos)
+
+    def _first_kind(self, x: Scalar) -> Scalar:
+        is_near = abs(x) < _FAR
+        far, _ = self._far(is_near.select(_FAR, abs(x)))
+        far = (x < 0).select(-far, far) if self._order else far
+        return is_near.select(self._near(self._j, is_near.select(x, 0)), far)
+
+    def _second_kind(self, x: Scalar) -> Scalar:
+        is_near = x < _FAR
+        near = is_near.select(x, 1)
+        poles = near.math("log") * self._near(self._j, near)
+        poles = poles - 1 / near if self._order else poles
+        value = x.eq(0).select(-math.inf, self._near(self._y, near) + poles * (2 / math.pi))
+        return is_near.select(value, self._far(is_near.select(_FAR, x))[1])
+
+
+BESSELS = (
+    Bessel(0, special.bessel_j0, special.bessel_y0),
+    Bessel(1, special.bessel_j1, special.bessel_y1),
+)
+
+
 def hypot(x: Scalar, y: Scalar) -> Scalar:
     """Scaled, so that the squares neither overflow nor vanish."""
     larger = abs(x).maximum(abs(y))

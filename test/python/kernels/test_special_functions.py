@@ -18,9 +18,14 @@ SHARES = torch.cat([torch.logspace(-37, 0, 400), 1 - torch.logspace(-7, 0, 400),
 @pytest.mark.parametrize(
     "function, x, floor",
     [
-        # These two cross zero, where only the absolute error can be small.
+        # These six cross zero, where only the absolute error can be small.
         (torch.lgamma, REALS, 1),
         (torch.digamma, REALS, 1),
+        (special.bessel_j0, REALS, 1),
+        (special.bessel_j1, REALS, 1),
+        (special.bessel_y0, REALS, 1),
+        (special.bessel_y1, REALS, 1),
+        (torch.angle, REALS[REALS != 0], 0),
         (torch.erfinv, torch.cat([SHARES, -SHARES]), 0),
         (special.ndtri, SHARES, 0),
         (special.erfcx, REALS, 0),
@@ -46,6 +51,17 @@ def test_two_arguments(device, dtype):
     both = lambda x, y: (torch.hypot(x, y), torch.fmax(x, y), torch.fmin(x, y), x.signbit())
     got = shiplap.compile(both, strict=True)(x[:, None], x)
     torch.testing.assert_close(got, both(x[:, None], x), rtol=4 * info.eps, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str
+)
+def test_neighbours(device, dtype):
+    info = torch.finfo(dtype)
+    x = [0, -1.5, 1, info.max, -info.tiny, info.tiny * info.eps, -math.inf, math.inf, math.nan]
+    x = torch.tensor(x, dtype=dtype, device=device)
+    got = shiplap.compile(lambda x, y: torch.nextafter(x, y), strict=True)(x[:, None], x)
+    torch.testing.assert_close(got, torch.nextafter(x[:, None], x), rtol=0, atol=0, equal_nan=True)
 
 
 def test_divisors(device):
