@@ -84,7 +84,9 @@ def describe_task() -> Task | None:
     For a GPU's tensors that call is on another thread. None if it cannot be told for sure.
     """
     node, frames = current_node(), sys._current_frames()
-    for stacks in ([frames.pop(threading.get_ident())], frames.values()):
+    # A frame that referred to itself would keep all its callers' tensors until a collection.
+    del frames[threading.get_ident()]
+    for stacks in ([sys._getframe(1)], frames.values()):
         tasks = [task for stack in stacks for task in _innermost_task(stack)]
         tasks = [task for task in tasks if any(other is node for other in task.nodes)]
         if len(tasks) == 1:
