@@ -80,7 +80,11 @@ class Run:
 
     def _perform(self, index: int, command: Command) -> None:
         """Performs a command, unless it is the runtime's own."""
-        if command.kind not in ("call", "start", "wait"):
+        if command.kind == "wait":
+            engine = self._engines[command.group]
+            if not isinstance(engine, NcclCommunicator):
+                engine.wait(self._started.pop(command.id))
+        if command.kind not in ("call", "start"):
             return
         inputs = [view.within(self._buffers[view.buffer]) for view in command.inputs]
         outputs = [view.within(self._buffers[view.buffer]) for view in command.outputs]
@@ -94,9 +98,6 @@ class Run:
             return
         engine = self._engines[command.group]
         if isinstance(engine, NcclCommunicator):
-            return
-        if command.kind == "wait":
-            engine.wait(self._started.pop(command.id))
             return
         self._started[index] = engine.start(
             Collective(

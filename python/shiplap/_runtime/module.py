@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,7 +59,8 @@ class Module:
         out: Mapping[int, torch.Tensor] | None = None,
         donate: bool = True,
         consume: bool = False,
-    ) -> list[torch.Tensor]:
+        taker: str | None = None,
+    ) -> list[Any]:
         """Gives the outputs, which know nothing of autograd.
 
         An input with other strides than the compiled ones, or misaligned, is copied first.
@@ -71,6 +72,8 @@ class Module:
             in which that output lies, and any others that share it.
         donate: False keeps even the inputs that were compiled as donated intact.
         consume: empties the list of inputs, and lets go of each one soon after its last use.
+        taker: with `consume`, a group whose communicator is done with an input once `start`
+            returns. The outputs that it is given are let go too, and come back as None.
         """
         if symbols is None or None in symbols:
             key: object = (
@@ -101,17 +104,23 @@ class Module:
             devices.poison(addresses[-1], binding.bytes[-1])
         else:
             run.state.stream = devices.current_stream(self._ordinal)
+        stages = binding.one_stage
+        dropped: Collection[int] = ()
         if consume:
             inputs.clear()
+            stages, dropped = binding.stages(self.groups.index(taker) if taker else None)
         try:
-            for released, allocated, end in binding.stages if consume else binding.one_stage:
+            for released, allocated, end in stages:
                 for index in released:
-                    buffers[index] = addresses[index] = None
+                    buffers[index] = None
+                    # The runtime wants an address for every output, though only waits remain.
+                    addresses[index] = addresses[index] if index in dropped else None
                 for index in allocated:
                     buffers[index] = given[index] if index in given else self._new(index, binding)
                     addresses[index] = buffers[index].data_ptr()
                 if self._emulated:
-                    with devices.lent_to_emulator(addresses[:], binding.bytes):
+                    live = [None if b is None else a for a, b in zip(addresses, buffers)]
+                    with devices.lent_to_emulator(live, binding.bytes):
                         run.proceed(end)
                 else:
                     run.proceed(end)
@@ -124,7 +133,9 @@ class Module:
 
         whole_buffers = binding.whole.keys() - given.keys() if given else binding.whole
         return [
-            buffers[view.buffer]
+            None
+            if view.buffer in dropped
+            else buffers[view.buffer]
             if view.buffer in whole_buffers
             else view.within(buffers[view.buffer])
             for view in binding.outputs
