@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from . import _runtime
 from ._ddp.forecast import Prediction, Step
-from ._ddp.plan import GROUP
+from ._ddp.variant import GROUP
 from ._lower.boundary import Fallback
 from ._program import Program
 

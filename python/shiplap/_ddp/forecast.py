@@ -81,8 +81,11 @@ class Step:
         programs = []
         for graph, direct in self._backwards:
             if self._plan and direct:
-                program, self._starts[program] = self._plan.variant(graph, direct)
-            programs.append(program if self._plan and direct else graph.program)
+                variant = self._plan.variant(graph, direct)
+                self._starts[variant.program] = variant.runs
+                programs.append(variant.program)
+            else:
+                programs.append(graph.program)
         return programs
 
     def starts_of(self, program: Program) -> list[list[str]]:

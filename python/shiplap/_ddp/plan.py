@@ -11,12 +11,10 @@ import torch
 
 from .._compiler import plan_buckets
 from .._graphs import BackwardGraph
-from .._ir import Attribute, i64_array
-from .._program import Program
 from .._torch import autograd
 from .costs import Costs
+from .variant import Variant
 
-GROUP = "shiplap.data"
 # The compiler expects this between the gradients of a bucket.
 _ALIGNMENT = 256
 # For the gradients that no compiled graph gives, whose times are unknown.
@@ -54,13 +52,12 @@ class Plan:
         self.buckets: list[Bucket] = []
         self.offsets: dict[str, int] = {}
         self.elements: dict[torch.dtype, int] = defaultdict(int)
-        self._dtypes = {name: parameters[name].dtype for bucket in layout for name, _ in bucket}
-        self._variants: dict[Any, tuple[Program, list[list[str]]]] = {}
+        self._variants: dict[Any, Variant] = {}
         placed: dict[str, int] = defaultdict(int)
         for members in layout:
             parts = []
             for name, count in members:
-                whole, dtype = autograd.local_of(parameters[name]).numel(), self._dtypes[name]
+                whole, dtype = autograd.local_of(parameters[name]).numel(), parameters[name].dtype
                 if name not in self.offsets:
                     step = _ALIGNMENT // dtype.itemsize
                     self.offsets[name] = -(-self.elements[dtype] // step) * step
@@ -76,9 +73,8 @@ class Plan:
             ends = self.offsets[first.name] + first.begin, self.offsets[last.name] + last.end
             self.buckets.append(Bucket(label, dtype, *ends, parts))
 
-    def variant(self, graph: BackwardGraph, direct: Mapping[int, str]) -> tuple[Program, Any]:
-        """A program that writes these gradients into the buffers, and for each all-reduce that it
-        starts, the names that are then ready."""
+    def variant(self, graph: BackwardGraph, direct: Mapping[int, str]) -> Variant:
+        """The graph, compiled to give these gradients in this plan's order."""
         key = graph, tuple(direct.items())
         if key not in self._variants:
             # Only gradients that lie side by side can be announced together.
@@ -91,15 +87,7 @@ class Plan:
                     else:
                         runs.append([])
             runs = [run for run in runs if run]
-            buffers = list(self.elements)
-
-            def attributes(name: str) -> dict[str, Attribute]:
-                place = buffers.index(self._dtypes[name]), self.offsets[name]
-                return {"lap.gradient": name, "lap.storage": i64_array(place)}
-
-            lowered = graph.lower_with({at: attributes(name) for at, name in direct.items()})
-            lowered.function.attributes.update({**self.costs.attributes(), "lap.buckets": runs})  # type: ignore[dict-item]
-            self._variants[key] = graph.compile(lowered), runs
+            self._variants[key] = Variant(graph, direct, runs, self.offsets, self.costs)
         return self._variants[key]
 
 

@@ -19,7 +19,9 @@ from .._graphs import BACKWARD_HOOKS, BackwardGraph
 from .._torch import autograd
 from . import costs, plan
 from .agreement import Header, check_same, digest
+from .buffers import Buffers, Memory
 from .control import Control, control_of
+from .local import LocalPass
 from .session import Session
 from .steps import Steps
 from .survey import Survey
@@ -40,17 +42,19 @@ class Reducer:
         (self.device,) = devices
         self.communicator = _runtime.ProcessGroupCommunicator(group)
         self.syncs_buffers, self.divides_by_all = True, True
+        self.moves_gradients = False  # whether one that lies elsewhere may move into its bucket
         self.reduce_dtype: torch.dtype | None = None
         # The benchmarks compare plans with buckets of one size.
         self.fixed_bytes: int | None = None
         self.before_sync: Callable[[], object] = lambda: None
         self.plan: plan.Plan | None = None
-        self.spare_buffers: dict[torch.dtype, torch.Tensor] = {}
+        self.spare_buffers: Memory = {}
         self.described: list[str] = []  # the trainable parameters
         self.buckets_started = 0
         self.steps = Steps()
 
         self._session: Session | None = None
+        self._local: LocalPass | None = None
         self._signature: list[Any] = []
         self._planned = self._digest = 0
         self._hooks: dict[str, Any] = {}
@@ -163,9 +167,9 @@ class Reducer:
         return autograd.has_hooks(self.parameters[name], self._hooks[name].id)
 
     def before_forward(self) -> None:
-        if self._session and autograd.current_task() < 0:  # Its backward pass raised.
-            self._session.abandon()
-            self._session = None
+        if autograd.current_task() < 0:
+            self._local = None
+            self._abandon(self._session)
         self._watch_parameters()
 
     def after_forward(self, outputs: Iterable[torch.Tensor], synchronised: bool) -> None:
@@ -189,7 +193,21 @@ class Reducer:
             self._begin()
 
     def run_graph(self, graph: BackwardGraph, args: list[Any]) -> list[Any] | None:
-        return self._session.run(graph, args) if self._session else None
+        if self._session:
+            return self._session.run(graph, args)
+        children = (getattr(n, "variable", None) for n, _ in autograd.current_node().next_functions)
+        if self._armed or self.needs_plan or not any(id(c) in self._names for c in children):
+            return None
+        if self._local is None or self._local.task != autograd.current_task():
+            self._local = None
+            task = autograd.describe_task()
+            if not (self.plan and task and task.accumulates):
+                return None
+            survey, buffers = Survey(task, self._names, self.is_hooked), self.take_buffers()
+            self.spare_buffers = dict(buffers.memory)
+            self._local = LocalPass(self.plan, self.parameters, survey, buffers)
+            autograd.after_backward(lambda: setattr(self, "_local", None))
+        return self._local.run(graph, args)
 
     def _begin(self, _: None = None) -> None:
         if self._session:
@@ -204,9 +222,16 @@ class Reducer:
         forwards = [node.metadata.get((_FORWARD_LABEL, id(self))) for node in survey.inner]
         self.steps.answer([forward for forward in forwards if forward])
         self.before_sync()
+        arrived = {name for name, at in self._arrivals.items() if at == autograd.current_task()}
+        if self._local and self._local.task == autograd.current_task():
+            arrived |= self._local.finished
+        self._local = None
         session = self._session = Session(self, self._next_header(joined=False), survey)
-        autograd.after_backward(self._finish)
-        session.start_known({name for name, at in self._arrivals.items() if at == session.task})
+        # The engine drops this callback as soon as the pass ends, even by an error.
+        finish = functools.partial(self._finish)
+        weakref.finalize(finish, self._abandon, session).atexit = False
+        autograd.after_backward(finish)
+        session.start_known(arrived)
 
     def _next_header(self, joined: bool) -> Header:
         assert self.control
@@ -221,6 +246,11 @@ class Reducer:
         assert self._session
         self._session.finish()
         self._session = None
+
+    def _abandon(self, session: Session | None) -> None:
+        if session and session is self._session:
+            self._session = None
+            session.abandon()
 
     def shadow(self) -> None:
         """On a rank that has joined: takes part in one backward pass of the others."""
@@ -241,16 +271,16 @@ class Reducer:
         self.plan = plan.Plan(layout, costs.Costs(*numbers), self.parameters)
         self.spare_buffers = {}
 
-    def take_buffers(self) -> dict[torch.dtype, torch.Tensor]:
-        """The last pass's, unless some gradient still lies there."""
+    def take_buffers(self, keeps_gradients: bool = False) -> Buffers:
+        """The last pass's, unless something that must not change still lies there."""
         assert self.plan
-        spare, self.spare_buffers, buffers = self.spare_buffers, {}, {}
-        for dtype, count in self.plan.elements.items():
-            buffers[dtype] = spare.pop(dtype, None)
-            if buffers[dtype] is None or autograd.is_shared(buffers[dtype]):  # type: ignore[arg-type]
-                memory = _runtime.memory.allocate(count * dtype.itemsize, self.device)
-                buffers[dtype] = memory.view(dtype).zero_().data
-        return buffers  # type: ignore[return-value]
+        if keeps_gradients:
+            self.spare_buffers = {
+                dtype: memory
+                for dtype, memory in self.spare_buffers.items()
+                if autograd.users_of(memory) == 1
+            }
+        return Buffers(self.plan, self.parameters, self.spare_buffers)
 
 
 def _describe(name: str, tensor: torch.Tensor) -> str:

@@ -16,7 +16,7 @@ from .._runtime import Collective, CommunicationError, recording
 from .._runtime.collectives import wait_in_slices
 from .._torch import autograd
 from .agreement import Header, check_headers
-from .plan import GROUP, Bucket, Plan
+from .plan import Bucket, Plan
 from .survey import Survey
 
 if TYPE_CHECKING:
@@ -38,14 +38,15 @@ class Session:
         self._filled: dict[str, int] = {}  # how many elements of each gradient are in place
         self._used: set[str] = set()
         self._in_module: set[str] = set()  # gradients that a graph wrote, and autograd passes on
-        # A gradient that existed before this pass stays the same tensor, so it is copied back.
-        self._kept: dict[str, torch.Tensor] = {}
+        self._kept: dict[str, torch.Tensor] = {}  # what their `.grad` was until then
         self._flights: list[tuple[Bucket, Any, torch.Tensor, list[int]]] = []
         self._usage: Any = None
         self._broadcast: Any = None
         if survey is None or header.needs_plan:
             self._agree("the plan of the buckets")
-        self._buffers = reducer.take_buffers()
+        self._buffers = reducer.take_buffers(keeps_gradients=survey is None)
+        self._movable = self._buffers.movable() if reducer.moves_gradients else set()
+        # A gradient that existed before this pass stays the same tensor.
         self._had = {name for name in self.plan.offsets if self._parameters[name].grad is not None}
 
     @property
@@ -82,14 +83,6 @@ class Session:
                 reducer.agree_on_plan(self._active[0], self._survey)
             self._broadcast = reducer.start_buffer_broadcast(self._active[0])
 
-    def _slot(self, name: str) -> torch.Tensor:
-        local = autograd.local_of(self._parameters[name])
-        begin = self.plan.offsets[name]
-        flat = self._buffers[local.dtype][begin : begin + local.numel()]
-        if local.is_contiguous():
-            return flat.view(local.shape)
-        return flat.as_strided(local.shape, torch.empty_like(local, device="meta").stride())
-
     def start_known(self, arrived: set[str]) -> None:
         """Takes the gradients that were finished before the pass reached the model, and those that
         it will not reach."""
@@ -105,6 +98,8 @@ class Session:
         assert self._survey
         if name in self._in_module:
             self._in_module.remove(name)
+            if name in self._kept:
+                self._parameters[name].grad = self._kept.pop(name)
         elif name in self._filled:
             raise ShiplapError(
                 f"the gradient of '{name}' grew after it was sent: a backward pass ran inside "
@@ -114,53 +109,55 @@ class Session:
             self._take(name)
             self._launch_ready()
 
-    @torch.no_grad()
     def _take(self, name: str) -> None:
-        parameter, slot = self._parameters[name], self._slot(name)
+        self._filled[name] = self._gather(name).numel()
+
+    @torch.no_grad()
+    def _gather(self, name: str) -> torch.Tensor:
+        """Brings the gradient as it stands into its slot, and gives that."""
+        parameter, slot = self._parameters[name], self._buffers.slot(name)
         gradient = parameter.grad if self._survey else None
-        self._filled[name] = slot.numel()
         if gradient is None:
-            slot.zero_()
-            return
+            return slot.zero_()
+        self._used.add(name)
+        if self._buffers.holds(name):
+            return slot
         if gradient.layout != torch.strided:
             raise ShiplapError(f"sparse gradients are not supported, and '{name}' has one")
         if autograd.local_of(gradient).shape != slot.shape:
             assert isinstance(gradient, DTensor)
             parameter.grad = gradient = gradient.redistribute(placements=parameter.placements)
         slot.copy_(autograd.local_of(gradient))
-        self._used.add(name)
-        if name in self._had or isinstance(gradient, DTensor):
-            self._kept[name] = gradient
-        else:
+        if name in self._movable and gradient.dtype == slot.dtype:
+            gradient.data = slot
+        elif name not in self._had and not isinstance(gradient, DTensor):
             parameter.grad = slot
+        return slot
 
     def run(self, graph: BackwardGraph, args: list[Any]) -> list[Any] | None:
-        """Runs a graph so that it writes gradients into their buckets, if it gives any."""
+        """Runs a graph so that its gradients go into their buckets, if it gives any."""
         assert self._survey
         if autograd.current_task() != self.task:
             return None
         direct = self._survey.direct(autograd.current_node(), graph)
         if not direct:
             return None
-        program, runs = self.plan.variant(graph, direct)
-        graph.announce(program.fallbacks)
-        out = {program.result_of[at]: self._buffers[graph.outputs[at].dtype] for at in direct}  # type: ignore[union-attr]
-        self._in_module.update(direct.values())
-        return program.run(args, out=out, communicators={GROUP: _Announcements(self, runs)})
-
-    @torch.no_grad()
-    def written(self, names: list[str], elements: int) -> None:
-        """A graph has written these gradients, or the next `elements` of one."""
-        for name in names:
-            parameter = self._parameters[name]
-            begin, whole = self._filled.get(name, 0), autograd.local_of(parameter).numel()
-            self._filled[name] = end = min(whole, begin + elements)
-            self._used.add(name)
+        variant, names = self.plan.variant(graph, direct), direct.values()
+        self._in_module.update(names)
+        self._used.update(names)
+        if all(self._parameters[name].grad is None for name in names):
+            return variant.write(args, self._buffers.starting_at, self._written)
+        sums = {name: self._gather(name) for name in names}
+        outputs = variant.add(args, sums, self._written)
+        # Autograd takes each sum for a new gradient, and `arrived` then puts the old tensor back.
+        for position, name in direct.items():
+            parameter, outputs[position] = self._parameters[name], sums[name].detach()
             if parameter.grad is not None:
                 self._kept[name], parameter.grad = parameter.grad, None
-            if name in self._kept:
-                earlier = autograd.local_of(self._kept[name]).reshape(-1)
-                self._slot(name).view(-1)[begin:end] += earlier[begin:end]
+        return outputs
+
+    def _written(self, name: str, filled: int) -> None:
+        self._filled[name] = filled
         self._launch_ready()
 
     def _launch_ready(self) -> None:
@@ -179,7 +176,7 @@ class Session:
     @torch.no_grad()
     def _launch(self, bucket: Bucket) -> None:
         reducer = self._reducer
-        data = self._buffers[bucket.dtype][bucket.begin : bucket.end]
+        data = self._buffers.memory[bucket.dtype][bucket.begin : bucket.end]
         # Dividing first keeps a sum in half precision finite.
         data /= self._control.size if reducer.divides_by_all else len(self._active)
         data = data.to(reducer.reduce_dtype or data.dtype)
@@ -203,7 +200,7 @@ class Session:
                 self._reducer.communicator.wait(handle)
             recording.note_collective(bucket.label, times, begin)
             if data.dtype != bucket.dtype:
-                self._buffers[bucket.dtype][bucket.begin : bucket.end] = data
+                self._buffers.memory[bucket.dtype][bucket.begin : bucket.end] = data
         self._await_other_ranks()
         with self._naming("the buffers"):
             self._broadcast()
@@ -212,8 +209,7 @@ class Session:
                 if users:
                     self._assign(name)
         self._flights.clear()
-        self._kept.clear()
-        self._reducer.spare_buffers = self._buffers
+        self._reducer.spare_buffers = self._buffers.memory
 
     def _await_other_ranks(self) -> None:
         """On a GPU only the stream has waited for the buckets, so a lost rank shows here."""
@@ -228,31 +224,20 @@ class Session:
 
     def _assign(self, name: str) -> None:
         parameter = self._parameters[name]
-        if name in self._kept:
-            parameter.grad = self._kept[name]
         if parameter.grad is None:
-            parameter.grad = torch.empty_like(parameter)
-        local = autograd.local_of(parameter.grad)
-        address = self._buffers[local.dtype].data_ptr() + self.plan.offsets[name] * local.itemsize
-        if local.data_ptr() != address:
-            local.copy_(self._slot(name))
+            is_sharded = isinstance(parameter, DTensor)
+            parameter.grad = torch.empty_like(parameter) if is_sharded else self._buffers.slot(name)
+        if not self._buffers.holds(name):
+            autograd.local_of(parameter.grad).copy_(self._buffers.slot(name))
 
+    @torch.no_grad()
     def abandon(self) -> None:
-        """After an error: gives back the gradients that were set aside."""
+        """After an error: moves the gradients out of the buckets that are still travelling."""
         for name, gradient in self._kept.items():
             self._parameters[name].grad = gradient
-
-
-class _Announcements:
-    """What a module takes for its communicator. The pass, not the graph, waits for the buckets, so
-    they go on travelling beside whatever runs next."""
-
-    def __init__(self, session: Session, runs: list[list[str]]) -> None:
-        self._session, self._runs = session, iter(runs)
-
-    def start(self, collective: Collective) -> None:
-        assert collective.input is not None
-        self._session.written(next(self._runs), collective.input.numel())
-
-    def wait(self, handle: None) -> None:
-        pass
+        for bucket, handle, *_ in self._flights:
+            if not self._reducer.communicator.has_ended(handle):
+                for part in bucket.parts:
+                    if self._buffers.holds(part.name):
+                        gradient = autograd.local_of(self._parameters[part.name].grad)
+                        gradient.data = gradient.clone()

@@ -133,6 +133,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reducer = reducer = Reducer(self.module, self.process_group, self._cap)
         self.device = reducer.device
         reducer.syncs_buffers, reducer.reduce_dtype = self.broadcast_buffers, self._reduce_dtype
+        reducer.moves_gradients = self.gradient_as_bucket_view
         wrapper: Any = weakref.proxy(self)
         reducer.before_sync = lambda: Join.notify_join_context(wrapper)
 

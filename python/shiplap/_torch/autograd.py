@@ -59,9 +59,14 @@ def is_last_hook(tensor: torch.Tensor, own: int) -> bool:
     return next(reversed(tensor._post_accumulate_grad_hooks or ()), None) == own
 
 
-def is_shared(tensor: torch.Tensor) -> bool:
-    """Whether any other tensor uses this one's memory."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+def storage_of(tensor: torch.Tensor) -> int:
+    """The same number for tensors that share their memory."""
+    return tensor.untyped_storage()._cdata
+
+
+def users_of(tensor: torch.Tensor) -> int:
+    """How many tensors use this one's memory, itself included."""
+    return torch._C._storage_Use_Count(storage_of(tensor)) - 1
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,82 @@
+"""The memory of a plan's buckets, in which the parameters' gradients lie."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import _runtime
+from .._torch import autograd
+from .plan import Plan
+
+Memory = dict[torch.dtype, torch.Tensor]
+
+
+class Buffers:
+    """One buffer for each dtype, for one backward pass."""
+
+    def __init__(self, plan: Plan, parameters: Mapping[str, Any], spare: Memory) -> None:
+        """Empties `spare`, and takes each of its buffers that only gradients in their slots use."""
+        self._offsets, self._parameters = plan.offsets, parameters
+        self.memory: Memory = dict(spare)
+        spare.clear()
+        placed = Counter(parameters[name].dtype for name in plan.offsets if self.holds(name))
+        for dtype, count in plan.elements.items():
+            if dtype in self.memory and autograd.users_of(self.memory[dtype]) == 1 + placed[dtype]:
+                continue
+            self.memory.pop(dtype, None)
+            device = next(iter(parameters.values())).device
+            fresh = _runtime.memory.allocate(count * dtype.itemsize, device)
+            self.memory[dtype] = fresh.view(dtype).zero_().data
+
+    def starting_at(self, name: str) -> torch.Tensor:
+        return self.memory[self._parameters[name].dtype][self._offsets[name] :]
+
+    def slot(self, name: str) -> torch.Tensor:
+        """To autograd it is no view, so it keeps no other tensor alive."""
+        local = autograd.local_of(self._parameters[name])
+        return self.starting_at(name).as_strided(local.shape, _dense_strides(local)).data
+
+    def holds(self, name: str) -> bool:
+        """Whether the parameter's gradient lies in its slot."""
+        parameter = self._parameters[name]
+        memory, gradient = self.memory.get(parameter.dtype), parameter.grad
+        if memory is None or gradient is None or gradient.layout != torch.strided:
+            return False
+        local, gradient = autograd.local_of(parameter), autograd.local_of(gradient)
+        if local.is_contiguous():
+            has_order = gradient.is_contiguous()
+        else:
+            has_order = gradient.stride() == _dense_strides(local)
+        return bool(
+            has_order
+            and (gradient.shape, gradient.dtype) == (local.shape, local.dtype)
+            and autograd.storage_of(gradient) == autograd.storage_of(memory)
+            and gradient.storage_offset() == self._offsets[name]
+        )
+
+    def movable(self) -> set[str]:
+        """The gradients that lie elsewhere, in memory that nothing but gradients uses."""
+        gradients = {name: self._parameters[name].grad for name in self._offsets}
+        gradients = {name: g for name, g in gradients.items() if is_plain(g)}
+        users = Counter(map(autograd.storage_of, gradients.values()))
+        return {
+            name
+            for name, gradient in gradients.items()
+            if autograd.users_of(gradient) == users[autograd.storage_of(gradient)]
+            and not self.holds(name)
+        }
+
+
+def _dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def is_plain(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and tensor.layout == torch.strided and not isinstance(tensor, DTensor)
