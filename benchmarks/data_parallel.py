@@ -11,13 +11,14 @@ import functools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import shiplap
 import torch
 import torch.distributed as dist
+from shiplap._ddp.costs import measure_machine
 from timing import (
     forget_peak_memory,
     memory_mib,
@@ -35,6 +36,7 @@ import gpt  # noqa: E402
 SHAPES = {"alibi": (256, 6, 384, 6, 8, 256), "gpt2": (50257, 12, 768, 12, 2, 256)}
 FIXED_BYTES = {"1 MB buckets": 1 << 20, "4 MB buckets": 4 << 20, "25 MB buckets": 25 << 20}
 FIXED_BYTES["no overlap"] = 1 << 60
+_WARM_UP = 2  # rounds
 
 
 class Timed(NamedTuple):
@@ -45,7 +47,7 @@ class Timed(NamedTuple):
 def measure(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timed]:
     """The contenders take turns. Each figure is a median."""
     samples: dict[str, list[Timed]] = {name: [] for name in steps}
-    for _ in range(2 + rounds):
+    for _ in range(_WARM_UP + rounds):
         for name, step in steps.items():
             dist.barrier()
             wall, busy = time.perf_counter(), time.process_time()
@@ -54,7 +56,7 @@ def measure(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str,
             worst = torch.tensor([wall, busy - wall], dtype=torch.float64)
             dist.all_reduce(worst, dist.ReduceOp.MAX)
             samples[name].append(Timed(worst[0].item(), max(0, -worst[1].item())))
-    return {name: Timed(*map(statistics.median, zip(*s[2:]))) for name, s in samples.items()}
+    return {n: Timed(*map(statistics.median, zip(*s[_WARM_UP:]))) for n, s in samples.items()}
 
 
 def time_waits(step: Callable[[], object], timeline: str | None) -> float:
@@ -71,6 +73,18 @@ def time_waits(step: Callable[[], object], timeline: str | None) -> float:
     if timeline and waits.argmin() == dist.get_rank():
         recording.save(timeline, "One step of an ALiBi GPT, on the slower of two CPU ranks")
     return statistics.median(least)
+
+
+def peak_memory(wrapper: Any, inputs: Sequence[Any], microbatches: int) -> float:
+    """MiB, in the third step."""
+    for _ in range(3):
+        forget_peak_memory()
+        wrapper.zero_grad()
+        with wrapper.no_sync():
+            for _ in range(microbatches - 1):
+                wrapper(*inputs).backward()
+        wrapper(*inputs).backward()
+    return memory_mib("VmHWM")
 
 
 def with_dense_bias(model: gpt.Gpt, length: int) -> gpt.Gpt:
@@ -95,6 +109,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--timeline", help="where to save one of Shiplap's steps, as SVG or JSON")
     parser.add_argument("--memory", choices=["shiplap", "stock"], help="only that one's peak")
+    parser.add_argument("--microbatches", type=int, default=1, help="in a step of --memory")
     options = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
@@ -113,10 +128,8 @@ def main() -> None:
             del model
         else:
             wrapper = shiplap.DistributedDataParallel(model)
-        for _ in range(3):
-            forget_peak_memory()
-            step(wrapper)
-        print(f"Peak memory of rank {dist.get_rank()}: {memory_mib('VmHWM'):,.0f} MiB")
+        peak = peak_memory(wrapper, inputs, options.microbatches)
+        print(f"Peak memory of rank {dist.get_rank()}: {peak:,.0f} MiB")
         return dist.destroy_process_group()
 
     ours = shiplap.DistributedDataParallel(copy.deepcopy(model))
@@ -138,12 +151,17 @@ def main() -> None:
             steps[f"Shiplap's kernels, {name}"] = functools.partial(step, fixed)
     steps["Shiplap, no communication"] = functools.partial(step, ours, ours.no_sync)
     gradients = torch.zeros(sum(parameter.numel() for parameter in model.parameters()))
-    times = measure({**steps, "all-reduce": lambda: dist.all_reduce(gradients)}, options.rounds)
+    steps["all-reduce"] = lambda: dist.all_reduce(gradients)
+    report, predictions = functools.cache(lambda: shiplap.explain(ours, *inputs)), []
 
+    def predict() -> None:
+        """A shared machine's speed drifts, so the cost model times it anew in each round."""
+        measure_machine.cache_clear()
+        predictions.append(report().predict().step)
+
+    times = measure({**steps, "model": predict}, options.rounds)
+    del times["model"]
     waited = time_waits(steps["Shiplap"], options.timeline)
-    report = shiplap.explain(ours, *inputs)
-    dist.barrier()  # The ranks time their cores together, as they use them in a step.
-    prediction = report.predict()
     if dist.get_rank() == 0:
         transfer, own = times.pop("all-reduce").step, times["Shiplap"].step
         rows = [
@@ -153,7 +171,11 @@ def main() -> None:
         print_table(("System", "Step", "Against Shiplap", "Hidden"), rows)
         print(f"\nThe all-reduce alone takes {milliseconds(transfer)}.")
         print(f"Shiplap's slower rank waits {milliseconds(waited)} for its buckets.")
-        print(prediction)
+        errors = [seconds / own - 1 for seconds in predictions[_WARM_UP:]]
+        print(
+            f"The cost model's error is {statistics.median(errors):+.0%}, "
+            f"and from {min(errors):+.0%} to {max(errors):+.0%} in single rounds."
+        )
     dist.barrier()
     dist.destroy_process_group()
 
