@@ -74,14 +74,16 @@ class BuildNative(build_py):
             *BUNDLED.values(),
             "libmlir-22-dev",
             "libflatbuffers-dev",
+            "libzstd-dev",
             "nlohmann-json3-dev",
         ):
             shutil.copy(f"/usr/share/doc/{package}/copyright", native / "licenses" / package)
+        subprocess.run([sys.executable, ROOT / "scripts/check-portable", native], check=True)
 
 
 class AnyPython(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        return "py3", "none", "manylinux_2_34_x86_64"
 
 
 class Native(Distribution):

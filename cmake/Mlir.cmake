@@ -16,8 +16,9 @@ file(GLOB archives ${SHIPLAP_LLVM_ROOT}/lib/libMLIR*.a
                    ${SHIPLAP_LLVM_ROOT}/lib/libLLVM*.a)
 add_library(mlir INTERFACE)
 target_include_directories(mlir SYSTEM INTERFACE ${SHIPLAP_LLVM_ROOT}/include)
-target_link_libraries(mlir INTERFACE ${archives} z zstd ${CMAKE_DL_LIBS})
-target_link_options(mlir INTERFACE -Wl,--gc-sections)
+target_link_libraries(mlir INTERFACE ${archives} z libzstd.a ${CMAKE_DL_LIBS})
+# LLVM needs a newer libstdc++ than RHEL 9 has.
+target_link_options(mlir INTERFACE -Wl,--gc-sections -static-libstdc++)
 # Compile time is spent in MLIR and LLVM, so our own code is built for a
 # quick build instead.
 target_compile_options(mlir INTERFACE -O0 -fno-exceptions

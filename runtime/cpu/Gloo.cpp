@@ -1,11 +1,11 @@
 // Collectives on Gloo. One thread performs them in order, beside the compute.
+#include "runtime/core/ConditionVariable.h"
 #include "runtime/core/Library.h"
 #include "runtime/core/Rendezvous.h"
 #include "runtime/cpu/Cpu.h"
 #include "runtime/cpu/Reductions.h"
 
 #include <algorithm>
-#include <condition_variable>
 #include <list>
 #include <thread>
 
