@@ -24,7 +24,7 @@ demo: build
 test: build
 	$(LLVM)/bin/lit -sv test
 	ctest --test-dir build --output-on-failure
-	python -m pytest -q -n 2
+	CUDA_VISIBLE_DEVICES= python -m pytest -q -n 2
 	scripts/on-emulator python -m pytest -q -n 2 -m gpu
 	SHIPLAP_TARGET=sm_80 scripts/on-emulator python -m pytest -q -n 2 -m gpu \
 	  test/python/attention/test_gpu_kernels.py test/python/models/test_gpt.py

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import shiplap
 import torch
 import torch.distributed as dist
-from shiplap._ddp.costs import measure_machine
+from shiplap._ddp import machine
 from timing import (
     forget_peak_memory,
     memory_mib,
@@ -156,7 +156,7 @@ def main() -> None:
 
     def predict() -> None:
         """A shared machine's speed drifts, so the cost model times it anew in each round."""
-        measure_machine.cache_clear()
+        machine._measure_cpu.cache_clear()
         predictions.append(report().predict().step)
 
     times = measure({**steps, "model": predict}, options.rounds)

@@ -3,6 +3,8 @@
 torchrun --standalone --nproc-per-node 4 examples/pipeline.py
 """
 
+import os
+
 import shiplap
 import torch
 import torch.distributed as dist
@@ -12,9 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 
-def weight_gradient(by_hand: bool) -> torch.Tensor:
+def weight_gradient(by_hand: bool, device_type: str = "cpu") -> torch.Tensor:
     """Runs one step, and gives the whole gradient of this rank's stage."""
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "tensor"))
+    mesh = init_device_mesh(device_type, (2, 2), mesh_dim_names=("stage", "tensor"))
     columns, first = mesh["tensor"], mesh["stage"].get_local_rank() == 0
     peer = (dist.get_rank() + 2) % 4  # The rank of the other stage that holds the same shard.
     weight = nn.Parameter(distribute_tensor(torch.ones(2, 2), columns, [Shard(0)]))
@@ -41,9 +43,12 @@ def weight_gradient(by_hand: bool) -> torch.Tensor:
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    if has_gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if has_gpus else "gloo")
     for by_hand in (False, True):
-        gradient = weight_gradient(by_hand).tolist()
+        gradient = weight_gradient(by_hand, "cuda" if has_gpus else "cpu").tolist()
         if dist.get_rank() % 2 == 0:
             how = "by hand" if by_hand else "by backward()"
             print(f"stage {dist.get_rank() // 2}, {how}: {gradient}\n", end="")

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _versions
+from . import _streams, _versions
 from ._attention import capture
 from ._fallbacks import Announcer
 from ._graphs import BackwardGraph, Graph, Traced
 from ._ir import Location
-from ._lower import cross_entropy, one_hot, padded_sums, random
+from ._lower import cross_entropy, one_hot, padded_sums, random, sharded_random
 from ._lower.boundary import Fallback, Layout
 from ._lower.decompositions import decompositions
 from ._lower.graph import output_nodes
@@ -65,19 +65,24 @@ class Backend:
         prepare()
         self.graphs += 1
         with capture.stock_calls:
-            return watcher.unwatched(self._split(graph, inputs))
+            return watcher.unwatched(self._compile(graph, inputs))
 
-    def _split(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
         for module in modules:
             capture.rewrite(module)
             module.recompile()
-        if fallback := _find_unknown_size(graph):
+        if fallback := _find_unknown_size(graph) or _find_second_gpu(graph):
             return self.run_in_pytorch(graph, fallback)
+        in_order = _streams.join(modules)
         for module in modules:
             cross_entropy.rewrite(module)
             one_hot.rewrite(module)
+            sharded_random.rewrite(module)
             module.recompile()
+        return in_order(self._split(graph, inputs))
+
+    def _split(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         backwards: list[BackwardGraph] = []
         donated: set[str] = set()
 
@@ -141,10 +146,23 @@ def _find_unknown_size(graph: fx.GraphModule) -> Fallback | None:
     for node in graph.graph.nodes:
         if node.op != "placeholder" and core.depends_on_data(dynamo.example_of(node)):
             reason = "its size or value depends on data, so its whole graph runs in PyTorch"
-            return Fallback(
-                core.op_name(node.target), reason, Location("", *core.source_line(node))
-            )
+            return _fallback_at(node, reason)
     return None
+
+
+def _find_second_gpu(graph: fx.GraphModule) -> Fallback | None:
+    gpus: set[str] = set()
+    for node in graph.graph.nodes:
+        tensors = [x for x in core.leaves(dynamo.example_of(node)) if isinstance(x, torch.Tensor)]
+        gpus.update(str(tensor.device) for tensor in tensors if tensor.is_cuda)
+        if len(gpus) > 1 and node.op != "placeholder":
+            reason = f"it uses {' and '.join(sorted(gpus))}, so its whole graph runs in PyTorch"
+            return _fallback_at(node, reason)
+    return None
+
+
+def _fallback_at(node: fx.Node, reason: str) -> Fallback:
+    return Fallback(core.op_name(node.target), reason, Location("", *core.source_line(node)))
 
 
 def _has_dense_outputs(graph: fx.GraphModule) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _eager, _runtime
+from . import _eager
 from ._backend import Backend
 from ._compile import Captured, original_of
 from ._ddp.forecast import Step
@@ -108,6 +108,6 @@ def _can_run(program: Program, args: Sequence[Any]) -> bool:
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     if core.fake_mode_of(tensors) or program.device.type == "meta":
         return False
-    on_gpu = program.device.type == "cuda" or _runtime.emulated()
+    on_gpu = program.device.type == "cuda"
     communicates = any(command["kind"] == "start" for command in program.report["commands"])
     return program.target.startswith("sm_") == on_gpu and not communicates

@@ -83,10 +83,12 @@ class Graph:
 
     def _target(self, device: torch.device) -> str:
         if self._announcer is None:
+            if chosen := _settings.target():  # Any tensors can stand for that target's.
+                return chosen
             if device.type == "meta":
                 return _runtime.target_for("cpu")
             if device.type == "cuda" and not torch.cuda.is_available():
-                return _settings.target() or "sm_80"
+                return "sm_80"
         return _runtime.target_for(device)
 
 

@@ -11,7 +11,16 @@ import torch
 
 from . import _runtime
 from ._compiler import compile_ir
-from ._lower.boundary import Drawn, Fallback, Layout, Lowered, Output, from_carried, to_carried
+from ._lower.boundary import (
+    Drawn,
+    Fallback,
+    Layout,
+    Lowered,
+    Output,
+    from_carried,
+    send_to,
+    to_carried,
+)
 from ._torch import core
 
 _MAX_SHAPES = 256
@@ -47,11 +56,11 @@ class Program:
         self._sources = lowered.function.builder.symbols.sources
         lowered.function.builder.lines.clear()
         self._inputs = [(slot.kind, slot.index) for slot in lowered.inputs]
-        self._passed_on = [
-            output.slot.index
-            for output in lowered.outputs
-            if output.slot and output.slot.kind == "argument"
-        ]
+        kept = [output.slot for output in lowered.outputs]
+        self._call_slots = [slot for call in lowered.calls for slot in call.slots]
+        self._passed_on = [s.index for s in kept + self._call_slots if s and s.kind == "argument"]
+        self._host = lowered.host and Program(lowered.host, _runtime.target_for("cpu"))
+        self._constants: dict[int, torch.Tensor] = {}  # inputs that needed converting only once
         self._bound: dict[tuple[Any, ...], _Bound] = {}
         self._ends_first_step = self.name == "backward" and self.device.type == "cpu"
 
@@ -73,9 +82,11 @@ class Program:
         bound = self._bound.get(numbers) or self._bind(numbers)
         held = [value.draw() if isinstance(value, Drawn) else value for value in lowered.held]
         slots: dict[str, Any] = {"argument": args, "held": held}
+        if self._host:
+            slots["host"] = self._host.run(list(args))
         inputs = [slots[kind][index] for kind, index in self._inputs]
         for index in lowered.converted:
-            inputs[index] = to_carried(inputs[index]).to(self.device).contiguous()
+            inputs[index] = self._convert(index, inputs[index])
         if module.groups:
             given = {
                 name: make(slots, bound.evaluate) for name, make in lowered.communicators.items()
@@ -89,7 +100,10 @@ class Program:
             options.update(donate=not core.keeps_graph(), consume=True)
         slots["argument"] = {index: args[index] for index in self._passed_on}
         args.clear()
-        slots["result"] = module.run(inputs, bound.symbols, calls=bound.calls, **options)
+        calls = bound.calls
+        if self._call_slots:
+            calls = [functools.partial(call, slots=slots) for call in calls]
+        slots["result"] = module.run(inputs, bound.symbols, calls=calls, **options)
         if self._ends_first_step:
             self._ends_first_step = False
             _runtime.memory.return_free_pages()
@@ -114,6 +128,15 @@ class Program:
             return args[output.slot.index] if output.slot else evaluate(output.number)
 
         return list(map(blank, self._lowered.outputs, self._lowered.layouts))
+
+    def _convert(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        """Gives an input the device and the dtype that the module takes."""
+        kind, position = self._inputs[index]
+        if kind != "held" or self._lowered.held[position] is not tensor:
+            return send_to(self.device, to_carried(tensor))
+        if index not in self._constants:  # The copy blocks, so any stream may read it.
+            self._constants[index] = to_carried(tensor).contiguous().to(self.device)
+        return self._constants[index]
 
     def _bind(self, numbers: tuple[Any, ...]) -> _Bound:
         lowered = self._lowered

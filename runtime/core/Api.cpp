@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
+#include <unistd.h>
 
 using namespace shiplap::runtime;
 
@@ -136,8 +137,8 @@ shiplap_communicator_create(const shiplap_communicator_options *options,
                             shiplap_communicator **communicator) {
   return guarded([&] {
     required(communicator, "communicator") = nullptr;
-    *communicator =
-        new shiplap_communicator{Communicator::create(withAllFields(options))};
+    *communicator = new shiplap_communicator{
+        Communicator::create(withAllFields(options)), getpid()};
   });
 }
 
@@ -173,7 +174,9 @@ shiplap_status shiplap_communicator_finish(shiplap_communicator *communicator,
 }
 
 void shiplap_communicator_release(shiplap_communicator *communicator) {
-  delete communicator;
+  // A forked child has none of its threads, and must not speak for the parent.
+  if (communicator && communicator->process == getpid())
+    delete communicator;
 }
 
 shiplap_status shiplap_run(const shiplap_binding *binding,

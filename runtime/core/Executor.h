@@ -9,6 +9,7 @@
 
 struct shiplap_communicator {
   std::unique_ptr<shiplap::runtime::Communicator> engine;
+  int process; // the one that made it
   std::atomic<uint64_t> tickets = 0;
 };
 

@@ -21,11 +21,9 @@ Library::Library(const char *what, const std::vector<std::string> &names,
   fail(SHIPLAP_UNAVAILABLE, "cannot load ", what, " (", reason, "): ", remedy);
 }
 
-Library Library::globalOr(const char *symbol, const char *what,
-                          const std::vector<std::string> &names,
-                          const char *remedy) {
-  Library global(what, RTLD_DEFAULT);
-  return global.has(symbol) ? global : Library(what, names, remedy);
+std::optional<Library> Library::ifGlobal(const char *symbol) {
+  Library global("the process", RTLD_DEFAULT);
+  return global.has(symbol) ? std::optional(global) : std::nullopt;
 }
 
 std::optional<Library> Library::ifLoaded(const char *name) {

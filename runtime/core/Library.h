@@ -16,11 +16,8 @@ public:
   Library(const char *what, const std::vector<std::string> &names,
           const char *remedy);
 
-  /// The process's global symbols if `symbol` is among them; otherwise as
-  /// above.
-  static Library globalOr(const char *symbol, const char *what,
-                          const std::vector<std::string> &names,
-                          const char *remedy);
+  /// The process's global symbols, if `symbol` is among them.
+  static std::optional<Library> ifGlobal(const char *symbol);
 
   /// A library that the process has already loaded.
   static std::optional<Library> ifLoaded(const char *name);

@@ -15,10 +15,12 @@ namespace {
 /// GNU's entry points, which LLVM's and Intel's OpenMP also export.
 struct OpenMp {
   OpenMp() {
+    std::optional<Library> global = Library::ifGlobal("GOMP_parallel");
     Library library =
-        Library::globalOr("GOMP_parallel", "OpenMP",
-                          {"libgomp.so.1", "libomp.so.5", "libiomp5.so"},
-                          "install libgomp1, or run on one thread");
+        global
+            ? *global
+            : Library("OpenMP", {"libgomp.so.1", "libomp.so.5", "libiomp5.so"},
+                      "install libgomp1, or run on one thread");
     library.resolve(parallel, "GOMP_parallel");
     library.resolve(getMaxThreads, "omp_get_max_threads");
     library.resolve(setThreads, "omp_set_num_threads");

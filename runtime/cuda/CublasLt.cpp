@@ -1,8 +1,7 @@
 // Matmul on a GPU. cuBLASLt is column-major, so it computes the transpose:
 // its A is our rhs, and its B our lhs.
-#include "runtime/cuda/Gpu.h"
+#include "runtime/cuda/Elementwise.h"
 
-#include <climits>
 #include <cublasLt.h>
 #include <map>
 #include <numeric>
@@ -42,13 +41,16 @@ struct CublasLt {
 template <typename T>
 using Owned = std::unique_ptr<T, cublasStatus_t (*)(T *)>;
 
+/// cuBLASLt promises no algorithm for any problem. Each of these asks less of
+/// it than the one before.
+enum class Request { Everything, NoEpilogue, Bare };
+
+/// One call of cuBLASLt.
 class Matmul final : public Operation {
 public:
   Matmul(const Gpu &gpu, const BoundMatmul &given)
       : matmul(given), workspaceBytes(::workspaceBytes(gpu)),
         handle(handleFor(gpu)) {
-    if (matmul.batch > INT_MAX)
-      check(CUBLAS_STATUS_NOT_SUPPORTED);
     if (matmul.k == 0) {
       // An empty sum, which cuBLASLt may refuse, is one product of zeros.
       zeroBytes = std::max(matmul.m, matmul.n) * byteWidth(matmul.dtype);
@@ -59,11 +61,19 @@ public:
       matmul.lhs = {{}, false, 1, 0};
       matmul.rhs = {{}, false, matmul.n, 0};
     }
-    describe(gpu);
     a = layOut(matmul.rhs, matmul.k, matmul.n);
     b = layOut(matmul.lhs, matmul.m, matmul.k);
     d = layOut(matmul.result, matmul.m, matmul.n);
-    chooseAlgorithm();
+    cublasStatus_t status;
+    for (Request request :
+         {Request::Everything, Request::NoEpilogue, Request::Bare}) {
+      if (matmul.bias && request != Request::Everything)
+        biasWriter = &RowRepeater::of(gpu);
+      describe(gpu, request);
+      if ((status = chooseAlgorithm(request)) == CUBLAS_STATUS_SUCCESS)
+        return;
+    }
+    check(status);
   }
 
   void run(const shiplap_run_state &state) const override {
@@ -77,19 +87,22 @@ public:
       cuda::check(driver().cuMemsetD8Async(onDevice(lhs = rhs = workspace), 0,
                                            zeroBytes, CUstream(state.stream)),
                   "clear a buffer");
-    static constexpr float singles[] = {1, 0};
-    static constexpr double doubles[] = {1, 0};
+    static constexpr float singles[] = {0, 1};
+    static constexpr double doubles[] = {0, 1};
     auto scalar = [&](int i) -> const void * {
       if (matmul.dtype == SHIPLAP_F64)
         return doubles + i;
       return singles + i;
     };
     std::lock_guard lock(mutex); // The descriptor holds the bias's address.
-    if (matmul.bias)
+    if (biasWriter)
+      biasWriter->fill(matmul, matmul.bias->in(state.buffers), result,
+                       CUstream(state.stream));
+    else if (matmul.bias)
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, matmul.bias->in(state.buffers));
-    check(api.cublasLtMatmul(handle, descriptor.get(), scalar(0), rhs, a.get(),
-                             lhs, b.get(), scalar(1), result, d.get(), result,
-                             d.get(), &algorithm,
+    check(api.cublasLtMatmul(handle, descriptor.get(), scalar(1), rhs, a.get(),
+                             lhs, b.get(), scalar(biasWriter ? 1 : 0), result,
+                             d.get(), result, d.get(), &algorithm,
                              workspaceBytes ? workspace : nullptr,
                              workspaceBytes, cudaStream_t(state.stream)));
   }
@@ -121,7 +134,7 @@ private:
                                              sizeof(T)));
   }
 
-  void describe(const Gpu &gpu) {
+  void describe(const Gpu &gpu, Request request) {
     bool isDouble = matmul.dtype == SHIPLAP_F64;
     bool tf32 = matmul.dtype == SHIPLAP_F32 && matmul.allowTf32;
     cublasLtMatmulDesc_t made;
@@ -135,14 +148,14 @@ private:
         matmul.rhs.columnMajor ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB,
         matmul.lhs.columnMajor ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (matmul.bias) {
+    if (matmul.bias && !biasWriter) {
       set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       // The heuristic looks at the alignment of this address, and no further.
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER,
           abi::kGpuBufferAlignment +
               matmul.bias->offset % abi::kGpuBufferAlignment);
     }
-    if (matmul.besideCollective)
+    if (matmul.besideCollective && request != Request::Bare)
       set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, int32_t(gpu.processors(true)));
   }
 
@@ -167,7 +180,7 @@ private:
     return layout;
   }
 
-  void chooseAlgorithm() {
+  cublasStatus_t chooseAlgorithm(Request request) {
     cublasLtMatmulPreference_t made;
     check(api.cublasLtMatmulPreferenceCreate(&made));
     Owned<cublasLtMatmulPreferenceOpaque_t> preference(
@@ -193,15 +206,16 @@ private:
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result);
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(workspaceBytes));
     // The other schemes round partial sums to the result's type.
-    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-           uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
-    cublasLtMatmulHeuristicResult_t best;
+    if (request != Request::Bare)
+      prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+             uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
-    check(api.cublasLtMatmulAlgoGetHeuristic(handle, descriptor.get(), a.get(),
-                                             b.get(), d.get(), d.get(), made, 1,
-                                             &best, &found));
-    check(found ? best.state : CUBLAS_STATUS_NOT_SUPPORTED);
+    cublasStatus_t status = api.cublasLtMatmulAlgoGetHeuristic(
+        handle, descriptor.get(), a.get(), b.get(), d.get(), d.get(), made, 1,
+        &best, &found);
     algorithm = best.algo;
+    return status ? status : found ? best.state : CUBLAS_STATUS_NOT_SUPPORTED;
   }
 
   const CublasLt &api = CublasLt::get();
@@ -213,12 +227,42 @@ private:
   Owned<cublasLtMatrixLayoutOpaque_t> a{nullptr, nullptr}, b{nullptr, nullptr},
       d{nullptr, nullptr};
   cublasLtMatmulAlgo_t algorithm;
+  /// If set, the result starts as the bias, and the product is added to it.
+  const RowRepeater *biasWriter = nullptr;
   mutable std::mutex mutex;
+};
+
+/// Some algorithms give each batch a place along a short axis of their grid.
+class SplitMatmul final : public Operation {
+public:
+  static constexpr int64_t kMostBatches = UINT16_MAX;
+
+  SplitMatmul(const Gpu &gpu, BoundMatmul rest) {
+    while (rest.batch) {
+      BoundMatmul part = rest;
+      part.batch = std::min(rest.batch, kMostBatches);
+      parts.emplace_back(gpu, part);
+      rest.batch -= part.batch;
+      for (Matrix *matrix : {&rest.lhs, &rest.rhs, &rest.result})
+        matrix->address.offset +=
+            part.batch * matrix->batchStride * byteWidth(rest.dtype);
+    }
+  }
+
+  void run(const shiplap_run_state &state) const override {
+    for (const Matmul &part : parts)
+      part.run(state);
+  }
+
+private:
+  std::list<Matmul> parts;
 };
 
 } // namespace
 
 std::unique_ptr<Operation> cuda::prepareMatmul(Gpu &gpu,
                                                const BoundMatmul &matmul) {
+  if (matmul.batch > SplitMatmul::kMostBatches)
+    return std::make_unique<SplitMatmul>(gpu, matmul);
   return std::make_unique<Matmul>(gpu, matmul);
 }

@@ -8,6 +8,10 @@
 
 #include <cuda.h>
 
+// The header renames it to a function that drivers before 570 lack.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float *, CUevent, CUevent);
+
 namespace shiplap::runtime::cuda {
 
 struct Driver {

@@ -2,7 +2,8 @@
 //
 // A name is looked up as NVIDIA's headers spell it after macro expansion, such
 // as cuMemAlloc_v2. Each library is opened by its usual name, or only from the
-// folder in SHIPLAP_CUDA_LIBRARY_DIR if that is set.
+// folder in SHIPLAP_CUDA_LIBRARY_DIR if that is set. Driver 525, which came
+// with CUDA 12.0, must have each of the driver's.
 #ifndef SHIPLAP_RUNTIME_CUDA_FUNCTIONS_H
 #define SHIPLAP_RUNTIME_CUDA_FUNCTIONS_H
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <deque>
 #include <map>
+#include <unistd.h>
 #include <utility>
 
 using namespace shiplap;
@@ -55,7 +56,7 @@ Gpu &Gpu::get(int32_t ordinal) {
   return *gpus[ordinal];
 }
 
-Gpu::Gpu(int ordinal) : ordinal(ordinal) {
+Gpu::Gpu(int ordinal) : ordinal(ordinal), process(getpid()) {
   CUdevice device;
   context = retainContext(ordinal, device);
   auto read = [&](CUdevice_attribute attribute) {
@@ -69,6 +70,8 @@ Gpu::Gpu(int ordinal) : ordinal(ordinal) {
   processorCount = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   maxSharedBytes = read(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
 }
+
+bool Gpu::isInherited() const { return process != getpid(); }
 
 // Neither checks: a context that cannot be made current fails the next call.
 void Gpu::enter() { driver().cuCtxPushCurrent(context); }
@@ -153,6 +156,9 @@ void Gpu::collect(const FaultWords &words) {
 }
 
 void Gpu::reportErrors() {
+  if (isInherited())
+    fail(SHIPLAP_UNAVAILABLE, "GPU ", ordinal,
+         " was opened before this process was forked");
   std::lock_guard lock(mutex);
   for (const FaultWords *words : watched)
     collect(*words);

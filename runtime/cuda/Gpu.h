@@ -36,6 +36,9 @@ public:
                            (besideCollective ? collectiveProcessors() : 0));
   }
 
+  /// True in a forked child, which has neither the context nor pinned memory.
+  bool isInherited() const;
+
   /// Compiles PTX, which ends in a NUL. Call it within a Scope.
   CUmodule loadPtx(const void *text) const;
 
@@ -60,6 +63,7 @@ private:
   void collect(const FaultWords &words);
 
   CUcontext context;
+  int process;
   int processorCount;
   std::mutex mutex;
   std::optional<Error> pending;

@@ -1,11 +1,11 @@
 // Collectives on NCCL. They run on a stream of their own, which events order
 // against the caller's. A watchdog thread turns a hang into an error.
+#include "runtime/core/ConditionVariable.h"
 #include "runtime/core/Rendezvous.h"
-#include "runtime/cuda/Divider.h"
+#include "runtime/cuda/Elementwise.h"
 
 #include <algorithm>
 #include <bit>
-#include <condition_variable>
 #include <cstring>
 #include <nccl.h>
 #include <thread>
@@ -17,15 +17,25 @@ using namespace std::chrono_literals;
 namespace {
 
 struct Nccl {
-  Nccl() {
-    Library library =
-        openLibrary("NCCL", {"libnccl.so.2"},
-                    "install NCCL, and put its folder on LD_LIBRARY_PATH");
+  explicit Nccl(const Library &library) {
     SHIPLAP_NCCL_FUNCTIONS(SHIPLAP_RESOLVE)
   }
 
   static const Nccl &get() {
-    static const Nccl instance;
+    static const Nccl instance(
+        openLibrary("NCCL", {"libnccl.so.2"},
+                    "install NCCL, and put its folder on LD_LIBRARY_PATH"));
+    return instance;
+  }
+
+  /// A handle means nothing to another copy of the library than its maker.
+  static const Nccl &ofLender() {
+    static const Nccl instance = [] {
+      std::optional<Library> library = Library::ifGlobal("ncclCommCount");
+      if (!library)
+        library = Library::ifLoaded("libnccl.so.2");
+      return library ? Nccl(*library) : get();
+    }();
     return instance;
   }
 
@@ -47,7 +57,8 @@ struct Flight {
 class NcclCommunicator final : public Communicator {
 public:
   NcclCommunicator(Gpu &gpu, const shiplap_communicator_options &options)
-      : Communicator(gpu, options.timeout), gpu(gpu),
+      : Communicator(gpu, options.timeout),
+        api(options.nccl ? Nccl::ofLender() : Nccl::get()), gpu(gpu),
         comm(ncclComm_t(options.nccl)), borrowed(options.nccl),
         abortHook(options.abort), abortContext(options.abort_context) {}
 
@@ -67,7 +78,7 @@ public:
                 "create the communication stream");
     // Now, since loading code may wait for collectives in flight.
     if (!std::has_single_bit(unsigned(size)))
-      divider.emplace(gpu);
+      divider = &Divider::of(gpu);
     watchdog = std::thread([this] { watch(); });
   }
 
@@ -89,7 +100,6 @@ public:
     }
     flights.clear();
     spare.clear();
-    divider.reset();
     if (stream)
       driver().cuStreamDestroy(stream);
   }
@@ -328,6 +338,16 @@ private:
     changed.notify_all();
   }
 
+  /// Two threads that poll at once can both free the job of a call. A call that
+  /// is under way polls for itself.
+  ncclResult_t pollUnlessCalling() {
+    std::unique_lock calling(calls, std::try_to_lock);
+    ncclResult_t state = ncclInProgress;
+    ncclResult_t status =
+        calling ? api.ncclCommGetAsyncError(comm, &state) : ncclSuccess;
+    return status == ncclSuccess ? state : status;
+  }
+
   /// Looks at the oldest collective that has not ended; false if there is none.
   bool inspect() {
     for (Flight &flight : flights) {
@@ -340,8 +360,8 @@ private:
         ncclResult_t state = ncclSuccess;
         if (done != CUDA_ERROR_NOT_READY)
           noteFailure(flight, cuda::describe(done));
-        else if (ncclResult_t status = api.ncclCommGetAsyncError(comm, &state))
-          state = status;
+        else
+          state = pollUnlessCalling();
         if (state != ncclSuccess && state != ncclInProgress)
           noteFailure(flight,
                       concat("NCCL reports: ", api.ncclGetErrorString(state)));
@@ -381,14 +401,14 @@ private:
       api.ncclCommAbort(comm);
   }
 
-  const Nccl &api = Nccl::get();
+  const Nccl &api;
   Gpu &gpu;
   ncclComm_t comm;
   const bool borrowed;
   void (*const abortHook)(void *);
   void *const abortContext;
   CUstream stream = nullptr;
-  std::optional<Divider> divider;
+  const Divider *divider = nullptr;
   std::thread watchdog;
   std::atomic<bool> aborting = false;
   std::timed_mutex calls; // held, before `mutex`, while NCCL queues work

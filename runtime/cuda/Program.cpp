@@ -186,7 +186,7 @@ public:
   }
 
   ~GpuProgram() override {
-    if (!code)
+    if (!code || gpu.isInherited())
       return;
     Device::Scope scope(gpu);
     driver().cuCtxSynchronize(); // Its kernels may still be queued.

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cublasLt.h>
 #include <cuda.h>
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <nccl.h>
 #include <sys/wait.h>
@@ -44,6 +45,7 @@ CUstream makeStream() {
 
 struct Driver : testing::Test {
   void SetUp() override {
+    setenv("SHIPLAP_EMULATOR_DEVICES", "3", 1);
     OK(cuInit(0));
     OK(cuCtxPushCurrent(contextOf(0)));
     CUmodule module;
@@ -66,6 +68,21 @@ struct Driver : testing::Test {
   CUstream stream;
 };
 
+CUevent recordOn(CUstream stream) {
+  CUevent event = nullptr;
+  OK(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+  OK(cuEventRecord(event, stream));
+  return event;
+}
+
+/// Empty if all the device's work succeeds.
+std::string finish() {
+  const char *report = "";
+  if (CUresult result = cuCtxSynchronize())
+    cuGetErrorString(result, &report);
+  return report;
+}
+
 TEST_F(Driver, MemoryStartsAsNan) {
   CUdeviceptr address;
   OK(cuMemAlloc(&address, 4));
@@ -75,9 +92,7 @@ TEST_F(Driver, MemoryStartsAsNan) {
 TEST_F(Driver, AStreamRunsOnlyWhenItIsWaitedFor) {
   float *data = allocate({0});
   OK(increment(data, stream));
-  CUevent event;
-  OK(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
-  OK(cuEventRecord(event, stream));
+  CUevent event = recordOn(stream);
   OK(increment(data, stream));
   OK(cuStreamSynchronize(nullptr));
   EXPECT_EQ(*data, 0);
@@ -94,6 +109,88 @@ TEST_F(Driver, MemoryMustOutliveTheKernelAndAFaultSticks) {
   EXPECT_EQ(cuCtxSynchronize(), CUDA_ERROR_ILLEGAL_ADDRESS);
   CUdeviceptr address;
   EXPECT_EQ(cuMemAlloc(&address, 4), CUDA_ERROR_ILLEGAL_ADDRESS);
+}
+
+TEST_F(Driver, AMissingWaitIsARaceInWhicheverOrderTheStreamsRun) {
+  for (bool firstRunsFirst : {false, true}) {
+    float *data = allocate({0});
+    CUstream other = makeStream();
+    OK(increment(data, stream));
+    OK(increment(data, other));
+    OK(cuStreamSynchronize(firstRunsFirst ? stream : other));
+    EXPECT_THAT(finish(), testing::HasSubstr("race between streams"));
+    OK(cuDevicePrimaryCtxReset(0));
+  }
+}
+
+TEST_F(Driver, EventsAndTheHostsWaitsOrderStreams) {
+  float *data = allocate({0, 0});
+  CUstream second = makeStream(), third = makeStream();
+  OK(increment(data, stream));
+  OK(increment(data + 1, third));
+  OK(cuStreamWaitEvent(second, recordOn(stream), 0));
+  OK(cuStreamWaitEvent(third, recordOn(second), 0));
+  OK(increment(data, third));
+  OK(cuEventSynchronize(recordOn(third)));
+  OK(increment(data, stream));
+  EXPECT_EQ(finish(), "");
+  EXPECT_EQ(*data, 3);
+}
+
+TEST_F(Driver, AWriteMustFollowEveryStreamsReads) {
+  float *data = allocate({1, 2, 3});
+  CUstream other = makeStream();
+  auto read = [&](int first, int count, CUstream on) {
+    OK(cuMemcpyAsync(CUdeviceptr(allocate({0, 0, 0})),
+                     CUdeviceptr(data + first), count * sizeof(float), on));
+  };
+  read(1, 1, other);
+  read(0, 3, stream);
+  OK(increment(data, stream));
+  OK(increment(data + 2, stream));
+  EXPECT_EQ(cuStreamSynchronize(stream), CUDA_SUCCESS);
+  OK(increment(data + 1, stream));
+  EXPECT_THAT(finish(), testing::HasSubstr("a copy on stream"));
+}
+
+TEST_F(Driver, AWatchdogsPollsHideNoRace) {
+  float *data = allocate({0});
+  OK(increment(data, stream));
+  CUevent event = recordOn(stream);
+  std::thread([&] {
+    for (int i = 0; i < 100; ++i)
+      cuEventQuery(event);
+  }).join();
+  EXPECT_EQ(*data, 1);
+  OK(increment(data, makeStream()));
+  EXPECT_THAT(finish(), testing::HasSubstr("race between streams"));
+}
+
+TEST_F(Driver, SpinningOnAnEventIsAWait) {
+  float *data = allocate({0});
+  OK(increment(data, stream));
+  CUevent event = recordOn(stream);
+  EXPECT_EQ(cuEventQuery(event), CUDA_ERROR_NOT_READY);
+  while (cuEventQuery(event) == CUDA_ERROR_NOT_READY) {
+  }
+  OK(increment(data, makeStream()));
+  EXPECT_EQ(finish(), "");
+}
+
+TEST_F(Driver, AKernelCannotUseAnotherDevicesMemory) {
+  OK(cuCtxPushCurrent(contextOf(1)));
+  float *foreign = allocate({0});
+  OK(cuCtxPopCurrent(nullptr));
+  OK(increment(foreign, stream));
+  EXPECT_EQ(cuCtxSynchronize(), CUDA_ERROR_ILLEGAL_ADDRESS);
+}
+
+TEST_F(Driver, AForkedChildHasNoDriver) {
+  if (!fork())
+    _exit(cuCtxSynchronize() != CUDA_ERROR_NOT_INITIALIZED);
+  int status;
+  wait(&status);
+  EXPECT_EQ(status, 0);
 }
 
 TEST_F(Driver, EachThreadNeedsTheContext) {
@@ -224,29 +321,26 @@ TEST_F(CublasLt, ChecksLeadingDimensions) {
 }
 
 struct Nccl : Driver {
-  /// Runs `body` on each rank, in a process of its own.
-  void onRanks(int size, bool blocking, const std::function<void(int)> &body) {
+  /// Runs `body` on each rank, in a thread and on a device of its own.
+  static void onRanks(int size, bool blocking,
+                      const std::function<void(int)> &body) {
     ncclUniqueId id;
     OK(ncclGetUniqueId(&id));
-    std::fflush(stdout);
-    for (int rank = 0; rank < size; ++rank) {
-      if (fork())
-        continue;
-      alarm(20);
-      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-      config.blocking = blocking;
-      ncclCommInitRankConfig(&comm, size, id, rank, &config);
-      OK(settle());
-      body(rank);
-      OK(ncclCommAbort(comm));
-      std::fflush(stdout);
-      _exit(HasFailure());
-    }
-    for (int status = 0; wait(&status) > 0;)
-      EXPECT_EQ(status, 0);
+    std::vector<std::jthread> ranks;
+    for (int rank = 0; rank < size; ++rank)
+      ranks.emplace_back([&, rank] {
+        OK(cuCtxPushCurrent(contextOf(rank)));
+        stream = makeStream();
+        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+        config.blocking = blocking;
+        ncclCommInitRankConfig(&comm, size, id, rank, &config);
+        OK(settle());
+        body(rank);
+        OK(ncclCommAbort(comm));
+      });
   }
 
-  ncclResult_t settle() const {
+  static ncclResult_t settle() {
     ncclResult_t state = ncclInProgress;
     for (; state == ncclInProgress; usleep(500))
       OK(ncclCommGetAsyncError(comm, &state));
@@ -254,17 +348,18 @@ struct Nccl : Driver {
   }
 
   /// The stream must hang until there is an error to report.
-  ncclResult_t awaitError() const {
+  static ncclResult_t awaitError() {
     while (settle() == ncclSuccess)
       EXPECT_EQ(cuStreamQuery(stream), CUDA_ERROR_NOT_READY);
     return settle();
   }
 
-  ncclResult_t sum(float *data, size_t count) const {
+  static ncclResult_t sum(float *data, size_t count) {
     return ncclAllReduce(data, data, count, ncclFloat, ncclSum, comm, stream);
   }
 
-  ncclComm_t comm = nullptr;
+  static inline thread_local ncclComm_t comm;
+  static inline thread_local CUstream stream;
 };
 
 TEST_F(Nccl, CollectivesAndMessages) {
@@ -306,6 +401,31 @@ TEST_F(Nccl, InProgressMeansNotYetOnTheStream) {
     OK(cuStreamSynchronize(stream));
     EXPECT_EQ(*data, 2);
   });
+}
+
+TEST_F(Nccl, OneThreadAtATimeMayPoll) {
+  setenv("SHIPLAP_EMULATOR_NCCL_DELAY_MS", "10000", 1);
+  onRanks(1, false, [&](int) {
+    ncclResult_t state = sum(allocate({1}), 1);
+    OK(ncclCommGetAsyncError(comm, &state));
+    std::thread(ncclCommGetAsyncError, comm, &state).join();
+    EXPECT_EQ(state, ncclInvalidUsage);
+  });
+  unsetenv("SHIPLAP_EMULATOR_NCCL_DELAY_MS");
+}
+
+TEST_F(Nccl, TwoRanksCannotShareADevice) {
+  ncclUniqueId id;
+  OK(ncclGetUniqueId(&id));
+  ncclComm_t comms[2];
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  for (int rank = 0; rank < 2; ++rank)
+    ncclCommInitRankConfig(&comms[rank], 2, id, rank, &config);
+  comm = comms[0];
+  EXPECT_EQ(settle(), ncclInvalidUsage);
+  for (ncclComm_t each : comms)
+    OK(ncclCommAbort(each));
 }
 
 TEST_F(Nccl, RanksMustAgree) {

@@ -1,6 +1,8 @@
 import os
+import sys
 
 import pytest
+import ranks
 import torch
 
 
@@ -8,15 +10,34 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    for item in items:
+        if mark := item.get_closest_marker("needs_gpu"):
+            item.add_marker("gpu")
+            if torch.cuda.device_count() < (count := mark.kwargs.get("count", 1)):
+                item.add_marker(pytest.mark.skip(f"it needs {count} GPUs"))
+    is_left_out = lambda item: not all(can_run(config, mark) for mark in item.iter_markers())
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
+def can_run(config, mark):
+    if mark.name == "needs_gpu":
+        return torch.cuda.is_available()
+    if mark.name == "needs_emulator":
+        return "emulated_torch" in sys.modules
+    return mark.name != "slow" or config.getoption("--slow")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: run only with --slow")
-    config.addinivalue_line("markers", "gpu: also run on the GPU target, in the emulator")
+    config.addinivalue_line("markers", "gpu: runs on CUDA tensors and NCCL where there is a GPU")
+    config.addinivalue_line(
+        "markers", "needs_gpu(count=1): a gpu test that has no form for the CPU"
+    )
+    config.addinivalue_line("markers", "needs_emulator: it relies on the emulator's own checks")
+    config.addinivalue_line("markers", "starts_program: another process uses the GPU for it")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,11 +55,15 @@ def fresh_dynamo():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def device():
-    """The emulator runs the GPU target on CPU tensors, so only a real card gives "cuda"."""
-    return torch.device("cuda" if torch.cuda.device_count() and _has_card() else "cpu")
-
-
-def _has_card():
-    return os.environ.get("SHIPLAP_TARGET") is None or os.path.exists("/dev/nvidiactl")
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    """A GPU for a `gpu` test, if there is one. The ranks that the test starts then get GPUs too."""
+    if not (request.node.get_closest_marker("gpu") and torch.cuda.is_available()):
+        yield torch.device("cpu")
+        return
+    monkeypatch.setattr(ranks, "use_gpus", True)
+    before = ranks.gpu_uses()
+    yield torch.device("cuda", 0)
+    torch.cuda.synchronize()  # A fault belongs to this test.
+    starts_program = request.node.get_closest_marker("starts_program")
+    assert starts_program or ranks.gpu_uses() > before, "a gpu test must use the GPU"

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import ranks
 import shiplap
 import torch
 from shiplap import _runtime
@@ -20,14 +21,17 @@ TYPES = {
 }
 
 
-@functools.cache
 def compile_ir(text, target=None):
-    """The bytes of a module, by default for the device that the tests run on."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    """The bytes of a module, by default for the device that the test runs on."""
+    return _compile(text, target or _runtime.target_for("cuda" if ranks.use_gpus else "cpu"))
+
+
+@functools.cache
+def _compile(text, target):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "module.slap")
         command = [NATIVE / "bin/shiplap-compile", "-o", path]
-        command += ["--target", target or _runtime.target_for(device)]
+        command += ["--target", target]
         subprocess.run(command, input=text, text=True, check=True)
         return path.read_bytes()
 

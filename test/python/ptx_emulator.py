@@ -91,7 +91,7 @@ def device(*tensors):
     context = ctypes.c_void_p()
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
     call("cuCtxPushCurrent_v2", context)
-    storages = [tensor.untyped_storage() for tensor in tensors]
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors}.values()
     for storage in storages:
         start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
         call("cuMemHostRegister_v2", start, size, 0)

@@ -10,7 +10,7 @@
 Each call gets a new default process group on Gloo, the caller's environment, a reset Dynamo and
 seed 0. Importing torch costs more than most tests, so the processes are forked from one that has
 done it, and are used again until one fails. Undo whatever else a test changes in them.
-In the emulator, a module's own collectives run on its NCCL.
+In a `gpu` test with a GPU the group is on NCCL, and `ranks.device` is the rank's own.
 """
 
 import contextlib
@@ -31,10 +31,15 @@ import types
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch._dynamo", "torch._functorch.partitioners", "pytest"])
 _workers = []
+_gpu_runs = 0
+
+use_gpus = False
+device = torch.device("cpu")
 
 
 @dataclasses.dataclass
@@ -53,6 +58,8 @@ def run(function, size, *args, timeout=120.0, deadline=280.0, check=True, **kwar
     deadline: the seconds after which a rank counts as hung.
     check: if False, a rank that fails gives a `Failure` instead of failing the test.
     """
+    global _gpu_runs
+    _gpu_runs += use_gpus
     while len(_workers) < size:
         ours, theirs = _context.Pipe()
         process = _context.Process(target=_serve, args=(theirs,), daemon=True)
@@ -65,7 +72,7 @@ def run(function, size, *args, timeout=120.0, deadline=280.0, check=True, **kwar
     with tempfile.TemporaryDirectory() as folder:
         try:
             for rank, (_, pipe) in enumerate(_workers[:size]):
-                pipe.send((rank, size, folder, timeout, dict(os.environ), source, call))
+                pipe.send((rank, size, folder, timeout, use_gpus, dict(os.environ), source, call))
             _collect(results, size, time.monotonic() + deadline, check)
         finally:
             if len(results) < size or any(isinstance(r, Failure) for r in results.values()):
@@ -76,6 +83,22 @@ def run(function, size, *args, timeout=120.0, deadline=280.0, check=True, **kwar
             "\n".join(f"rank {rank}: {f.kind}: {f.message}\n{f.traceback}" for rank, f in failures)
         )
     return [results[rank] for rank in range(size)]
+
+
+def gpu_uses():
+    """Grows whenever this process, or a rank that it has started, uses a GPU."""
+    if not torch.cuda.is_initialized():
+        return _gpu_runs
+    counts = (torch.cuda.memory_stats(index) for index in range(torch.cuda.device_count()))
+    return _gpu_runs + sum(each.get("allocation.all.allocated", 0) for each in counts)
+
+
+def sharing_gpus(rank):
+    """The environment that lets up to four ranks run on fewer GPUs."""
+    if torch.cuda.device_count() >= 4:
+        return {}
+    # NCCL shares a card from 2.30 on. Earlier releases must take the ranks for separate hosts.
+    return {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_HOSTID": str(rank), "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def stop():
@@ -119,36 +142,55 @@ def _load(name, path):
     spec.loader.exec_module(sys.modules[name])
 
 
+def _join(rank, size, folder, timeout, on_gpu):
+    global device
+    device = (
+        torch.device("cuda", rank % torch.cuda.device_count()) if on_gpu else torch.device("cpu")
+    )
+    if on_gpu:
+        os.environ.update(sharing_gpus(rank))
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=dist.FileStore(os.path.join(folder, "store")),
+        rank=rank,
+        world_size=size,
+        timeout=datetime.timedelta(seconds=120),
+        device_id=device if on_gpu else None,
+    )
+    # Ranks may take longer to start than a test wants its collectives to wait.
+    dist.barrier()
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=timeout))
+
+
 def _serve(pipe):
     torch.set_num_threads(1)
     gc.freeze()  # A collection would otherwise copy the pages that the ranks share.
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
-            rank, size, folder, timeout, environment, source, call = pipe.recv()
+            rank, size, folder, timeout, on_gpu, environment, source, call = pipe.recv()
             if dist.is_initialized():
                 dist.destroy_process_group()
             os.environ.clear()
             os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
             try:
-                if os.environ.get("SHIPLAP_EMULATOR") == "1":
-                    importlib.import_module("emulated_nccl").install()
                 _load(*source)
                 function, args, kwargs = pickle.loads(call)
                 torch.compiler.reset()
                 torch.manual_seed(0)
-                dist.init_process_group(
-                    "gloo",
-                    store=dist.FileStore(os.path.join(folder, "store")),
-                    rank=rank,
-                    world_size=size,
-                    timeout=datetime.timedelta(seconds=120),
-                )
-                # Ranks may take longer to start than a test wants its collectives to wait.
-                dist.barrier()
-                dist.group.WORLD.set_timeout(datetime.timedelta(seconds=timeout))
-                answer = pickle.dumps(function(rank, size, *args, **kwargs))
+                _join(rank, size, folder, timeout, on_gpu)
+                before, result = gpu_uses(), function(rank, size, *args, **kwargs)
+                if on_gpu:
+                    torch.cuda.synchronize()
+                    assert gpu_uses() > before, "a gpu test must use the GPU on every rank"
+                answer = pickle.dumps(tree_map_only(torch.Tensor, _for_the_caller, result))
             except BaseException as error:
                 failure = Failure(type(error).__name__, str(error), traceback.format_exc())
                 answer = pickle.dumps(failure)
+            result = None
             sys.stdout.flush()
             pipe.send_bytes(answer)
+
+
+def _for_the_caller(tensor):
+    return tensor.detach().cpu() if tensor.is_cuda else tensor

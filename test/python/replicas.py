@@ -2,6 +2,7 @@
 
 import copy
 
+import ranks
 import shiplap
 import torch
 import torch.distributed as dist
@@ -9,18 +10,20 @@ from compare import assert_near, widen
 
 
 def batch(seed, rows=4, width=6):
-    return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(rows, width, generator=generator).to(ranks.device)
 
 
 def mlp(*widths):
     layers = [torch.nn.Linear(*pair) for pair in zip(widths or (6, 8), widths[1:] or (8, 3))]
-    return torch.nn.Sequential(*[m for layer in layers for m in (layer, torch.nn.Tanh())])
+    modules = [module for layer in layers for module in (layer, torch.nn.Tanh())]
+    return torch.nn.Sequential(*modules).to(ranks.device)
 
 
 class Replicas:
     def __init__(self, module, reference=None, **options):
-        self.model = shiplap.DistributedDataParallel(module, **options)
-        self.reference = (reference or copy.deepcopy(module)).double()
+        self.model = shiplap.DistributedDataParallel(module.to(ranks.device), **options)
+        self.reference = (reference or copy.deepcopy(module)).to(ranks.device).double()
         group = options.get("process_group")
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
 

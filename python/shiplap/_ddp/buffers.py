@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import _runtime
-from .._torch import autograd
+from .._torch import autograd, core
 from .plan import Plan
 
 Memory = dict[torch.dtype, torch.Tensor]
@@ -38,7 +38,7 @@ class Buffers:
 
     def slot(self, name: str) -> torch.Tensor:
         """To autograd it is no view, so it keeps no other tensor alive."""
-        local = autograd.local_of(self._parameters[name])
+        local = core.local_of(self._parameters[name])
         return self.starting_at(name).as_strided(local.shape, _dense_strides(local)).data
 
     def holds(self, name: str) -> bool:
@@ -47,7 +47,7 @@ class Buffers:
         memory, gradient = self.memory.get(parameter.dtype), parameter.grad
         if memory is None or gradient is None or gradient.layout != torch.strided:
             return False
-        local, gradient = autograd.local_of(parameter), autograd.local_of(gradient)
+        local, gradient = core.local_of(parameter), core.local_of(gradient)
         if local.is_contiguous():
             has_order = gradient.is_contiguous()
         else:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _gloo
 from .._runtime.collectives import wait_in_slices
 from .._torch import autograd
 
@@ -32,7 +33,7 @@ class Control:
         self.link: Any = None  # what `costs.measure_link` found
         self.burden = 0.0  # the share of a rank's compute that a busy link takes away
         self._store = dist.PrefixStore("shiplap", autograd.store_of(group))
-        self._gloo: Any = dist.ProcessGroupGloo(self._store, self.rank, self.size, self.timeout)
+        self._gloo: Any = _gloo.connect(self._store, self.rank, self.size, self.timeout)
 
     def start_sum(self, numbers: torch.Tensor) -> Any:
         return self._gloo.allreduce([numbers])

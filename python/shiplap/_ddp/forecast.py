@@ -11,7 +11,7 @@ import torch
 
 from .._graphs import BackwardGraph, Graph
 from .._program import Program
-from . import costs, plan
+from . import costs, machine, plan
 from .reducer import Reducer
 from .survey import fits
 
@@ -98,7 +98,7 @@ class Step:
         if not self._parameters:
             raise ValueError("only a module with trainable parameters has a data-parallel step")
         if (ranks, bandwidth, latency) == (None, None, None) and self._reducer:
-            measured = self._reducer.costs(costs.FOR_A_PREDICTION)
+            measured = self._reducer.costs(machine.FOR_A_PREDICTION)
             burden = self._reducer.control.burden
         elif ranks is None or bandwidth is None or latency is None:
             raise ValueError("describe the cluster with all of ranks, bandwidth and latency")
@@ -112,8 +112,8 @@ class Step:
             link = {"latency": float(hops * latency), "bandwidth": bandwidth * ranks / hops}
             device = next(iter(self._parameters.values())).device
             device = torch.device("cpu") if device.type == "meta" else device
-            machine = costs.measure_machine(device, torch.get_num_threads(), costs.FOR_A_PREDICTION)
-            measured, burden = costs.Costs(link, machine), 0.0
+            rates = machine.measure(device, machine.FOR_A_PREDICTION)
+            measured, burden = costs.Costs(link, rates), 0.0
         cap = self._reducer.cap if self._reducer else None
         compute = finish = 0.0
         for graph, direct in [*((graph, {}) for graph in self._forwards), *self._backwards]:

@@ -11,6 +11,7 @@ from .._graphs import BackwardGraph
 from .._torch import autograd
 from .buffers import Buffers, is_plain
 from .plan import Plan
+from .streams import Streams
 from .survey import Survey
 
 
@@ -22,12 +23,14 @@ class LocalPass:
         self.finished: set[str] = set()  # the gradients that autograd will not see
         self._plan, self._parameters = plan, parameters
         self._survey, self._buffers = survey, buffers
+        self.streams = Streams(next(iter(parameters.values())).device)
 
     def run(self, graph: BackwardGraph, args: list[Any]) -> list[Any] | None:
         direct = self._survey.direct(autograd.current_node(), graph)
         parameters = {name: self._parameters[name] for name in direct.values()}
         if not direct or not all(map(_can_add_to, parameters.values())):
             return None
+        self.streams.enter()
         variant = self._plan.variant(graph, direct)
         if all(parameter.grad is None for parameter in parameters.values()):
             return variant.write(args, self._buffers.starting_at, lambda *_: None)

@@ -11,7 +11,7 @@ import torch
 
 from .._compiler import plan_buckets
 from .._graphs import BackwardGraph
-from .._torch import autograd
+from .._torch import core
 from .costs import Costs
 from .variant import Variant
 
@@ -57,7 +57,7 @@ class Plan:
         for members in layout:
             parts = []
             for name, count in members:
-                whole, dtype = autograd.local_of(parameters[name]).numel(), parameters[name].dtype
+                whole, dtype = core.local_of(parameters[name]).numel(), parameters[name].dtype
                 if name not in self.offsets:
                     step = _ALIGNMENT // dtype.itemsize
                     self.offsets[name] = -(-self.elements[dtype] // step) * step
@@ -121,7 +121,7 @@ def lay_out(
         room = limit
 
     def add_loose(name: str) -> None:
-        parameter = autograd.local_of(parameters[name])
+        parameter = core.local_of(parameters[name])
         count, most = parameter.numel(), max(cap or 0, 64 << 10) // parameter.element_size()
         if cap is None or count <= most:
             return add([(name, count)], _LOOSE_BYTES)
@@ -137,7 +137,7 @@ def lay_out(
             buckets = schedule(*event, costs, cap)["buckets"]
             for index, members in enumerate(buckets):
                 name, count = members[0]
-                is_piece = count < autograd.local_of(parameters[name]).numel()
+                is_piece = count < core.local_of(parameters[name]).numel()
                 # A graph's plan ends in small buckets, which need not be if another graph follows.
                 joins = index in (0, len(buckets) - 1) and not is_piece
                 room = room if index == 0 else 0

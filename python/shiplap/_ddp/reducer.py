@@ -16,8 +16,8 @@ from torch import nn
 from .. import _runtime
 from .._errors import ShiplapError
 from .._graphs import BACKWARD_HOOKS, BackwardGraph
-from .._torch import autograd
-from . import costs, plan
+from .._torch import autograd, core
+from . import costs, machine, plan
 from .agreement import Header, check_same, digest
 from .buffers import Buffers, Memory
 from .control import Control, control_of
@@ -40,6 +40,8 @@ class Reducer:
             found = " and ".join(sorted(map(str, devices))) or "none"
             raise ValueError(f"the module must have parameters, all on one device, but has {found}")
         (self.device,) = devices
+        if self.device.type == "cuda":  # Later, the probe's memory would add to a step's peak.
+            machine.measure(self.device)
         self.communicator = _runtime.ProcessGroupCommunicator(group)
         self.syncs_buffers, self.divides_by_all = True, True
         self.moves_gradients = False  # whether one that lies elsewhere may move into its bucket
@@ -60,6 +62,7 @@ class Reducer:
         self._hooks: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._arrivals: dict[str, int] = {}  # the pass in which each gradient last grew
+        self._early_streams: dict[int, Any] = {}  # on which one grew before a session began
         self._armed = False
         _REDUCERS.add(self)
 
@@ -92,13 +95,12 @@ class Reducer:
         if self.control.link is None:
             costs.measure_link(self.control, self.group, self.device)
 
-    def costs(self, repeats: int = costs.FOR_A_PLAN) -> costs.Costs:
-        machine = costs.measure_machine(self.device, torch.get_num_threads(), repeats)
+    def costs(self, repeats: int = machine.FOR_A_PLAN) -> costs.Costs:
         link = dict(self.control.link)
         if self.reduce_dtype:
             width = next(iter(self.parameters.values())).element_size()
             link["bandwidth"] *= width / self.reduce_dtype.itemsize
-        return costs.Costs(link, machine)
+        return costs.Costs(link, machine.measure(self.device, repeats))
 
     def trainable(self) -> dict[str, Any]:
         return {name: p for name, p in self.parameters.items() if p.requires_grad}
@@ -117,7 +119,7 @@ class Reducer:
     @torch.no_grad()
     def _start_broadcast(self, tensors: list[torch.Tensor], root: int) -> Callable[[], None]:
         """Gives the function that finishes it. Autograd does not see the tensors change."""
-        targets = [autograd.local_of(tensor).data for tensor in tensors]
+        targets = [core.local_of(tensor).data for tensor in tensors]
         ends = list(itertools.accumulate(-(-target.nbytes // 16) * 16 for target in targets))
         packed = torch.zeros(ends[-1], dtype=torch.uint8, device=self.device)
         parts = [
@@ -188,8 +190,12 @@ class Reducer:
     def _arrived(self, name: str) -> None:
         self._arrivals[name] = autograd.current_task()
         if self._session:
-            self._session.arrived(name)
-        elif self._armed:  # The loss may not come from the outputs.
+            return self._session.arrived(name)
+        if self.device.type == "cuda":
+            handle = _runtime.devices.current_stream(self.device.index)
+            if handle not in self._early_streams:
+                self._early_streams[handle] = torch.cuda.current_stream(self.device)
+        if self._armed:  # The loss may not come from the outputs.
             self._begin()
 
     def run_graph(self, graph: BackwardGraph, args: list[Any]) -> list[Any] | None:
@@ -206,8 +212,13 @@ class Reducer:
             survey, buffers = Survey(task, self._names, self.is_hooked), self.take_buffers()
             self.spare_buffers = dict(buffers.memory)
             self._local = LocalPass(self.plan, self.parameters, survey, buffers)
-            autograd.after_backward(lambda: setattr(self, "_local", None))
+            autograd.after_backward(self._finish_local)
         return self._local.run(graph, args)
+
+    def _finish_local(self) -> None:
+        if self._local:
+            self._local.streams.gather()
+        self._local = None
 
     def _begin(self, _: None = None) -> None:
         if self._session:
@@ -225,7 +236,9 @@ class Reducer:
         arrived = {name for name, at in self._arrivals.items() if at == autograd.current_task()}
         if self._local and self._local.task == autograd.current_task():
             arrived |= self._local.finished
-        self._local = None
+        self._finish_local()
+        while self._early_streams:
+            torch.cuda.current_stream(self.device).wait_stream(self._early_streams.popitem()[1])
         session = self._session = Session(self, self._next_header(joined=False), survey)
         # The engine drops this callback as soon as the pass ends, even by an error.
         finish = functools.partial(self._finish)
@@ -284,12 +297,12 @@ class Reducer:
 
 
 def _describe(name: str, tensor: torch.Tensor) -> str:
-    shape, dtype = list(autograd.local_of(tensor).shape), str(tensor.dtype).removeprefix("torch.")
+    shape, dtype = list(core.local_of(tensor).shape), str(tensor.dtype).removeprefix("torch.")
     return f"'{name}' of {dtype} {shape}"
 
 
 def _batches(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    totals = itertools.accumulate(autograd.local_of(tensor).nbytes for tensor in tensors)
+    totals = itertools.accumulate(core.local_of(tensor).nbytes for tensor in tensors)
     for _, pairs in itertools.groupby(zip(totals, tensors), lambda p: p[0] // _BROADCAST_BYTES):
         yield [tensor for _, tensor in pairs]
 

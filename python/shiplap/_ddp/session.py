@@ -14,9 +14,10 @@ from .._errors import ShiplapError
 from .._graphs import BackwardGraph
 from .._runtime import Collective, CommunicationError, recording
 from .._runtime.collectives import wait_in_slices
-from .._torch import autograd
+from .._torch import autograd, core
 from .agreement import Header, check_headers
 from .plan import Bucket, Plan
+from .streams import Streams
 from .survey import Survey
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Session:
         if survey is None or header.needs_plan:
             self._agree("the plan of the buckets")
         self._buffers = reducer.take_buffers(keeps_gradients=survey is None)
+        self._streams = Streams(reducer.device)
         self._movable = self._buffers.movable() if reducer.moves_gradients else set()
         # A gradient that existed before this pass stays the same tensor.
         self._had = {name for name in self.plan.offsets if self._parameters[name].grad is not None}
@@ -58,7 +60,7 @@ class Session:
     def _naming(self, subject: str) -> Iterator[None]:
         try:
             yield
-        except ShiplapError:
+        except (ShiplapError, torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except RuntimeError as error:
             control, step = self._control, self._reducer.steps.count
@@ -96,6 +98,7 @@ class Session:
     def arrived(self, name: str) -> None:
         """Autograd has accumulated this gradient."""
         assert self._survey
+        self._streams.enter()
         if name in self._in_module:
             self._in_module.remove(name)
             if name in self._kept:
@@ -124,10 +127,12 @@ class Session:
             return slot
         if gradient.layout != torch.strided:
             raise ShiplapError(f"sparse gradients are not supported, and '{name}' has one")
-        if autograd.local_of(gradient).shape != slot.shape:
+        if core.local_of(gradient).shape != slot.shape:
             assert isinstance(gradient, DTensor)
             parameter.grad = gradient = gradient.redistribute(placements=parameter.placements)
-        slot.copy_(autograd.local_of(gradient))
+        slot.copy_(core.local_of(gradient))
+        if slot.is_cuda:  # It may be freed now, and be another stream's.
+            core.local_of(gradient).record_stream(torch.cuda.current_stream(slot.device))
         if name in self._movable and gradient.dtype == slot.dtype:
             gradient.data = slot
         elif name not in self._had and not isinstance(gradient, DTensor):
@@ -142,6 +147,7 @@ class Session:
         direct = self._survey.direct(autograd.current_node(), graph)
         if not direct:
             return None
+        self._streams.enter()
         variant, names = self.plan.variant(graph, direct), direct.values()
         self._in_module.update(names)
         self._used.update(names)
@@ -177,6 +183,7 @@ class Session:
     def _launch(self, bucket: Bucket) -> None:
         reducer = self._reducer
         data = self._buffers.memory[bucket.dtype][bucket.begin : bucket.end]
+        self._streams.gather()
         # Dividing first keeps a sum in half precision finite.
         data /= self._control.size if reducer.divides_by_all else len(self._active)
         data = data.to(reducer.reduce_dtype or data.dtype)
@@ -190,6 +197,7 @@ class Session:
 
     @torch.no_grad()
     def finish(self) -> None:
+        self._streams.gather()
         for name in self.plan.offsets:
             if name not in self._filled:
                 self._take(name)
@@ -208,6 +216,7 @@ class Session:
             for name, users in zip(self.plan.offsets, self._usage[0].tolist()):
                 if users:
                     self._assign(name)
+        self._streams.release()
         self._flights.clear()
         self._reducer.spare_buffers = self._buffers.memory
 
@@ -228,16 +237,20 @@ class Session:
             is_sharded = isinstance(parameter, DTensor)
             parameter.grad = torch.empty_like(parameter) if is_sharded else self._buffers.slot(name)
         if not self._buffers.holds(name):
-            autograd.local_of(parameter.grad).copy_(self._buffers.slot(name))
+            core.local_of(parameter.grad).copy_(self._buffers.slot(name))
 
     @torch.no_grad()
     def abandon(self) -> None:
-        """After an error: moves the gradients out of the buckets that are still travelling."""
+        """After an error: gives new memory to the gradients whose buckets may be travelling.
+
+        On a GPU this can come just after the program has zeroed them, on autograd's thread.
+        """
+        self._streams.gather()
         for name, gradient in self._kept.items():
             self._parameters[name].grad = gradient
-        for bucket, handle, *_ in self._flights:
-            if not self._reducer.communicator.has_ended(handle):
+        for bucket, handle, data, _ in self._flights:
+            if data.is_cuda or not self._reducer.communicator.has_ended(handle):
                 for part in bucket.parts:
                     if self._buffers.holds(part.name):
-                        gradient = autograd.local_of(self._parameters[part.name].grad)
-                        gradient.data = gradient.clone()
+                        gradient = core.local_of(self._parameters[part.name].grad)
+                        gradient.data = torch.zeros_like(gradient)

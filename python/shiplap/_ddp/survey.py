@@ -9,7 +9,7 @@ import torch
 
 from .._backend import GRAPH_LABEL
 from .._graphs import BackwardGraph
-from .._torch import autograd
+from .._torch import autograd, core
 from .plan import Direct
 
 
@@ -66,7 +66,7 @@ class Survey:
 
 def fits(fake: torch.Tensor | None, parameter: torch.Tensor) -> bool:
     """Whether a graph's output can be written where the parameter's gradient belongs."""
-    local = autograd.local_of(parameter)
+    local = core.local_of(parameter)
     return (
         fake is not None
         and all(isinstance(size, int) for size in fake.shape)

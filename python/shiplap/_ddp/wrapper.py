@@ -18,7 +18,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from .._backend import Backend
 from .._compile import Captured, original_of
 from .._fallbacks import Announcer
-from .._torch import core
+from .._torch import autograd
 from .reducer import Reducer
 
 _HOOK_DTYPES = {
@@ -140,7 +140,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.device_ids and self.device.type != "cpu":
-            args, kwargs = core.map_tensors(lambda tensor: tensor.to(self.device), (args, kwargs))
+            args, kwargs = autograd.inputs_to(self.device, args, kwargs)
         if not torch.is_grad_enabled():
             return self._captured(*args, **kwargs)
         self._reducer.before_forward()

@@ -93,6 +93,16 @@ def to_carried(tensor: torch.Tensor) -> torch.Tensor:
     return dense.copy_(tensor.unsqueeze(-1)).view(torch.uint8)
 
 
+def send_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor there. The host need not wait, even to write `tensor` again."""
+    if tensor.device == device or not tensor.is_cpu:
+        return tensor.to(device).contiguous()
+    # The driver takes a small copy from any memory without waiting.
+    is_large = tensor.nbytes > 64 << 10
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_large)
+    return staged.copy_(tensor.detach()).to(device, non_blocking=True)
+
+
 def from_carried(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if tensor.dtype == dtype:
         return tensor
@@ -105,7 +115,8 @@ def from_carried(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 class Slot:
     """A value at hand when a graph runs."""
 
-    kind: str  # "argument" of the graph, "held" by the program, or "result" of the module
+    # "argument" of the graph, "held" by the program, output of its "host" part, or "result"
+    kind: str
     index: int
 
 
@@ -265,6 +276,7 @@ class Lowered:
     # For each group that is no process group, what makes its communicator from a run's slots
     # and the function that evaluates sizes.
     communicators: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    host: Lowered | None = None  # the part that runs first, on the CPU, of a GPU's graph
 
     def text(self) -> str:
         return self.function.text(self.symbols.typical)

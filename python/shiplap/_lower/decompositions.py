@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._torch import aot
-from . import random
+from . import foreach, random, recurrent
 from .registry import LOWERINGS
 
 aten = torch.ops.aten
@@ -84,7 +84,9 @@ _OWN: dict[Any, Any] = {
     aten.zeros_like.default: lambda x, **options: _full_like(x, 0, **options),
     aten.ones_like.default: lambda x, **options: _full_like(x, 1, **options),
     aten.empty_like.default: lambda x, **options: _full_like(x, 0, **options),
+    **foreach.DECOMPOSITIONS,
     **random.DECOMPOSITIONS,
+    **recurrent.DECOMPOSITIONS,
 }
 
 

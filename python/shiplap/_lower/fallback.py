@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import fx
 from .._errors import ShiplapError
 from .._ir import Value, i32
 from .._torch import core
-from .boundary import Layout, Lowered, carried_type, from_carried, to_carried
+from .boundary import Layout, Lowered, Slot, carried_type, from_carried, to_carried
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,11 @@ class Call:
     def __init__(self, node: fx.Node, arguments: Any) -> None:
         self._target = node.target
         self._arguments = arguments
+        self.slots = [leaf for leaf in core.leaves(arguments) if isinstance(leaf, Slot)]
         self._wanted = [isinstance(v, torch.Tensor) for v in core.leaves(node.meta.get("val"))]
 
-    def bind(self, evaluate: Callable[[Any], Any]) -> Callable[[list[Any], list[Any]], None]:
-        """The callback for one set of symbol values."""
+    def bind(self, evaluate: Callable[[Any], Any]) -> Callable[..., None]:
+        """The callback for one set of symbol values. If it has `slots`, it needs the run's too."""
 
         def fix(argument: Any) -> Any:
             if isinstance(argument, _Operand):
@@ -38,10 +40,18 @@ class Call:
             return evaluate(argument)
 
         arguments = fx.node.map_aggregate(self._arguments, fix)
-        return lambda inputs, outputs: self._run(arguments, inputs, outputs)
+        return functools.partial(self._run, arguments)
 
-    def _run(self, arguments: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    def _run(
+        self,
+        arguments: Any,
+        inputs: list[torch.Tensor],
+        outputs: list[torch.Tensor],
+        slots: Mapping[str, Any] | None = None,
+    ) -> None:
         def fill(argument: Any) -> Any:
+            if isinstance(argument, Slot) and slots:
+                return slots[argument.kind][argument.index]
             if not isinstance(argument, _Operand):
                 return argument
             # An op may depend on the strides that it was traced with.

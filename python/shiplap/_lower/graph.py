@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sympy
@@ -29,6 +29,7 @@ from . import (
 from .boundary import Fallback, Layout, Lowered, Output, Seeds, Slot, SymbolValues, carried_type
 from .context import Context
 from .fallback import lower_call
+from .host import host_nodes, is_on_cpu
 from .registry import LOWERINGS
 
 __all__ = ["lower_graph", "output_nodes"]
@@ -71,26 +72,49 @@ def lower_graph(
 
     The arguments in `donated` may be overwritten.
     """
-    return _GraphLowering(graph, name).run(separate, donated)
+    device, nodes = _device_of(graph), list(graph.graph.nodes)
+    on_host = host_nodes(graph.graph) if device.type != "cpu" else set()
+    handed_on = [node for node in nodes if node in on_host and node.users.keys() - on_host]
+    lowering = _GraphLowering(graph, name, device, handed_on)
+    lowered = lowering.run([n for n in nodes if n not in on_host], output_nodes(graph), separate)
+    kept = {output.slot for output in lowered.outputs}
+    for argument, slot in zip(lowered.function.arguments, lowered.inputs):
+        if slot.kind == "argument" and slot.index in donated and slot not in kept:
+            argument.attributes["lap.donated"] = True
+    if on_host:
+        is_number = lambda node: isinstance(core.fake_of(node), (*core.SYMBOLIC, int, float))
+        is_given = lambda node: node.op != "call_function" and is_on_cpu(node)
+        nodes = [node for node in nodes if node in on_host or is_given(node) or is_number(node)]
+        lowered.host = _GraphLowering(graph, "host", torch.device("cpu")).run(nodes, handed_on)
+        lowered.fallbacks += lowered.host.fallbacks
+    return lowered
 
 
 class _GraphLowering:
-    def __init__(self, graph: fx.GraphModule, name: str) -> None:
-        self.graph = graph
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        name: str,
+        device: torch.device,
+        from_host: Sequence[fx.Node] = (),
+    ) -> None:
+        """`from_host` are the outputs of the function that runs before this one, on the CPU."""
         placeholders = graph.graph.find_nodes(op="placeholder")
         symbols = SymbolValues([core.fake_of(node) for node in placeholders])
         self.function = Function(name, Symbols(symbols.signed.__contains__))
-        self.lowered = Lowered(self.function, _device_of(graph), symbols)
+        self.lowered = Lowered(self.function, device, symbols)
         self.ctx = Context(self.lowered, self._value)
         self.slots = {node: Slot("argument", i) for i, node in enumerate(placeholders)}
+        self.slots.update({node: Slot("host", i) for i, node in enumerate(from_host)})
         self.values: dict[fx.Node, Any] = {}
+        self._from_host = from_host
 
-    def run(self, separate: Collection[int], donated: Collection[int]) -> Lowered:
-        outputs = output_nodes(self.graph)
-        given = [node for node in self.graph.graph.nodes if self._is_given(node)]
-        for node in given:
+    def run(
+        self, nodes: list[fx.Node], outputs: list[Any], separate: Collection[int] = ()
+    ) -> Lowered:
+        for node in (*filter(self._is_given, nodes), *self._from_host):
             self._declare(node)
-        for node in self.graph.graph.nodes:
+        for node in nodes:
             if node.op == "call_function" and node not in self.values:
                 self.values[node] = self._lower(node)
                 if isinstance(self.values[node], Slot):  # The rule keeps it out of the module.
@@ -100,14 +124,17 @@ class _GraphLowering:
             Layout.of(core.fake_of(node)) if _is_tensor(node) else None for node in outputs
         ]
         self._drop_unread_arguments()
-        kept = {output.slot for output in self.lowered.outputs}
-        for argument, slot in zip(self.function.arguments, self.lowered.inputs):
-            if slot.kind == "argument" and slot.index in donated and slot not in kept:
-                argument.attributes["lap.donated"] = True
         return self.lowered
 
     def _value(self, node: fx.Node) -> Any:
         return self.values[node]
+
+    def _value_for_call(self, node: fx.Node) -> Any:
+        """A tensor that is at hand on the CPU does not go by way of the GPU."""
+        stays = self.lowered.device.type != "cpu" and node in self.slots and is_on_cpu(node)
+        return (
+            self.slots[node] if stays and not _is_token(core.fake_of(node)) else self.values[node]
+        )
 
     @staticmethod
     def _is_given(node: fx.Node) -> bool:
@@ -115,7 +142,7 @@ class _GraphLowering:
 
     def _declare(self, node: fx.Node) -> None:
         fake = core.fake_of(node)
-        if node.op != "placeholder":
+        if node not in self.slots:
             held = Seeds(*node.args) if node.op == "call_function" else core.attribute_of(node)  # type: ignore[arg-type]
             self.slots[node] = Slot("held", len(self.lowered.held))
             self.lowered.held.append(held)
@@ -123,8 +150,7 @@ class _GraphLowering:
         if not isinstance(fake, torch.Tensor):
             self.values[node] = core.expression_of(fake)
             return
-        if Layout.of(fake).shape == (0,) and self._is_native(fake):
-            # The tokens that order side effects look like this, but are None when the graph runs.
+        if _is_token(fake):
             self.values[node] = self.ctx.full([0], 0, fake.dtype)
             return
         strides = Layout.of(fake).strides if self._is_native(fake) else None
@@ -172,7 +198,7 @@ class _GraphLowering:
             del builder.lines[emitted:]
             name = core.op_name(core.wrapped_op(node))
             self.lowered.fallbacks.append(Fallback(name, str(reason), builder.location))
-            return lower_call(self.lowered, node, self._value)
+            return lower_call(self.lowered, node, self._value_for_call)
 
     def _conform(self, value: Any, fake: Any) -> Any:
         """Gives a rule's results exactly the types that PyTorch gives them."""
@@ -233,6 +259,11 @@ class _GraphLowering:
 
 def _is_tensor(node: Any) -> bool:
     return isinstance(node, fx.Node) and isinstance(core.fake_of(node), torch.Tensor)
+
+
+def _is_token(fake: torch.Tensor) -> bool:
+    """Those that order side effects look like this, on the CPU, but are None when a graph runs."""
+    return Layout.of(fake).shape == (0,) and fake.dtype in ELEMENTS
 
 
 def _fills(view: Layout, base: Layout) -> bool:

@@ -1,13 +1,15 @@
 """Random numbers, as pure functions of a seed and an element's position.
 
-A graph draws all its seeds from PyTorch's generator at once, before it runs. Recomputing an op,
-as a checkpoint does, then repeats its draw.
+A graph draws all its seeds at once before it runs, each from PyTorch's generator for its device.
+Recomputing an op, as a checkpoint does, then repeats its draw.
 """
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,17 +41,35 @@ torch.library.register_fake(
 )
 
 
+_SHARD: contextvars.ContextVar[int | None] = contextvars.ContextVar("shard", default=None)
+
+
+@contextlib.contextmanager
+def for_shard(number: int) -> Iterator[None]:
+    """While tracing: the seeds within it differ from those of any other shard."""
+    token = _SHARD.set(number)
+    try:
+        yield
+    finally:
+        _SHARD.reset(token)
+
+
 def seed(device: torch.device) -> torch.Tensor:
     """While tracing: a fresh int64 of shape [1]. A checkpoint's recomputation sees the same."""
-    return SEEDS(1, device)
+    drawn, shard = SEEDS(1, device), _SHARD.get()
+    return drawn if shard is None else drawn ^ (shard * 0x2545F4914F6CDD1D % 2**63)
 
 
 def share_seeds(module: fx.GraphModule) -> None:
-    """Makes every seed a part of one tensor, which is saved for backward and never drawn again."""
-    graph = module.graph
-    nodes = graph.find_nodes(op="call_function", target=SEEDS)
-    if not nodes:
-        return
+    """Makes a device's seeds parts of one tensor, which is saved for backward and never redrawn."""
+    by_device: dict[torch.device, list[fx.Node]] = {}
+    for node in module.graph.find_nodes(op="call_function", target=SEEDS):
+        by_device.setdefault(node.meta["val"].device, []).append(node)
+    for nodes in by_device.values():
+        _share(module.graph, nodes)
+
+
+def _share(graph: fx.Graph, nodes: list[Any]) -> None:
     example = nodes[0].meta["val"]
     with example.fake_mode:
         fake = example.new_empty(sum(node.args[0] for node in nodes))

@@ -1,12 +1,13 @@
 """Moves tensors between the GPUs of two ranks, on an NCCL communicator of their own.
 
-An NCCL kernel holds its GPU until the other end's runs, and any call that synchronises the device
-waits for it. So a transfer starts only once its data is there and its receiver has memory for it:
-it can then end whatever else the two programs do.
+An NCCL kernel holds its GPU until the other end's runs, and may hold up every later one, of any
+communicator. Three rules keep a transfer from waiting for ever:
 
-Ranks must also start their transfers in one order, across communicators too. A transfer starts
-while both processes hold their turn, and the lower rank takes its own first. That orders all the
-transfers of a job, and no cycle of ranks can wait for each other's turns.
+- It starts only once its data is there and its receiver has memory for it.
+- It has the same place among the collectives of both ranks. So it starts while both programs stand
+  still, having issued as many collectives together. If that does not come about, the lane declines.
+- Ranks start their transfers in one order. One starts while both processes hold their turn, and the
+  lower rank takes its own first, so no cycle of ranks can wait for each other's turns.
 """
 
 from __future__ import annotations
@@ -19,10 +20,15 @@ from typing import Any
 
 import torch
 
-from .._runtime import NcclCommunicator
+from .._runtime import NcclCommunicator, collectives_issued
+from .._torch import pipeline
+from . import standstill
+from .payload import Payload, bytes_of
 
 # The wire's own tags come first. The two directions use these at the same time.
 _TAG_FROM_LOWER, _TAG_FROM_HIGHER = 2, 3
+# In place of a count of collectives, from a program that does not stand still.
+_MOVING = -1
 
 _turn = threading.Lock()
 
@@ -37,19 +43,37 @@ class Lane:
         self._gloo, self._rank, self._peer = gloo, rank, peer
         self._device, self._timeout = device, timeout
         self._other = int(peer > rank)  # The peer's rank within the pair.
+        tags = _TAG_FROM_LOWER, _TAG_FROM_HIGHER
+        self._send_tag, self._recv_tag = tags if rank < peer else tags[::-1]
         self._stream: Any = None
         self._nccl: NcclCommunicator | None = None
 
-    def send(self, tensor: torch.Tensor) -> None:
-        """The tensor is dense, and no stream is still writing it."""
-        with self._on_stream():
-            self._transfer("send", tensor.to(self._device))
+    def send(self, payload: Payload) -> bool:
+        """No stream is still writing it. False if the lane declines."""
+        tag = self._send_tag
+        with self._on_stream(), contextlib.ExitStack() as flight:
+            tensor = payload.tensor.to(self._device)
+            with standstill.held() as is_held:
+                ours = self._shared_collectives() if is_held else _MOVING
+                self._tell(ours, tag)
+                if self._hear(tag) != ours or not is_held:
+                    return False
+                self._start("send", tensor, tag, flight)
+            payload.has_left.set()
+        return True
 
-    def recv(self, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    def recv(self, shape: list[int], dtype: torch.dtype) -> torch.Tensor | None:
         """The memory belongs to the lane's stream, so other streams must record their use."""
-        with self._on_stream():
+        tag = self._recv_tag
+        theirs = self._hear(tag)
+        hold = standstill.held(lambda: self._shared_collectives() != theirs)
+        with self._on_stream(), contextlib.ExitStack() as flight, hold as is_held:
+            ours = self._shared_collectives() if is_held else _MOVING
+            self._tell(ours, tag)
+            if theirs != ours or not is_held:
+                return None
             tensor = torch.empty(shape, dtype=dtype, device=self._device)
-            self._transfer("recv", tensor)
+            self._start("recv", tensor, tag, flight)
         return tensor
 
     def close(self, together: bool) -> None:
@@ -62,33 +86,36 @@ class Lane:
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:
         """The stream is idle, so a transfer waits for none of the program's kernels."""
-        if self._device.type != "cuda":
-            yield
-            return
         self._stream = self._stream or torch.cuda.Stream(self._device)
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream):
             yield
 
-    def _transfer(self, kind: str, tensor: torch.Tensor) -> None:
-        if not tensor.numel():
-            return
+    def _shared_collectives(self) -> int:
+        return sum(map(collectives_issued, pipeline.groups_with(self._peer)))
+
+    def _tell(self, number: int, tag: int) -> None:
+        self._gloo.send([torch.tensor([number], device="cpu")], self._other, tag).wait(
+            self._timeout
+        )
+
+    def _hear(self, tag: int) -> int:
+        number = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._gloo.recv([number], self._other, tag).wait(self._timeout)
+        return int(number)
+
+    def _start(
+        self, kind: str, tensor: torch.Tensor, tag: int, flight: contextlib.ExitStack
+    ) -> None:
         sender, receiver = (self._rank, self._peer)[:: 1 if kind == "send" else -1]
-        tag = _TAG_FROM_LOWER if sender < receiver else _TAG_FROM_HIGHER
-        name = f"global rank {sender} to {receiver}"
-        with contextlib.ExitStack() as flight, self._in_turn(tag):
+        name, is_lower = f"global rank {sender} to {receiver}", self._other == 1
+        if not is_lower:
+            self._hear(tag)
+        with _turn:
+            self._tell(0, tag)
+            if is_lower:
+                self._hear(tag)
             nccl = self._nccl = self._nccl or self._connect(tag)
             flight.enter_context(nccl.transfer(kind, name, bytes_of(tensor), self._other))
-
-    @contextlib.contextmanager
-    def _in_turn(self, tag: int) -> Iterator[None]:
-        signal, is_lower = torch.zeros(1, dtype=torch.uint8, device="cpu"), self._other == 1
-        if not is_lower:
-            self._gloo.recv([signal], self._other, tag).wait(self._timeout)
-        with _turn:
-            self._gloo.send([signal], self._other, tag).wait(self._timeout)
-            if is_lower:
-                self._gloo.recv([signal], self._other, tag).wait(self._timeout)
-            yield
 
     def _connect(self, tag: int) -> NcclCommunicator:
         def broadcast(identifier: torch.Tensor) -> None:
@@ -97,7 +124,3 @@ class Lane:
 
         seconds = self._timeout.total_seconds()
         return NcclCommunicator.join(1 - self._other, 2, self._device, seconds, broadcast)
-
-
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)

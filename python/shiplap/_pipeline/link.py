@@ -21,9 +21,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._runtime import CommunicationError, emulated
-from .._torch import pipeline
-from .wire import Header, Payload, Wire
+from .._runtime import CommunicationError, collectives_issued
+from . import standstill
+from .payload import Payload
+from .wire import Header, Wire
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Transfer:
 
     def answer(self, gradient: torch.Tensor) -> None:
         self.link.answer(self, gradient)
+        self.link.see_off()
 
     def await_gradient(self) -> torch.Tensor | None:
         return self.link.gradient(self)
@@ -79,7 +81,7 @@ class Link:
         self._wire = Wire(group, peer, device, self)
 
     def send(self, tensor: torch.Tensor, placements: str, differentiable: bool) -> Transfer:
-        payload = _copy(tensor)
+        payload = Payload.copy_of(tensor)
         with self._changed:
             if self._end:
                 raise self._error("cannot send to", self._end)
@@ -90,13 +92,17 @@ class Link:
             self._wire.post({"kind": "tensor", "number": transfer.number, **details}, payload)
         return transfer
 
+    def see_off(self) -> None:
+        """Must follow `send` and `answer` before the program goes on to anything that may block."""
+        self._wire.see_off()
+
     def recv(self, expected: Description) -> tuple[torch.Tensor, Transfer]:
         def has_arrived() -> bool:
             if not self._inbox and self._wanted:
                 self._answer_none(self._wanted[0])
             return bool(self._inbox)
 
-        with self._changed:
+        with standstill.waiting(), self._changed:
             self._wait(has_arrived, f"received no {expected} from")
             header, payload = self._inbox.popleft()
             number = header["number"]
@@ -115,7 +121,7 @@ class Link:
         """The same gradient may be given again, as taking gradients by hand does."""
         with self._changed:
             if not transfer.settled:
-                transfer.gradient, transfer.settled = _copy(gradient), True
+                transfer.gradient, transfer.settled = Payload.copy_of(gradient), True
                 del self._owed[transfer.number]
                 self._wire.post({"kind": "answer", "number": transfer.number}, transfer.gradient)
                 return
@@ -133,9 +139,9 @@ class Link:
 
     def gradient(self, transfer: Transfer) -> torch.Tensor | None:
         """Waits for the answer. It is kept for further backward passes through the same graph."""
-        with self._changed:
+        with standstill.waiting(), self._changed:
             if not transfer.settled:
-                issued = pipeline.collectives_issued(dist.group.WORLD)
+                issued = collectives_issued(dist.group.WORLD)
                 self._wire.post({"kind": "want", "number": transfer.number, "issued": issued})
                 self._wait(lambda: transfer.settled, "received no gradient from")
         if transfer.refusal:
@@ -165,7 +171,7 @@ class Link:
     def idle(self) -> None:
         with self._changed:
             group, wanted = dist.group.WORLD, self._wanted
-            if group and wanted and pipeline.collectives_issued(group) > wanted[1]:
+            if group and wanted and collectives_issued(group) > wanted[1]:
                 self._answer_none(wanted[0])
 
     def leaving(self) -> None:
@@ -192,12 +198,6 @@ class Link:
 
     def _error(self, failure: str, cause: str) -> CommunicationError:
         return CommunicationError(f"rank {self.rank} {failure} rank {self.peer}: {cause}")
-
-
-def _copy(tensor: torch.Tensor) -> Payload:
-    """The caller may overwrite its tensor while the copy travels."""
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return Payload.of(copy.copy_(tensor.detach()))
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -235,8 +235,6 @@ def link_to(peer: int, device: torch.device) -> Link:
 
 
 def _gpu_for(device: torch.device) -> torch.device:
-    if emulated():
-        return torch.device("cpu")
     if device.type == "cuda" and device.index is not None:
         return device
     return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)

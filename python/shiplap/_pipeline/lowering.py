@@ -21,12 +21,12 @@ from .._lower.registry import LOWERINGS, lowers
 from .._runtime import Collective
 from .._torch import pipeline
 from . import ops, tickets  # noqa: F401
-from .link import Description, link_to
+from .link import Description, Link, link_to
 
 _GROUP = "pipeline"
 
-# Takes the ticket and the tensor to send or to fill.
-Action = Callable[[torch.Tensor, torch.Tensor], None]
+# Takes the ticket and the tensor to send or to fill. One that sends gives its link.
+Action = Callable[[torch.Tensor, torch.Tensor], Link | None]
 
 
 class _Ticket(Drawn):
@@ -54,21 +54,22 @@ class _Communicator:
 
     def __init__(self, steps: list[tuple[torch.Tensor, TensorType, Action]]) -> None:
         self._steps = iter(steps)
-        self._receives: list[Callable[[], None]] = []
+        self._receives: list[Callable[[], object]] = []
         self._received = 0
 
-    def start(self, collective: Collective) -> int:
-        """The handle is the number of receives that must be done before the wait returns."""
+    def start(self, collective: Collective) -> Link | int | None:
+        """A receive's handle is the number of them that must be done before its wait returns."""
         ticket, type, action = next(self._steps)
         if collective.input is not None:
-            action(ticket, collective.input.view(type.dtype).view(type.shape))
-            return 0
+            return action(ticket, collective.input.view(type.dtype).view(type.shape))
         target = collective.output
         assert target is not None
         self._receives.append(lambda: action(ticket, target.view(type.dtype).view(type.shape)))
         return len(self._receives)
 
-    def wait(self, handle: int) -> None:
+    def wait(self, handle: Link | int) -> None:
+        if isinstance(handle, Link):
+            return handle.see_off()
         while self._received < handle:
             self._receives[self._received]()
             self._received += 1
@@ -109,9 +110,10 @@ def _in_order(ctx: Context, token: Value, op: Any, *args: Any, **kwargs: Any) ->
 def _send(
     ctx: Context, anchor: Value, source: Value, peer: int, placements: str, differentiable: bool
 ) -> list[Any]:
-    def send(ticket: torch.Tensor, tensor: torch.Tensor) -> None:
+    def send(ticket: torch.Tensor, tensor: torch.Tensor) -> Link:
         link = link_to(peer, tensor.device)
         tickets.assign(ticket, link.send(tensor, placements, differentiable))
+        return link
 
     _transfer(ctx, source, peer, ticket := _new_ticket(ctx), send)
     return [ctx.full([], 0, torch.float32), ticket]
@@ -133,8 +135,10 @@ def _recv(
 
 @lowers(torch.ops.shiplap.send_gradient)
 def _send_gradient(ctx: Context, ticket: Value | Slot, gradient: Value, peer: int) -> list[Any]:
-    def send(ticket: torch.Tensor, tensor: torch.Tensor) -> None:
-        tickets.transfer_of(ticket).answer(tensor)
+    def send(ticket: torch.Tensor, tensor: torch.Tensor) -> Link:
+        transfer = tickets.transfer_of(ticket)
+        transfer.link.answer(transfer, tensor)
+        return transfer.link
 
     _transfer(ctx, gradient, peer, _slot_of(ctx, ticket), send)
     return [ctx.full([0], 0, torch.float32)]

@@ -21,7 +21,9 @@ def send(
     anchor: Tensor, tensor: Tensor, peer: int, placements: str, differentiable: bool
 ) -> tuple[Tensor, Tensor]:
     """Gives the token and the ticket."""
-    transfer = link_to(peer, tensor.device).send(tensor, placements, differentiable)
+    link = link_to(peer, tensor.device)
+    transfer = link.send(tensor, placements, differentiable)
+    link.see_off()
     return _token(tensor), tickets.assign(tickets.blank(), transfer)
 
 

@@ -1,7 +1,8 @@
 """An ordered connection to one rank, on which neither sending nor arriving blocks the caller.
 
 It is a Gloo group of the two ranks, with a `lane` for tensors on a GPU. So nothing here can be
-mistaken for the user's own traffic.
+mistaken for the user's own traffic. What the lane declines goes through host memory, which waits
+for no collective.
 """
 
 from __future__ import annotations
@@ -12,52 +13,25 @@ import queue
 import sys
 import threading
 import time
-from dataclasses import dataclass
+import warnings
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
-from .._runtime import devices, library
+from .. import _gloo
 from .._torch import pipeline
-from .lane import Lane, bytes_of
+from . import standstill
+from .lane import Lane
+from .payload import Payload, bytes_of
 
 Header = dict[str, Any]
 
 _HEADER_BYTES = 1024
 _TICK_SECONDS = 0.1
+# So many detours, if they are over a quarter of all transfers, are no longer a slow start.
+_MANY_DETOURS = 32
 _FOREVER = datetime.timedelta(days=3650)
-
-
-@dataclass(frozen=True)
-class Payload:
-    """A dense tensor. On a GPU it is filled once `ready` has passed."""
-
-    tensor: torch.Tensor
-    ready: Any = None
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> Payload:
-        """Takes over a tensor that the current stream fills."""
-        if not tensor.is_cuda:
-            return cls(tensor)
-        ready = torch.cuda.Event(blocking=True)
-        ready.record(torch.cuda.current_stream(tensor.device))
-        return cls(tensor, ready)
-
-    def take(self) -> torch.Tensor:
-        """The tensor, for use on the current stream."""
-        if self.tensor.is_cuda:
-            stream = torch.cuda.current_stream(self.tensor.device)
-            if self.ready:
-                stream.wait_event(self.ready)
-            self.tensor.record_stream(stream)
-        return self.tensor
-
-    def wait(self) -> None:
-        if self.ready:
-            with torch.cuda.device(self.tensor.device):
-                self.ready.synchronize()
 
 
 Message = tuple[Header, Payload | None]
@@ -77,7 +51,10 @@ class Listener(Protocol):
 
 
 class Wire:
-    """Closes when the main thread ends or the group is destroyed, once all has been delivered."""
+    """Closes when the main thread ends or the group is destroyed, once all has been delivered.
+
+    Its threads set their device, since a new thread's is 0 and using that would make a context.
+    """
 
     def __init__(self, group: Any, peer: int, device: torch.device, listener: Listener) -> None:
         """Tensors that leave a GPU arrive on `device`."""
@@ -91,12 +68,41 @@ class Wire:
         self._posted = self._peer_finished = False
         self._earlier_error = getattr(sys, "last_value", None)
         self._reader = threading.Thread(target=self._read, name="shiplap-recv", daemon=True)
+        self._is_connected = threading.Event()
+        self._departures: list[Payload] = []  # on a GPU, and posted since the last `see_off`
+        self._direct = self._detours = 0
         store = pipeline.default_store()
-        threading.Thread(target=self._run, args=[store], name="shiplap-send", daemon=False).start()
+        self._writer = threading.Thread(
+            target=self._run, args=[store], name="shiplap-send", daemon=False
+        )
+        self._writer.start()
 
     def post(self, header: Header, payload: Payload | None = None) -> None:
         self._posted = True
+        if payload and payload.tensor.is_cuda and payload.tensor.numel():
+            self._departures.append(payload)
         self._unfilled.put((header, payload))
+
+    def see_off(self) -> None:
+        """Waits until no later collective can come between a posted tensor and its receiver."""
+        departures, self._departures = self._departures, []
+        if not departures:
+            return
+        with standstill.waiting():
+            departures[-1].wait()
+            has_peer = self._is_connected.wait(standstill.PATIENCE_SECONDS)
+            for payload in departures:
+                if not has_peer:
+                    payload.on_host()
+                while self._writer.is_alive() and not payload.has_left.wait(_TICK_SECONDS):
+                    pass
+        if self._detours >= max(_MANY_DETOURS, self._direct / 3):
+            self._detours = -sys.maxsize
+            warnings.warn(
+                f"many tensors from rank {self._rank} to rank {self._peer} go through host memory, "
+                "not NCCL: the receiver is late to its recv, or is in a collective before it",
+                stacklevel=1,
+            )
 
     def post_urgently(self, header: Header) -> None:
         """Overtakes payloads that a GPU has yet to fill, which it may not do until the peer has
@@ -134,13 +140,14 @@ class Wire:
                 raise RuntimeError("what was sent was never received")
             time.sleep(pause := min(2 * pause, _TICK_SECONDS))
         store = dist.PrefixStore(f"{key(*sorted([self._rank, self._peer]))}/{number}", store)
-        self._gloo: Any = dist.ProcessGroupGloo(store, 1 - self._other, 2, self.timeout)
+        self._gloo: Any = _gloo.connect(store, 1 - self._other, 2, self.timeout)
         return True
 
     def _converse(self) -> None:
         self._lane = Lane(self._gloo, self._rank, self._peer, self._device, self.timeout)
         threading.Thread(target=self._await_payloads, name="shiplap-fill", daemon=True).start()
         self._reader.start()
+        self._is_connected.set()
         try:
             self._write()
         finally:
@@ -150,7 +157,8 @@ class Wire:
     def _await_payloads(self) -> None:
         try:
             for header, payload in iter(self._unfilled.get, None):
-                if payload:
+                if payload and payload.tensor.is_cuda:
+                    torch.cuda.set_device(payload.device)
                     payload.wait()
                 self._outbox.put((header, payload))
                 del payload
@@ -183,18 +191,24 @@ class Wire:
         return message is not None
 
     def _transmit(self, header: Header, payload: Payload | None) -> None:
-        on_gpu = payload and devices.ordinal(payload.tensor.device) != library.DEVICE_CPU
-        if payload:
-            dtype = str(payload.tensor.dtype).removeprefix("torch.")
-            header = {**header, "tensor": [payload.tensor.shape, dtype, on_gpu]}
+        if not payload:
+            return self._send_header(header)
+        tensor = payload.tensor
+        if tensor.is_cuda:
+            torch.cuda.set_device(self._device)
+        tries_lane = tensor.is_cuda and tensor.numel() > 0 and payload.staged is None
+        described = tensor.shape, str(tensor.dtype).removeprefix("torch."), tensor.is_cuda
+        self._send_header({**header, "tensor": [*described, tries_lane]})
+        if tries_lane and self._lane.send(payload):
+            self._direct += 1
+        elif tensor.numel():
+            self._detours += tensor.is_cuda
+            self._gloo.send([bytes_of(payload.on_host())], self._other, 1).wait(self.timeout)
+
+    def _send_header(self, header: Header) -> None:
         text = bytearray(json.dumps(header).encode().ljust(_HEADER_BYTES))
-        works = [self._gloo.send([torch.frombuffer(text, dtype=torch.uint8)], self._other, 0)]
-        if payload and on_gpu:
-            self._lane.send(payload.tensor)
-        elif payload and payload.tensor.numel():
-            works.append(self._gloo.send([bytes_of(payload.tensor)], self._other, 1))
-        for work in works:
-            work.wait(self.timeout)
+        message = torch.frombuffer(text, dtype=torch.uint8)
+        self._gloo.send([message], self._other, 0).wait(self.timeout)
 
     def _read(self) -> None:
         text = bytearray(_HEADER_BYTES)
@@ -211,10 +225,13 @@ class Wire:
         except RuntimeError as error:
             self._listener.ended(f"the connection was lost: {error}")
 
-    def _fetch(self, shape: list[int], dtype: str, on_gpu: bool) -> Payload:
-        if on_gpu:
-            return Payload(self._lane.recv(shape, getattr(torch, dtype)))
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    def _fetch(self, shape: list[int], name: str, on_gpu: bool, tries_lane: bool) -> Payload:
+        dtype = getattr(torch, name)
+        if tries_lane:
+            torch.cuda.set_device(self._device)
+        if tries_lane and (tensor := self._lane.recv(shape, dtype)) is not None:
+            return Payload(tensor)
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
         if tensor.numel():
             self._gloo.recv([bytes_of(tensor)], self._other, 1).wait(self.timeout)
-        return Payload(tensor)
+        return Payload(tensor, self._device if on_gpu else None)

@@ -1,7 +1,13 @@
 """Runs compiled modules on torch tensors, through libshiplap_runtime.so."""
 
-from .collectives import Collective, Communicator, ProcessGroupCommunicator, communicator_for
-from .devices import emulated, target_for
+from .collectives import (
+    Collective,
+    Communicator,
+    ProcessGroupCommunicator,
+    collectives_issued,
+    communicator_for,
+)
+from .devices import target_for
 from .execution import HostCall
 from .library import CommunicationError, ModuleError
 from .module import Module
@@ -18,8 +24,8 @@ __all__ = [
     "NcclCommunicator",
     "ProcessGroupCommunicator",
     "Recording",
+    "collectives_issued",
     "communicator_for",
-    "emulated",
     "record",
     "target_for",
 ]

@@ -163,3 +163,8 @@ class Binding:
     @functools.cached_property
     def commands(self) -> list[Command]:
         return list(map(self.command, range(self._command_count)))
+
+    @functools.cached_property
+    def starts(self) -> list[tuple[int, int]]:
+        """The position and the group of each command that starts a collective."""
+        return [(at, c.group) for at, c in enumerate(self.commands) if c.kind == "start"]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
+from .._torch import autograd, pipeline
 from . import devices
 from .library import CommunicationError
 from .nccl import NcclCommunicator
@@ -203,16 +204,24 @@ def communicator_for(
     borrowed = _BORROWED.setdefault(general.group, {})
     if device not in borrowed:
         borrowed[device] = _borrow(general.group, device)
-    return borrowed[device] or general
+    lent = borrowed[device]
+    if lent and lent.borrowed != pipeline.nccl_handle(general.group, device):
+        raise CommunicationError(
+            f"the process group of rank {general.group.rank()} has been aborted or destroyed"
+        )
+    return lent or general
+
+
+def collectives_issued(group: Any) -> int:
+    """Equal on two ranks exactly when neither is in a collective that the other has yet to join."""
+    borrowed = list(_BORROWED.get(group, {}).values())
+    return pipeline.sequence_number(group) + sum(lent.started for lent in borrowed if lent)
 
 
 def _borrow(group: Any, device: torch.device) -> NcclCommunicator | None:
-    if device.type != "cuda":
+    comm = pipeline.nccl_handle(group, device) if device.type == "cuda" else 0
+    # PyTorch's watchdog polls at any time, which is safe only beside blocking calls.
+    if not (comm and pipeline.is_nccl_blocking(group, device) and pipeline.has_shared_nccl()):
         return None
-    backend = group._get_backend(device)
-    with torch.cuda.device(device):
-        comm = backend._comm_ptr() if hasattr(backend, "_comm_ptr") else 0
-    if not comm:
-        return None
-    timeout = backend.options._timeout.total_seconds()
-    return NcclCommunicator.borrow(comm, device, timeout, backend.abort)
+    timeout = autograd.timeout_of(group, device).total_seconds()
+    return NcclCommunicator.borrow(comm, device, timeout, group._get_backend(device).abort)

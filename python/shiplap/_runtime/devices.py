@@ -1,19 +1,12 @@
-"""Maps torch's devices to the runtime's, with or without the GPU emulator."""
+"""Maps torch's devices to the runtime's."""
 
-import contextlib
 import ctypes
 import functools
-import os
-from collections.abc import Iterator, Sequence
 
 import torch
 
+from .. import _settings
 from . import library
-
-
-def emulated() -> bool:
-    """Whether CPU tensors stand for the memory of an emulated GPU."""
-    return os.environ.get("SHIPLAP_EMULATOR") == "1"
 
 
 def resolve(device: torch.device | str) -> torch.device:
@@ -30,16 +23,16 @@ def resolve(device: torch.device | str) -> torch.device:
 
 def ordinal(device: torch.device) -> int:
     """The runtime's number for a resolved device."""
-    if device.type == "cuda":
-        return device.index
-    on_gpu = emulated() and not os.environ.get("SHIPLAP_TARGET", "").startswith("cpu")
-    return 0 if on_gpu else library.DEVICE_CPU
+    return device.index if device.type == "cuda" else library.DEVICE_CPU
 
 
 def target_for(device: torch.device | str) -> str:
     """The --target to compile for, so that the module runs on this device's tensors."""
-    device = resolve(device)
-    return os.environ.get("SHIPLAP_TARGET") or _best_target(ordinal(device))
+    device, chosen = resolve(device), _settings.target()
+    # A program may use both kinds of device, and the setting names a target of only one.
+    if chosen and not chosen.startswith("cpu" if device.type == "cuda" else "sm_"):
+        return chosen
+    return _best_target(ordinal(device))
 
 
 @functools.cache
@@ -53,33 +46,3 @@ def current_stream(index: int) -> int:
     # The private function is thirty times cheaper than building a Stream.
     raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     return raw(index) if raw else torch.cuda.current_stream(index).cuda_stream
-
-
-@functools.cache
-def _emulator() -> tuple[ctypes.CDLL, ctypes.c_void_p]:
-    driver = ctypes.CDLL(os.path.join(os.environ["SHIPLAP_CUDA_LIBRARY_DIR"], "libcuda.so.1"))
-    context = ctypes.c_void_p()
-    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-    return driver, context
-
-
-def poison(address: int, size: int) -> None:
-    """All bits set is NaN, which shows up any read of emulated memory that nothing wrote."""
-    ctypes.memset(address, 0xFF, size)
-
-
-@contextlib.contextmanager
-def lent_to_emulator(addresses: Sequence[int | None], sizes: Sequence[int]) -> Iterator[None]:
-    """Makes host memory device memory. The emulator faults on any access outside it."""
-    driver, context = _emulator()
-    ranges = [(ctypes.c_void_p(a), ctypes.c_size_t(n)) for a, n in zip(addresses, sizes) if a and n]
-    driver.cuCtxPushCurrent_v2(context)
-    for address, size in ranges:
-        driver.cuMemHostRegister_v2(address, size, 0)
-    try:
-        yield
-    finally:
-        driver.cuCtxSynchronize()
-        for address, _ in ranges:
-            driver.cuMemHostUnregister(address)
-        driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))

@@ -1,6 +1,7 @@
 """One run of a bound module, and the commands that the runtime leaves to its caller."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ class Run:
     ) -> None:
         self._binding, self._buffers, self._calls, self._engines = binding, buffers, calls, engines
         self._started: dict[int, Any] = {}
+        self._uncounted = binding.starts[::-1] if engines else []
         self._timer: recording.Timer | None = None
         self._profiling = profiler._is_profiler_enabled
         self.state = state = library.RunState(_STATE_SIZE, ctypes.addressof(addresses))
@@ -58,15 +60,23 @@ class Run:
         else:
             status = library.load().shiplap_run(self._binding.handle, state)
         while status == library.PAUSED:
+            self._count_starts(state.command)
             if until and state.command == until:
                 return
             status = self._resume()
         library.check(status)
+        self._count_starts(sys.maxsize)
         if self._timer:
             self._timer.publish()
 
     def cancel(self) -> None:
         library.load().shiplap_cancel(self._binding.handle, self.state)
+
+    def _count_starts(self, end: int) -> None:
+        while self._uncounted and self._uncounted[-1][0] < end:
+            engine = self._engines[self._uncounted.pop()[1]]
+            if isinstance(engine, NcclCommunicator):
+                engine.started += 1
 
     def _resume(self) -> int:
         index, resume = self.state.command, library.load().shiplap_resume

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import devices, library, memory
+from . import devices, faults, library, memory
 from .binding import Binding, View
 from .collectives import Communicator
 from .execution import HostCalls, Run
@@ -29,8 +29,7 @@ class Module:
         self.device = devices.resolve(device)
         self._ordinal = devices.ordinal(self.device)
         self._on_cpu = self._ordinal == library.DEVICE_CPU
-        self._emulated = not self._on_cpu and self.device.type == "cpu"
-        blocking = self._emulated or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+        blocking = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
         self._flags = library.RUN_SYNCHRONIZE if blocking else 0
 
         handle = ctypes.c_void_p()
@@ -39,6 +38,9 @@ class Module:
         )
         self._handle = handle.value or 0
         weakref.finalize(self, runtime.shiplap_module_release, handle).atexit = False
+
+        if not self._on_cpu:
+            faults.report_at_exit(self.device)
 
         signature = runtime.shiplap_module_signature(handle).contents
         self.target = library.text(signature.target)
@@ -100,8 +102,6 @@ class Module:
         run = Run(binding, buffers, addresses, calls, engines, self._flags)
         if self._on_cpu:
             run.state.threads = torch.get_num_threads()
-        elif self._emulated:
-            devices.poison(addresses[-1], binding.bytes[-1])
         else:
             run.state.stream = devices.current_stream(self._ordinal)
         stages = binding.one_stage
@@ -118,12 +118,7 @@ class Module:
                 for index in allocated:
                     buffers[index] = given[index] if index in given else self._new(index, binding)
                     addresses[index] = buffers[index].data_ptr()
-                if self._emulated:
-                    live = [None if b is None else a for a, b in zip(addresses, buffers)]
-                    with devices.lent_to_emulator(live, binding.bytes):
-                        run.proceed(end)
-                else:
-                    run.proceed(end)
+                run.proceed(end)
         except BaseException:
             run.cancel()
             raise
@@ -209,8 +204,6 @@ class Module:
             )
             if size >= memory.HUGE_PAGE and self._on_cpu:
                 memory.prefer_huge_pages(tensor.data_ptr(), size)
-        if self._emulated:
-            devices.poison(tensor.data_ptr(), size)
         return tensor
 
     def _copy(self, tensor: torch.Tensor, view: View, binding: Binding) -> torch.Tensor:

@@ -23,6 +23,8 @@ class NcclCommunicator:
             runtime.shiplap_communicator_create(ctypes.byref(options), ctypes.byref(handle))
         )
         self.handle = handle.value
+        self.borrowed: int | None = options.nccl
+        self.started = 0  # how many collectives runs have started on it
         # The finalizer holds the options' callbacks for as long as the runtime may call them.
         self._release = weakref.finalize(
             self, lambda _: runtime.shiplap_communicator_release(handle), options
@@ -98,18 +100,16 @@ class NcclCommunicator:
         else:
             command.output_count, command.outputs = 1, ctypes.pointer(view)
         address = ctypes.c_void_p(data.data_ptr())
-        stream = devices.current_stream(data.device.index) if data.is_cuda else None
-        lent = devices.lent_to_emulator([address.value], [data.nbytes])
-        with contextlib.nullcontext() if data.is_cuda else lent:
-            library.check(
-                runtime.shiplap_communicator_start(
-                    self.handle, command, ctypes.byref(address), stream, ctypes.byref(ticket)
-                )
+        stream = devices.current_stream(data.device.index)
+        library.check(
+            runtime.shiplap_communicator_start(
+                self.handle, command, ctypes.byref(address), stream, ctypes.byref(ticket)
             )
-            try:
-                yield
-            finally:
-                library.check(runtime.shiplap_communicator_finish(self.handle, ticket))
+        )
+        try:
+            yield
+        finally:
+            library.check(runtime.shiplap_communicator_finish(self.handle, ticket))
 
     def release(self) -> None:
         """Of a joined group, this is a collective."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.autograd.graph import _engine_run_backward
+from torch.distributed.utils import _to_kwargs
 
 Node = Any
 
@@ -67,11 +68,6 @@ def storage_of(tensor: torch.Tensor) -> int:
 def users_of(tensor: torch.Tensor) -> int:
     """How many tensors use this one's memory, itself included."""
     return torch._C._storage_Use_Count(storage_of(tensor)) - 1
-
-
-def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A DTensor's shard, or else the tensor."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 @dataclasses.dataclass
@@ -129,3 +125,9 @@ def timeout_of(group: Any, device: torch.device) -> datetime.timedelta:
 
 def store_of(group: Any) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def inputs_to(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Moves them as PyTorch's wrapper does."""
+    moved_args, moved_kwargs = _to_kwargs(args, kwargs, device, True)
+    return (moved_args[0], moved_kwargs[0]) if moved_args else ((), {})

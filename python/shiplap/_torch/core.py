@@ -53,9 +53,27 @@ def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
+def is_ordered(target: Any) -> bool:
+    """Whether it may communicate, or have another effect that keeps its place among the others."""
+    namespace = getattr(target, "namespace", "")
+    return is_higher_order(target) or namespace.startswith(("_c10d_functional", "_dtensor"))
+
+
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
     """Equal for tensors, real or fake, that are views of the same memory."""
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's shard, or else the tensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def sharded_like(model: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor of the model's shape and placements. Autograd knows nothing of this step."""
+    meta = model._spec.tensor_meta._replace(dtype=local.dtype)
+    spec = type(model._spec)(model.device_mesh, model.placements, meta)
+    return type(model)(local, spec, requires_grad=False)
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import datetime
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -20,10 +22,41 @@ def timeout_of(group: Any) -> datetime.timedelta:
     return min(timeouts, default=dist.default_pg_timeout)
 
 
-def collectives_issued(group: Any) -> int:
-    """Equal on two ranks exactly when neither is in a collective that the other has yet to join."""
+def groups_with(peer: int) -> list[Any]:
+    """This rank's process groups that also hold that global rank."""
+    groups = list(dist.distributed_c10d._world.pg_group_ranks.items())
+    return [g for g, ranks in groups if peer in ranks and isinstance(g, dist.ProcessGroup)]
+
+
+def sequence_number(group: Any) -> int:
+    """How many collectives PyTorch has issued on the group."""
     backends = {id(b): b for b in map(group._get_backend, group._device_types)}
     return sum(backend._get_sequence_number_for_group() for backend in backends.values())
+
+
+def nccl_handle(group: Any, device: torch.device) -> int:
+    """The group's `ncclComm_t`. It is 0 until a collective has made one, and after an abort."""
+    backend = group._get_backend(device)
+    try:
+        with torch.cuda.device(device):
+            return backend._comm_ptr() if hasattr(backend, "_comm_ptr") else 0
+    except RuntimeError:
+        return 0
+
+
+def is_nccl_blocking(group: Any, device: torch.device) -> bool:
+    asked = os.environ.get("TORCH_NCCL_USE_COMM_NONBLOCKING", "0").lower() in ("1", "y", "true")
+    configured = group._get_backend(device).options.config.blocking == 0
+    return not (asked or configured or os.environ.get("NCCL_COMM_BLOCKING") == "0")
+
+
+def has_shared_nccl() -> bool:
+    """False if PyTorch was linked with a private copy of the library."""
+    try:
+        libraries = [ctypes.CDLL(n, os.RTLD_NOLOAD) for n in ("libtorch_cuda.so", "libnccl.so.2")]
+        return len({ctypes.cast(x.ncclCommCount, ctypes.c_void_p).value for x in libraries}) == 1
+    except (OSError, AttributeError):
+        return False
 
 
 def keep_in_order(op: Any) -> None:

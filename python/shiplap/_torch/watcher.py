@@ -45,6 +45,17 @@ class OpWatcher(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+class Interceptor(TorchDispatchMode):
+    """Hands each op and its arguments to a function, ahead of any tensor subclass."""
+
+    def __init__(self, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(op, *args, **(kwargs or {}))
+
+
 def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, with its ops hidden from every `OpWatcher`."""
 

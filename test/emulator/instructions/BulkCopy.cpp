@@ -31,23 +31,25 @@ struct BulkCopy {
 
   Transfer plan(Warp &warp, unsigned lane, bool isStore) const {
     uint32_t start = locateShared(warp, shared, lane);
-    return coordinates.empty() ? planBytes(warp, lane, start)
+    return coordinates.empty() ? planBytes(warp, lane, start, isStore)
                                : planTile(warp, lane, start, isStore);
   }
-  Transfer planBytes(Warp &warp, unsigned lane, uint32_t start) const;
+  Transfer planBytes(Warp &warp, unsigned lane, uint32_t start,
+                     bool isStore) const;
   Transfer planTile(Warp &warp, unsigned lane, uint32_t start,
                     bool isStore) const;
   void load(Warp &warp, unsigned lane) const;
   void store(Warp &warp, unsigned lane) const;
 };
 
-Transfer BulkCopy::planBytes(Warp &warp, unsigned lane, uint32_t start) const {
+Transfer BulkCopy::planBytes(Warp &warp, unsigned lane, uint32_t start,
+                             bool isStore) const {
   uint32_t bytes = warp[size][lane];
   uint64_t address = locate(warp, global, lane).address;
   if (bytes % 16)
     fail<Fault::Misaligned>("misaligned: a bulk copy of ", bytes, " bytes");
   requireAligned(address, 16, "a bulk copy");
-  uint8_t *data = warp.grid.global.locate(address, bytes);
+  uint8_t *data = warp.grid.global.locate(address, bytes, isStore);
   Transfer transfer{{}, element};
   for (uint32_t offset = 0; offset < bytes; offset += 16)
     transfer.pieces.push_back({start + offset, 16, data + offset});
@@ -108,7 +110,8 @@ Transfer BulkCopy::planTile(Warp &warp, unsigned lane, uint32_t start,
           inside && column >= 0 ? std::clamp<int64_t>(left, 0, 16) : 0;
       transfer.pieces.push_back(
           {swizzle(start + row * rowBytes + offset, map.swizzleBytes), valid,
-           valid ? warp.grid.global.locate(address + column, valid) : nullptr});
+           valid ? warp.grid.global.locate(address + column, valid, isStore)
+                 : nullptr});
     }
   }
   return transfer;

@@ -81,7 +81,7 @@ inline uint32_t locateShared(Warp &warp, const Address &operand,
 
 /// The bytes at a location that is not in shared memory.
 uint8_t *locateUnshared(Warp &warp, Location location, unsigned lane,
-                        uint32_t size);
+                        uint32_t size, bool isWrite = false);
 
 /// The initialised mbarrier that a lane's address points to.
 Mbarrier &findMbarrier(Warp &warp, const Address &operand, unsigned lane);

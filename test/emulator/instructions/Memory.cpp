@@ -6,9 +6,9 @@
 namespace shiplap::emulator {
 
 uint8_t *locateUnshared(Warp &warp, Location location, unsigned lane,
-                        uint32_t size) {
+                        uint32_t size, bool isWrite) {
   if (location.space == Space::Global) {
-    uint8_t *bytes = warp.grid.global.locate(location.address, size);
+    uint8_t *bytes = warp.grid.global.locate(location.address, size, isWrite);
     requireAligned(location.address, size, "a global-memory access");
     return bytes;
   }
@@ -129,7 +129,7 @@ uint8_t *locateWritable(Warp &warp, Location location, unsigned lane,
                         uint32_t size) {
   if (location.space == Space::Param)
     fail("a kernel's parameters are read-only");
-  return locateUnshared(warp, location, lane, size);
+  return locateUnshared(warp, location, lane, size, /*isWrite=*/true);
 }
 
 Action decodeLoad(Statement &s) {
@@ -314,8 +314,10 @@ Action decodeCopy(Statement &s) {
       uint8_t bytes[16] = {};
       if (given) {
         Location source = locate(warp, from, lane);
-        std::memcpy(bytes, warp.grid.global.locate(source.address, given),
-                    given);
+        std::memcpy(
+            bytes,
+            warp.grid.global.locate(source.address, given, /*isWrite=*/false),
+            given);
         requireAligned(source.address, size, "the source of cp.async");
         traffic.add(source, lane);
       }

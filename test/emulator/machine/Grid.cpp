@@ -8,35 +8,6 @@ namespace shiplap::emulator {
 /// Instructions without any visible effect, after which a kernel has hung.
 constexpr uint64_t kIdleLimit = 50'000'000;
 
-void GlobalMemory::search(uint64_t address, uint64_t size) {
-  auto fits = [&](std::span<uint8_t> range) {
-    return holds(range, address, size);
-  };
-  auto hit = std::find_if(recent.begin(), recent.end(), fits);
-  if (hit == recent.end()) {
-    auto found = std::find_if(ranges.begin(), ranges.end(), fits);
-    if (found == ranges.end()) {
-      std::string nearest;
-      uint64_t least = ~uint64_t(0);
-      for (std::span<uint8_t> range : ranges) {
-        int64_t offset = address - reinterpret_cast<uint64_t>(range.data());
-        uint64_t gap = offset < 0 ? -offset : offset + size - range.size();
-        if (gap < least) {
-          least = gap;
-          nearest =
-              join(", which is offset ", offset,
-                   " of the nearest allocation, of ", range.size(), " bytes");
-        }
-      }
-      fail<Fault::OutOfBounds>("out of bounds: ", size,
-                               " bytes of global memory at ", hex(address),
-                               nearest);
-    }
-    *--hit = *found;
-  }
-  std::rotate(recent.begin(), hit, hit + 1);
-}
-
 Block::Block(Grid &grid) : grid(grid) {
   for (unsigned i = 0; i * kLanes < grid.blockSize(); ++i)
     warps.emplace_back(*this, grid, i);

@@ -4,6 +4,7 @@
 
 #include "test/emulator/machine/Counters.h"
 #include "test/emulator/machine/Fault.h"
+#include "test/emulator/machine/GlobalMemory.h"
 #include "test/emulator/machine/Numbers.h"
 #include "test/emulator/machine/SharedMemory.h"
 #include "test/emulator/ptx/Program.h"
@@ -26,29 +27,6 @@ void forEachLane(uint32_t lanes, Visit visit) {
 /// addresses that serve as global ones.
 inline constexpr unsigned kSpaceShift = 56;
 
-class GlobalMemory {
-public:
-  void add(std::span<uint8_t> range) { ranges.push_back(range); }
-
-  /// Throws a Fault unless one allocation holds all the bytes.
-  uint8_t *locate(uint64_t address, uint64_t size) {
-    if (!holds(recent[0], address, size))
-      search(address, size);
-    return reinterpret_cast<uint8_t *>(address);
-  }
-
-  static bool holds(std::span<uint8_t> range, uint64_t address, uint64_t size) {
-    uint64_t offset = address - reinterpret_cast<uint64_t>(range.data());
-    return offset <= range.size() && size <= range.size() - offset;
-  }
-
-private:
-  void search(uint64_t address, uint64_t size);
-
-  std::vector<std::span<uint8_t>> ranges;
-  std::array<std::span<uint8_t>, 8> recent;
-};
-
 struct Grid {
   const Kernel &kernel;
   Dim3 blocks, threads;
@@ -57,7 +35,7 @@ struct Grid {
   /// This many blocks are resident at once.
   uint32_t processors;
   Counters &counters;
-  GlobalMemory global;
+  GlobalMemory &global;
   /// Work done since anything changed that another thread could see.
   uint64_t idleWork = 0;
 

@@ -1,4 +1,5 @@
 // cuBLASLt's matmul, on column-major matrices.
+#include "test/emulator/machine/Machine.h"
 #include "test/emulator/standins/Device.h"
 
 #include <cstring>
@@ -94,6 +95,8 @@ struct Problem {
 
   uint64_t depth() const { return description.transposeA ? a.rows : a.columns; }
   cublasStatus_t validate() const;
+  /// Whether the heuristic has an answer for a valid problem.
+  cublasStatus_t findAlgorithm(const Preference &preference) const;
 };
 
 cublasStatus_t Problem::validate() const {
@@ -134,14 +137,26 @@ cublasStatus_t Problem::validate() const {
   return CUBLAS_STATUS_SUCCESS;
 }
 
+// NVIDIA promises no algorithm. The first two limits are those that PyTorch and
+// XLA steer around, and the setting stands for the ones that nobody has listed.
+cublasStatus_t Problem::findAlgorithm(const Preference &preference) const {
+  bool hasEpilogue = description.epilogue != CUBLASLT_EPILOGUE_DEFAULT;
+  if (hasEpilogue && std::min({d.rows, d.columns, depth()}) == 1)
+    return CUBLAS_STATUS_INVALID_VALUE;
+  if (d.batches > UINT16_MAX)
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  std::string_view refused = settings::text("SHIPLAP_EMULATOR_MATMUL_REFUSES");
+  bool hasOptions = hasEpilogue || description.processors ||
+                    preference.reductions != CUBLASLT_REDUCTION_SCHEME_MASK;
+  return refused == "all" || (refused == "options" && hasOptions)
+             ? CUBLAS_STATUS_NOT_SUPPORTED
+             : CUBLAS_STATUS_SUCCESS;
+}
+
 size_t offsetOf(const Layout &layout, uint64_t batch, uint64_t row,
                 uint64_t column) {
   return (batch * layout.batchStride + column * layout.leading + row) *
          typeOf(layout.type).bytes();
-}
-
-size_t extentOf(const Layout &layout) {
-  return offsetOf(layout, layout.batches - 1, layout.rows, layout.columns - 1);
 }
 
 double load(const void *base, size_t offset, Type type) {
@@ -171,20 +186,43 @@ struct Matmul : Problem {
   void *result, *workspace;
   size_t workspaceBytes;
 
-  bool operator()() const;
+  bool hasBias() const {
+    return description.epilogue == CUBLASLT_EPILOGUE_BIAS;
+  }
+  std::vector<Use> uses() const;
+  bool operator()(Footprint &) const;
 };
 
-bool Matmul::operator()() const {
-  const Device &device = Device::get();
+/// The bytes between a matrix's columns may be another operation's.
+void addColumns(std::vector<Use> &uses, const void *base, const Layout &layout,
+                bool isWrite) {
+  size_t first = uses.size(), bytes = offsetOf(layout, 0, layout.rows, 0);
+  for (int32_t batch = 0; batch < layout.batches; ++batch)
+    for (uint64_t column = 0; column < layout.columns; ++column) {
+      auto range = ByteRange::of(static_cast<const uint8_t *>(base) +
+                                     offsetOf(layout, batch, 0, column),
+                                 bytes);
+      if (uses.size() > first && uses.back().range.end == range.begin)
+        uses.back().range.end = range.end;
+      else
+        uses.push_back({range, isWrite});
+    }
+}
+
+std::vector<Use> Matmul::uses() const {
+  std::vector<Use> uses = {Use::write(workspace, workspaceBytes)};
+  addColumns(uses, left, a, false);
+  addColumns(uses, right, b, false);
+  addColumns(uses, result, d, true);
+  if (beta != 0)
+    addColumns(uses, addend, c, false);
+  if (hasBias())
+    uses.push_back(Use::read(description.bias, offsetOf(d, 0, d.rows, 0)));
+  return uses;
+}
+
+bool Matmul::operator()(Footprint &) const {
   Type type = typeOf(d.type);
-  bool hasBias = description.epilogue == CUBLASLT_EPILOGUE_BIAS;
-  device.require(left, extentOf(a), "a matmul's A");
-  device.require(right, extentOf(b), "a matmul's B");
-  device.require(addend, beta != 0 ? extentOf(c) : 0, "a matmul's C");
-  device.require(result, extentOf(d), "a matmul's D");
-  device.require(description.bias, hasBias ? d.rows * type.bytes() : 0,
-                 "a matmul's bias");
-  device.require(workspace, workspaceBytes, "a matmul's workspace");
   std::fill_n(static_cast<uint8_t *>(workspace),
               std::min(workspaceBytes, kMostWorkspace), kPoisonByte);
 
@@ -203,7 +241,7 @@ bool Matmul::operator()() const {
         double value = alpha * sums[row];
         if (beta != 0)
           value += beta * load(addend, offsetOf(c, batch, row, column), type);
-        if (hasBias)
+        if (hasBias())
           value += load(description.bias, row * type.bytes(), type);
         uint64_t bits = fromDouble(value, type);
         std::memcpy(static_cast<uint8_t *>(result) +
@@ -332,6 +370,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
                   as<Layout>(c), as<Layout>(d)};
   if (cublasStatus_t status = problem.validate())
     return status;
+  if (cublasStatus_t status = problem.findAlgorithm(as<Preference>(preference)))
+    return status;
   Algorithm algorithm{.needs = as<Preference>(preference)};
   Preference &needs = algorithm.needs;
   needs.workspaceBytes = std::min(needs.workspaceBytes, kMostWorkspace);
@@ -389,10 +429,17 @@ cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t description,
     return CUBLAS_STATUS_EXECUTION_FAILED;
   Type scale = typeOf(problem.description.scale);
   try {
-    device.enqueue(
-        device.findOwnStream(stream),
-        {Matmul{problem, load(alpha, 0, scale), load(beta, 0, scale), left,
-                right, addend, result, workspace, workspaceBytes}});
+    Matmul matmul{problem,
+                  load(alpha, 0, scale),
+                  load(beta, 0, scale),
+                  left,
+                  right,
+                  addend,
+                  result,
+                  workspace,
+                  workspaceBytes};
+    device.enqueue(device.findOwnStream(stream),
+                   {"a matmul", matmul.uses(), matmul});
   } catch (const Fault &fault) {
     return refuse(fault.what());
   }

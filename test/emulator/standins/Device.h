@@ -1,15 +1,18 @@
-// The emulated device that the three stand-ins share.
+// The emulated devices that all the stand-ins share: their streams and memory.
 #ifndef SHIPLAP_TEST_EMULATOR_STANDINS_DEVICE_H
 #define SHIPLAP_TEST_EMULATOR_STANDINS_DEVICE_H
 
-#include "test/emulator/machine/Machine.h"
+#include "test/emulator/machine/Fault.h"
+#include "test/emulator/standins/DeviceMemory.h"
+#include "test/emulator/standins/RaceDetector.h"
+#include "test/emulator/standins/Settings.h"
 
+#include <chrono>
 #include <cuda.h>
+#include <deque>
+#include <functional>
 #include <mutex>
-
-/// Each ordinal has one. They share the memory and the default stream, but a
-/// handle made in one is refused in another.
-struct CUctx_st {};
+#include <optional>
 
 namespace shiplap::emulator {
 
@@ -19,69 +22,138 @@ struct Stream;
 struct Point {
   Stream *stream = nullptr;
   uint64_t count = 0;
+  /// All that is certain to have ended by then.
+  StreamClock clock;
+};
+
+/// Bytes that an operation uses, if that is known when it is queued.
+struct Use {
+  ByteRange range;
+  bool isWrite;
+
+  static Use read(const void *start, uint64_t bytes) {
+    return {ByteRange::of(start, bytes), false};
+  }
+  static Use write(const void *start, uint64_t bytes) {
+    return {ByteRange::of(start, bytes), true};
+  }
 };
 
 struct Operation {
-  /// False while it waits for another process; it is then called again.
-  std::function<bool()> run;
+  /// Such as "a memset".
+  std::string name;
+  std::vector<Use> uses;
+  /// False while it waits for another process; it is then called again. It adds
+  /// whatever else it has used to the footprint. It may be empty.
+  std::function<bool(Footprint &)> run;
   std::vector<Point> after;
+  /// It runs after this too, but a program may not rely on that.
+  Point behind;
+  /// Whether it may use the memory of any device.
+  bool crossesDevices = false;
 };
 
-/// Nothing on a stream runs until the host asks for a result that needs it.
+/// Nothing on a stream runs until the host or another rank needs it.
 struct Stream {
-  std::deque<Operation> queue;
-  uint64_t finished = 0;
-  /// Whether it synchronises with the default stream.
+  struct Entry : Operation {
+    std::shared_ptr<const Accessor> accessor;
+    StreamClock clock;
+    std::vector<std::shared_ptr<Region>> regions;
+    std::optional<Fault> fault;
+    bool hasBegun = false;
+  };
+
+  Point end() { return {this, finished + queue.size(), clock}; }
+
+  CUcontext context = nullptr;
+  int priority = 0;
+  /// Whether it synchronises with its device's default stream.
   bool blocking = false;
   bool destroyed = false;
-  /// Null for the default stream.
-  CUcontext context = nullptr;
-
-  Point end() { return {this, finished + queue.size()}; }
+  /// Given at its first operation, so that clocks stay short.
+  std::optional<unsigned> number;
+  std::deque<Entry> queue;
+  uint64_t finished = 0;
+  std::chrono::steady_clock::time_point lastFinishTime;
+  StreamClock clock;
 };
 
-/// Hold `mutex` to use anything here.
-struct Device {
+} // namespace shiplap::emulator
+
+/// Each device has one. A handle made in one is refused in another.
+struct CUctx_st {
+  int ordinal = 0;
+  /// The device's number before CUDA_VISIBLE_DEVICES hides any.
+  int slot = 0;
+  bool isActive = false;
+  shiplap::emulator::Stream *defaultStream = nullptr;
+};
+
+namespace shiplap::emulator {
+
+/// Hold `mutex` to use anything here that is not static.
+class Device {
+public:
   static Device &get();
+  /// Null if the thread has none.
+  static CUcontext currentContext();
+  static void pushContext(CUcontext context);
+  static void popContext();
+
+  /// Fixes the set of devices, the first time that it is called.
+  void initialise();
+  /// True in the child of a process that had initialised the driver.
+  bool isForked() const;
 
   /// Throws a Fault if the handle is not that of a live stream.
   Stream &findStream(CUstream handle);
-  void enqueue(Stream &stream, Operation operation);
-  /// Runs what must come before `point`. False if that has to wait.
-  bool tryToReach(Point point);
-  /// Lets go of the mutex while it waits.
-  void reach(Point point);
-  void synchronize();
-
-  GlobalMemory memory() const;
-  bool holds(const void *start, size_t bytes) const;
-  /// Throws a Fault that names `what` unless the bytes are device memory.
-  void require(const void *start, size_t bytes, const char *what) const;
-  /// Null if the thread has none.
-  static CUcontext currentContext() {
-    return contextStack.empty() ? nullptr : contextStack.back();
-  }
   /// As findStream, but the stream must be of the current context.
   Stream &findOwnStream(CUstream handle);
+  void enqueue(Stream &stream, Operation operation);
 
-  /// 80 or 90.
-  unsigned architecture() const;
-  unsigned processors() const;
-  unsigned maxSharedBytes() const;
-  uint64_t seed() const;
+  /// Runs what must come before `point`. False if that has to wait. The program
+  /// learns nothing by it, so it orders nothing.
+  bool tryToReach(const Point &point);
+  /// The same, but it waits, and lets go of the mutex meanwhile.
+  void reach(const Point &point);
+  /// A wait by the program. What that queues afterwards follows `point`.
+  void synchronize(const Point &point);
+  void synchronize(CUcontext context);
+  /// Answers a program that asks whether `point` has passed, which it did at
+  /// `time` if it has.
+  bool poll(const Point &point,
+            const std::chrono::steady_clock::time_point &time);
+  /// The calling thread has done something other than polling.
+  static void notePurposefulCall();
+  /// Has a background thread run the stream up to `point`, for which another
+  /// process may be waiting.
+  void keepAdvancing(Point point);
+
+  /// Forgets the queued work and any fault.
+  void reset();
 
   std::mutex mutex;
+  /// Empty until the driver is initialised.
+  std::deque<CUctx_st> contexts;
   bool initialised = false;
-  static thread_local std::vector<CUcontext> contextStack;
-  /// The first is the default stream.
-  std::deque<Stream> streams{1};
-  std::multimap<const uint8_t *, size_t> ranges;
-  /// A fault on the device fails every later call, as it does on hardware.
+  std::deque<Stream> streams;
+  DeviceMemory memory;
+  /// A fault on a device fails every later call, as it does on hardware.
   CUresult failure = CUDA_SUCCESS;
   std::string failureReport;
 
 private:
-  std::mt19937_64 random{seed()};
+  /// False if it has to wait.
+  bool execute(Stream::Entry &entry);
+  void advanceInBackground();
+
+  int process = 0;
+  unsigned numberedStreams = 0;
+  RaceDetector races;
+  /// What the program has waited for. Its threads are taken to tell each other.
+  StreamClock known;
+  std::deque<Point> needed;
+  bool isAdvancing = false, isExiting = false;
 };
 
 /// Prints why a call was refused, which a status code cannot say.

@@ -1,88 +1,32 @@
-// The CUDA driver's devices, contexts, memory, streams and events.
+// The CUDA driver's errors, devices and contexts.
 #include "test/emulator/standins/Driver.h"
-
-#include <chrono>
-#include <cstring>
-#include <set>
 
 using namespace shiplap::emulator;
 
-struct CUevent_st {
-  CUcontext context = Device::currentContext();
-  Point point;
-  /// Null if the event takes no time stamps.
-  std::shared_ptr<std::chrono::steady_clock::time_point> time;
-};
-
 namespace {
 
-/// Enough for each rank to take its own.
-constexpr int kDeviceCount = 8;
+/// Like all that a thread keeps here, it has no destructor.
+thread_local struct {
+  CUresult code;
+  char reason[4096];
+} lastRefusal;
 
-thread_local Refusal lastRefusal;
-CUctx_st primaryContexts[kDeviceCount];
-std::set<CUevent> events;
-std::set<void *> allocations;
-
-void checkDevice(CUdevice device) {
-  check(device >= 0 && device < kDeviceCount, CUDA_ERROR_INVALID_DEVICE,
-        "there is no device ", device);
+CUresult refuse(CUresult code, const std::string &reason) {
+  std::snprintf(lastRefusal.reason, sizeof lastRefusal.reason, "%s",
+                reason.c_str());
+  return lastRefusal.code = code;
 }
 
-CUevent_st &findEvent(CUevent event) {
-  check(events.contains(event), CUDA_ERROR_INVALID_HANDLE,
-        "the handle is not that of an event");
-  return *event;
+CUcontext contextOf(Device &device, CUdevice ordinal) {
+  check(size_t(ordinal) < device.contexts.size(), CUDA_ERROR_INVALID_DEVICE,
+        "there is no device ", ordinal);
+  return &device.contexts[ordinal];
 }
 
-Needs needsOf(CUstream stream) {
-  return stream && stream != CU_STREAM_LEGACY ? Needs::Init : Needs::Context;
-}
-
-uint8_t *asPointer(CUdeviceptr address) {
-  return reinterpret_cast<uint8_t *>(address);
-}
-
-void *allocate(Device &device, size_t bytes) {
-  checkValue(bytes > 0, "cannot allocate 0 bytes");
-  void *start = nullptr;
-  check(posix_memalign(&start, 256, bytes) == 0, CUDA_ERROR_OUT_OF_MEMORY,
-        "cannot allocate ", bytes, " bytes");
-  std::memset(start, kPoisonByte, bytes);
-  allocations.insert(start);
-  device.ranges.emplace(static_cast<uint8_t *>(start), bytes);
-  return start;
-}
-
-CUresult deallocate(void *start) {
-  return call(Needs::Context, [&](Device &device) {
-    if (!start)
-      return;
-    checkValue(allocations.erase(start), "the address was not allocated");
-    device.synchronize();
-    device.ranges.erase(static_cast<uint8_t *>(start));
-    std::free(start);
-  });
-}
-
-CUresult copyNow(void *to, const void *from, size_t bytes,
-                 const void *onDevice) {
-  return call(Needs::Context, [&](Device &device) {
-    checkValue(device.holds(onDevice, bytes),
-               "a copy reaches outside device memory");
-    device.enqueue(device.streams[0], {[=] {
-                     std::memmove(to, from, bytes);
-                     return true;
-                   }});
-    device.reach(device.streams[0].end());
-  });
-}
-
-CUresult query(Needs needs, const std::function<Point(Device &)> &point) {
-  bool ready = false;
-  CUresult result = call(
-      needs, [&](Device &device) { ready = device.tryToReach(point(device)); });
-  return result || ready ? result : CUDA_ERROR_NOT_READY;
+void checkContext(Device &device, CUcontext context) {
+  check(std::ranges::any_of(device.contexts,
+                            [&](CUctx_st &other) { return &other == context; }),
+        CUDA_ERROR_INVALID_CONTEXT, "the handle is not that of a context");
 }
 
 } // namespace
@@ -90,6 +34,9 @@ CUresult query(Needs needs, const std::function<Point(Device &)> &point) {
 CUresult shiplap::emulator::call(Needs needs,
                                  const std::function<void(Device &)> &body) {
   Device &device = Device::get();
+  if (device.isForked())
+    return refuse(CUDA_ERROR_NOT_INITIALIZED,
+                  "the driver was initialised before the process was forked");
   std::lock_guard lock(device.mutex);
   try {
     check(needs == Needs::Nothing || device.initialised,
@@ -99,16 +46,13 @@ CUresult shiplap::emulator::call(Needs needs,
     if (needs == Needs::Nothing || !device.failure)
       body(device);
   } catch (const Refusal &refusal) {
-    lastRefusal = refusal;
-    return refusal.code;
+    return refuse(refusal.code, refusal.reason);
   } catch (const Fault &fault) {
-    lastRefusal = {CUDA_ERROR_INVALID_HANDLE, fault.what()};
-    return lastRefusal.code;
+    return refuse(CUDA_ERROR_INVALID_HANDLE, fault.what());
   }
   if (needs == Needs::Nothing || !device.failure)
     return CUDA_SUCCESS;
-  lastRefusal = {device.failure, device.failureReport};
-  return device.failure;
+  return refuse(device.failure, device.failureReport);
 }
 
 CUresult cuGetErrorName(CUresult error, const char **name) {
@@ -121,6 +65,7 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
     NAME(CUDA_ERROR_INVALID_VALUE);
     NAME(CUDA_ERROR_OUT_OF_MEMORY);
     NAME(CUDA_ERROR_NOT_INITIALIZED);
+    NAME(CUDA_ERROR_NO_DEVICE);
     NAME(CUDA_ERROR_INVALID_DEVICE);
     NAME(CUDA_ERROR_INVALID_CONTEXT);
     NAME(CUDA_ERROR_INVALID_PTX);
@@ -134,6 +79,7 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
     NAME(CUDA_ERROR_MISALIGNED_ADDRESS);
     NAME(CUDA_ERROR_LAUNCH_FAILED);
     NAME(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
+    NAME(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     NAME(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
 #undef NAME
   default:
@@ -145,41 +91,49 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
 CUresult cuGetErrorString(CUresult error, const char **text) {
   if (!error || error != lastRefusal.code)
     return cuGetErrorName(error, text);
-  *text = lastRefusal.reason.c_str();
+  *text = lastRefusal.reason;
   return CUDA_SUCCESS;
 }
 
 CUresult cuInit(unsigned flags) {
   return call(Needs::Nothing, [&](Device &device) {
     checkValue(flags == 0, "cuInit takes no flags");
-    device.initialised = true;
+    device.initialise();
+    check(!device.contexts.empty(), CUDA_ERROR_NO_DEVICE,
+          "no device is visible");
   });
 }
 
 CUresult cuDriverGetVersion(int *version) {
-  *version = 13000;
+  *version = CUDA_VERSION;
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetCount(int *count) {
-  return call(Needs::Init, [&](Device &) { *count = kDeviceCount; });
+  return call(Needs::Nothing, [&](Device &device) {
+    check(device.initialised, CUDA_ERROR_NOT_INITIALIZED,
+          "cuInit has not been called");
+    *count = int(device.contexts.size());
+  });
 }
 
-CUresult cuDeviceGet(CUdevice *device, int ordinal) {
-  return call(Needs::Init, [&](Device &) { checkDevice(*device = ordinal); });
+CUresult cuDeviceGet(CUdevice *handle, int ordinal) {
+  return call(Needs::Init, [&](Device &device) {
+    *handle = contextOf(device, ordinal)->ordinal;
+  });
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute,
                               CUdevice ordinal) {
   return call(Needs::Init, [&](Device &device) {
-    checkDevice(ordinal);
+    contextOf(device, ordinal);
     std::map<CUdevice_attribute, unsigned> values = {
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-         device.architecture() / 10},
+         settings::architecture() / 10},
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
-        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device.processors()},
+        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, settings::processors()},
         {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-         device.maxSharedBytes()}};
+         settings::maxSharedBytes()}};
     checkValue(values.contains(attribute), "attribute ", attribute,
                " is not emulated");
     *value = values[attribute];
@@ -187,29 +141,30 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute,
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice ordinal) {
-  return call(Needs::Init, [&](Device &) {
-    checkDevice(ordinal);
-    *context = &primaryContexts[ordinal];
+  return call(Needs::Nothing, [&](Device &device) {
+    *context = contextOf(device, ordinal);
+    (*context)->isActive = true;
+  });
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice ordinal, unsigned *flags,
+                                    int *isActive) {
+  return call(Needs::Nothing, [&](Device &device) {
+    *flags = 0;
+    *isActive = contextOf(device, ordinal)->isActive;
   });
 }
 
 // Unlike the real call it keeps memory and modules, so that a test may plant a
 // fault in a process that goes on to use the runtime.
 CUresult cuDevicePrimaryCtxReset(CUdevice) {
-  return call(Needs::Nothing, [](Device &device) {
-    for (Stream &stream : device.streams) {
-      stream.finished += stream.queue.size();
-      stream.queue.clear();
-    }
-    device.failure = CUDA_SUCCESS;
-  });
+  return call(Needs::Nothing, [](Device &device) { device.reset(); });
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
-  return call(Needs::Nothing, [&](Device &) {
-    check(context >= primaryContexts && context < std::end(primaryContexts),
-          CUDA_ERROR_INVALID_CONTEXT, "the handle is not that of a context");
-    Device::contextStack.push_back(context);
+  return call(Needs::Nothing, [&](Device &device) {
+    checkContext(device, context);
+    Device::pushContext(context);
   });
 }
 
@@ -219,12 +174,29 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
           "no context is current on this thread");
     if (context)
       *context = Device::currentContext();
-    Device::contextStack.pop_back();
+    Device::popContext();
+  });
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+  *context = Device::currentContext();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  return call(Needs::Nothing, [&](Device &device) {
+    if (context)
+      checkContext(device, context);
+    Device::popContext();
+    if (context)
+      Device::pushContext(context);
   });
 }
 
 CUresult cuCtxSynchronize() {
-  return call(Needs::Context, [](Device &device) { device.synchronize(); });
+  return call(Needs::Context, [](Device &device) {
+    device.synchronize(Device::currentContext());
+  });
 }
 
 CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
@@ -233,171 +205,5 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
       *least = 0;
     if (greatest)
       *greatest = -5;
-  });
-}
-
-CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
-  return call(Needs::Context, [&](Device &device) {
-    *address = reinterpret_cast<CUdeviceptr>(allocate(device, bytes));
-  });
-}
-
-CUresult cuMemHostAlloc(void **start, size_t bytes, unsigned) {
-  return call(Needs::Context,
-              [&](Device &device) { *start = allocate(device, bytes); });
-}
-
-CUresult cuMemFree(CUdeviceptr address) {
-  return deallocate(asPointer(address));
-}
-
-CUresult cuMemFreeHost(void *start) { return deallocate(start); }
-
-CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *start,
-                                   unsigned) {
-  return call(Needs::Context, [&](Device &device) {
-    checkValue(device.holds(start, 1), "the memory is not mapped");
-    *address = reinterpret_cast<CUdeviceptr>(start);
-  });
-}
-
-// This is how CPU tensors become device memory. Since the real driver is never
-// asked for that, it needs no context, and ranges may overlap.
-CUresult cuMemHostRegister(void *start, size_t bytes, unsigned) {
-  return call(Needs::Nothing, [&](Device &device) {
-    device.ranges.emplace(static_cast<uint8_t *>(start), bytes);
-  });
-}
-
-CUresult cuMemHostUnregister(void *start) {
-  return call(Needs::Nothing, [&](Device &device) {
-    auto [first, last] =
-        device.ranges.equal_range(static_cast<uint8_t *>(start));
-    check(first != last, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED,
-          "the memory is not registered");
-    device.ranges.erase(--last);
-  });
-}
-
-CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
-  return copyNow(asPointer(to), from, bytes, asPointer(to));
-}
-
-CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
-  return copyNow(to, asPointer(from), bytes, asPointer(from));
-}
-
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes,
-                           CUstream stream) {
-  return call(Needs::Context, [&](Device &device) {
-    device.enqueue(device.findStream(stream), {[=, &device] {
-                     device.require(asPointer(to), bytes, "a copy's target");
-                     device.require(asPointer(from), bytes, "a copy's source");
-                     std::memmove(asPointer(to), asPointer(from), bytes);
-                     return true;
-                   }});
-  });
-}
-
-CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes,
-                         CUstream stream) {
-  return call(Needs::Context, [&](Device &device) {
-    checkValue(device.holds(asPointer(address), bytes),
-               "a memset reaches outside device memory");
-    device.enqueue(device.findStream(stream), {[=, &device] {
-                     device.require(asPointer(address), bytes, "a memset");
-                     std::fill_n(asPointer(address), bytes, value);
-                     return true;
-                   }});
-  });
-}
-
-CUresult cuStreamCreateWithPriority(CUstream *handle, unsigned flags, int) {
-  return call(Needs::Context, [&](Device &device) {
-    Stream &stream = device.streams.emplace_back();
-    stream.blocking = !(flags & CU_STREAM_NON_BLOCKING);
-    stream.context = Device::currentContext();
-    *handle = reinterpret_cast<CUstream>(&stream);
-  });
-}
-
-CUresult cuStreamDestroy(CUstream stream) {
-  return call(Needs::Init, [&](Device &device) {
-    check(stream, CUDA_ERROR_INVALID_HANDLE, "the default stream must stay");
-    device.findStream(stream).destroyed = true;
-  });
-}
-
-CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
-  return call(needsOf(stream), [&](Device &device) {
-    device.enqueue(device.findStream(stream), {{}, {findEvent(event).point}});
-  });
-}
-
-CUresult cuStreamSynchronize(CUstream stream) {
-  return call(needsOf(stream), [&](Device &device) {
-    device.reach(device.findStream(stream).end());
-  });
-}
-
-CUresult cuStreamQuery(CUstream stream) {
-  return query(needsOf(stream),
-               [&](Device &device) { return device.findStream(stream).end(); });
-}
-
-CUresult cuEventCreate(CUevent *event, unsigned flags) {
-  return call(Needs::Context, [&](Device &) {
-    events.insert(*event = new CUevent_st);
-    if (!(flags & CU_EVENT_DISABLE_TIMING))
-      (*event)->time =
-          std::make_shared<std::chrono::steady_clock::time_point>();
-  });
-}
-
-CUresult cuEventDestroy(CUevent event) {
-  return call(Needs::Nothing, [&](Device &) {
-    findEvent(event);
-    events.erase(event);
-    delete event;
-  });
-}
-
-CUresult cuEventRecord(CUevent event, CUstream handle) {
-  return call(needsOf(handle), [&](Device &device) {
-    Stream &stream = device.findStream(handle);
-    check(findEvent(event).context ==
-              (stream.context ? stream.context : Device::currentContext()),
-          CUDA_ERROR_INVALID_HANDLE,
-          "the event and the stream are of different contexts");
-    device.enqueue(stream, {[time = findEvent(event).time] {
-                     if (time)
-                       *time = std::chrono::steady_clock::now();
-                     return true;
-                   }});
-    event->point = stream.end();
-  });
-}
-
-CUresult cuEventQuery(CUevent event) {
-  return query(Needs::Init, [&](Device &) { return findEvent(event).point; });
-}
-
-CUresult cuEventSynchronize(CUevent event) {
-  return call(Needs::Init,
-              [&](Device &device) { device.reach(findEvent(event).point); });
-}
-
-CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
-  return call(Needs::Init, [&](Device &) {
-    for (CUevent event : {start, end}) {
-      Point point = findEvent(event).point;
-      check(event->time && point.stream, CUDA_ERROR_INVALID_HANDLE,
-            "the event has no time stamp");
-      check(point.stream->finished >= point.count, CUDA_ERROR_NOT_READY,
-            "the event has not happened yet");
-    }
-    *milliseconds =
-        std::chrono::duration<float, std::milli>(*end->time - *start->time)
-            .count();
   });
 }

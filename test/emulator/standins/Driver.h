@@ -28,6 +28,9 @@ enum class Needs { Nothing, Init, Context };
 /// whose reason cuGetErrorString gives.
 CUresult call(Needs needs, const std::function<void(Device &)> &body);
 
+/// As the runtime API does: makes device 0's context current if none is.
+CUresult ensureContext();
+
 } // namespace shiplap::emulator
 
 #endif // SHIPLAP_TEST_EMULATOR_STANDINS_DRIVER_H

@@ -1,4 +1,5 @@
 // The CUDA driver's modules, launches and tensor maps.
+#include "test/emulator/machine/Machine.h"
 #include "test/emulator/machine/TensorMap.h"
 #include "test/emulator/standins/Driver.h"
 
@@ -26,7 +27,7 @@ struct CUmod_st {
 
 namespace {
 
-std::map<CUmodule, std::unique_ptr<CUmod_st>> modules;
+auto &modules = *new std::map<CUmodule, std::unique_ptr<CUmod_st>>;
 
 /// Each launch has an order of its own, which the seed makes repeatable.
 uint64_t nextOrder(uint64_t seed) {
@@ -53,7 +54,7 @@ CUfunc_st &findFunction(CUfunction function) {
 
 /// The emulator does not check types or resources as the real driver's compiler
 /// does. If the environment names ptxas, that has to accept the module too.
-void assemble(const Device &device, const Program &program) {
+void assemble(const Program &program) {
   const char *ptxas = std::getenv("SHIPLAP_EMULATOR_PTXAS");
   if (!ptxas || !*ptxas)
     return;
@@ -62,7 +63,7 @@ void assemble(const Device &device, const Program &program) {
   std::ofstream(path) << program.source;
   std::string command =
       join("\"$SHIPLAP_EMULATOR_PTXAS\" -o /dev/null -arch=sm_",
-           device.architecture(), program.architectureSpecific ? "a " : " ",
+           settings::architecture(), program.architectureSpecific ? "a " : " ",
            path, " 2>&1");
   std::string log;
   FILE *output = popen(command.c_str(), "r");
@@ -73,7 +74,7 @@ void assemble(const Device &device, const Program &program) {
   check(accepted, CUDA_ERROR_INVALID_PTX, log);
 }
 
-std::shared_ptr<const Program> load(const Device &device, const char *ptx) {
+std::shared_ptr<const Program> load(const char *ptx) {
   std::shared_ptr<const Program> program;
   try {
     program = std::make_shared<Program>(ptx);
@@ -83,10 +84,10 @@ std::shared_ptr<const Program> load(const Device &device, const char *ptx) {
   check(program->version <= 90, CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
         "driver 580 takes PTX up to version 9.0");
   check(program->architectureSpecific
-            ? program->architecture == device.architecture()
-            : program->architecture <= device.architecture(),
+            ? program->architecture == settings::architecture()
+            : program->architecture <= settings::architecture(),
         CUDA_ERROR_NO_BINARY_FOR_GPU, "code for sm_", program->architecture,
-        " does not run on sm_", device.architecture());
+        " does not run on sm_", settings::architecture());
   for (const auto &[name, kernel] : program->kernels) {
     check(kernel.staticSharedBytes <= kDefaultSharedBytes,
           CUDA_ERROR_INVALID_PTX, name,
@@ -94,7 +95,7 @@ std::shared_ptr<const Program> load(const Device &device, const char *ptx) {
     check(kernel.parameterBytes <= (program->version >= 81 ? 32764 : 4096),
           CUDA_ERROR_INVALID_PTX, name, " has too many bytes of parameters");
   }
-  assemble(device, *program);
+  assemble(*program);
   return program;
 }
 
@@ -151,7 +152,7 @@ CUresult cuModuleLoadDataEx(CUmodule *handle, const void *image,
                             void **values) {
   CUresult result = call(Needs::Context, [&](Device &device) {
     auto module = std::make_unique<CUmod_st>();
-    module->program = load(device, static_cast<const char *>(image));
+    module->program = load(static_cast<const char *>(image));
     for (const auto &[name, kernel] : module->program->kernels)
       module->functions[name] = {module->program, &kernel,
                                  kDefaultSharedBytes -
@@ -200,7 +201,7 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute,
     checkValue(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                "attribute ", attribute, " is not emulated");
     uint32_t most =
-        device.maxSharedBytes() - function.kernel->staticSharedBytes;
+        settings::maxSharedBytes() - function.kernel->staticSharedBytes;
     checkValue(uint32_t(value) <= most, function.kernel->name, " asks for ",
                value, " bytes of shared memory; the device allows ", most);
     function.maxDynamicSharedBytes = value;
@@ -225,20 +226,24 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned gridX, unsigned gridY,
     for (Parameter parameter : kernel.parameters)
       std::memcpy(&parameters[parameter.offset], *arguments++, parameter.bytes);
 
-    uint64_t seed = nextOrder(device.seed());
-    device.enqueue(device.findOwnStream(stream), {[=, &device] {
-                     Counters counters;
-                     Grid grid{*function.kernel, blocks,
-                               threads,          sharedBytes,
-                               parameters,       device.processors(),
-                               counters,         device.memory()};
-                     for (std::span<uint8_t> data : function.program->variables)
-                       grid.global.add(data);
-                     std::mt19937_64 random(seed);
-                     grid.run(random);
-                     logCounters(function.kernel->name, counters);
-                     return true;
-                   }});
+    uint64_t seed = nextOrder(settings::seed());
+    Stream &own = device.findOwnStream(stream);
+    GlobalMemory memory = device.memory.snapshot(own.context->ordinal);
+    for (std::span<uint8_t> data : function.program->variables)
+      memory.add(std::make_shared<Region>(
+          Region{ByteRange::of(data.data(), data.size())}));
+    auto run = [=, memory = std::move(memory)](Footprint &used) mutable {
+      Counters counters;
+      Grid grid{*function.kernel, blocks,     threads,
+                sharedBytes,      parameters, settings::processors(),
+                counters,         memory};
+      std::mt19937_64 random(seed);
+      grid.run(random);
+      logCounters(function.kernel->name, counters);
+      used = std::move(memory.footprint);
+      return true;
+    };
+    device.enqueue(own, {"the kernel " + kernel.name, {}, std::move(run)});
   });
 }
 
@@ -249,7 +254,7 @@ CUresult cuTensorMapEncodeTiled(
     CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
     CUtensorMapFloatOOBfill fill) {
   return call(Needs::Context, [&](Device &device) {
-    check(device.architecture() >= 90, CUDA_ERROR_NOT_SUPPORTED,
+    check(settings::architecture() >= 90, CUDA_ERROR_NOT_SUPPORTED,
           "tensor maps need sm_90");
     TensorMap map{};
     map.element = elementType(type);
@@ -285,7 +290,7 @@ CUresult cuTensorMapEncodeTiled(
     checkValue(rowBytes % 16 == 0 && (!swizzle || rowBytes <= map.swizzleBytes),
                "a box's rows of ", rowBytes,
                " bytes must be a multiple of 16 that fits the swizzle");
-    checkValue(boxBytes <= device.maxSharedBytes(),
+    checkValue(boxBytes <= settings::maxSharedBytes(),
                "the box is larger than shared memory");
     *result = {};
     std::memcpy(result, &map, sizeof map);

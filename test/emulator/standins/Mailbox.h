@@ -16,13 +16,15 @@ namespace shiplap::emulator {
 
 class Mailbox {
 public:
-  /// A rank holds a lock on its own file for as long as it lives.
-  Mailbox(std::filesystem::path folder, int rank)
+  /// A rank holds a lock on its own file for as long as it lives. The others
+  /// can read its `card` there.
+  Mailbox(std::filesystem::path folder, int rank, const std::string &card)
       : folder(std::move(folder)), rank(rank) {
     std::error_code ignored;
     std::filesystem::create_directory(this->folder, ignored);
     auto draft = this->folder / join("joining-", rank);
-    lock = open(draft.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0600);
+    std::ofstream(draft) << card;
+    lock = open(draft.c_str(), O_RDWR | O_CLOEXEC);
     if (lock < 0 || flock(lock, LOCK_EX | LOCK_NB))
       fail("cannot join as rank ", rank, " in ", this->folder);
     std::filesystem::rename(draft, presence(rank), ignored);
@@ -43,6 +45,12 @@ public:
 
   bool hasJoined(int peer) const {
     return access(presence(peer).c_str(), F_OK) == 0;
+  }
+
+  std::string cardOf(int peer) const {
+    std::string card;
+    std::getline(std::ifstream(presence(peer)), card);
+    return card;
   }
 
   bool isAlive(int peer) const {

@@ -10,7 +10,6 @@ import pytest
 import shiplap
 import torch
 from modules import NATIVE
-from shiplap import _runtime
 from torch.nn.attention.flex_attention import create_block_mask
 
 PTXAS = Path(__file__).parents[3] / ".venv/cuda/bin/ptxas"
@@ -72,32 +71,33 @@ def test_dropout_draws_the_same_on_every_target(device, monkeypatch):
     q, k, _ = dense.inputs(device, 1, 2, 128, 64, dtype=torch.bfloat16)
     v = torch.eye(128).to(q).repeat(1, 2, 1, 1).requires_grad_()
 
+    # Each device has a generator of its own.
+    draw = lambda seeds: torch.full((seeds.count,), 3**30, device=seeds.device)
+    monkeypatch.setattr(shiplap._lower.boundary.Seeds, "draw", draw)
+
     def seeded(*qkv):
-        torch.manual_seed(3)
         return shiplap.scaled_dot_product_attention(*qkv, dropout_p=0.5)
 
     kept = seeded(q, k, v) != 0
     dense.check(seeded, lambda *qkv: dense.attention(*qkv, kept=2 * kept)[0], q, k, v)
-    if _runtime.emulated():
-        for target in ("sm_80", "cpu"):
-            monkeypatch.setenv("SHIPLAP_TARGET", target)
-            torch.compiler.reset()
-            assert torch.equal(kept, seeded(q, k, v) != 0)
+    monkeypatch.setenv("SHIPLAP_TARGET", "sm_80")
+    torch.compiler.reset()
+    assert torch.equal(kept, seeded(q, k, v) != 0)
+    assert torch.equal(kept.cpu(), seeded(q.cpu(), k.cpu(), v.cpu()) != 0)
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not _runtime.emulated(), reason="only the emulator counts")
+@pytest.mark.needs_emulator
 @pytest.mark.parametrize("width", [64, 128])
-def test_no_bank_conflicts(width):
+def test_no_bank_conflicts(device, width):
     from ptx_emulator import counting
 
+    dtype = torch.float16 if width == 64 else torch.bfloat16
     with counting() as launches:
         dense.results(
-            attend("alibi", "cpu", 257),
-            dense.inputs(
-                "cpu", 1, 2, 257, width, dtype=torch.float16 if width == 64 else torch.bfloat16
-            ),
+            attend("alibi", device, 257), dense.inputs(device, 1, 2, 257, width, dtype=dtype)
         )
+        torch.cuda.synchronize()
     assert len(launches) == 4 and not any(launch["bank_conflicts"] for launch in launches)
 
 
@@ -138,4 +138,5 @@ def test_a_whole_model_assembles(target, tmp_path, monkeypatch):
     tokens = torch.zeros(2, 64, dtype=torch.long)
     inputs = tokens, tokens + 1, gpt.causal_mask(64, "cpu")
     ptx, _ = assemble(gpt.Gpt(100, 1, 64, 2), inputs, target, tmp_path, monkeypatch)
+    assert ".version 8.0" in ptx  # Driver 525 takes no later one.
     assert all(text in ptx for text in ("tf32", "shfl.sync", ".add.f32"))

@@ -122,10 +122,11 @@ def test_transformer_encoder(device):
     assert "lap.attention_backward" in shiplap.explain(model, x).ir
 
 
-def test_an_encoder_is_compiled_in_evaluation_too():
+def test_an_encoder_is_compiled_in_evaluation_too(device):
     layer = torch.nn.TransformerEncoderLayer(32, 4, 48, batch_first=True)
-    model, x = torch.nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 7, 32)
-    padding = torch.arange(7) >= torch.tensor([[7], [4]])
+    model = torch.nn.TransformerEncoder(layer, 2).eval().to(device)
+    x = torch.randn(2, 7, 32, device=device)
+    padding = (torch.arange(7) >= torch.tensor([[7], [4]])).to(device)
     wanted = model(x, src_key_padding_mask=padding)
     compiled = shiplap.compile(model, strict=True)
     with torch.no_grad():

@@ -104,7 +104,7 @@ def pieces_and_absent_gradients(rank, size):
 def the_users_memory_stays_theirs(rank, size):
     replicas = Replicas(mlp(), gradient_as_bucket_view=True)
     parameters = list(replicas.model.parameters())
-    flat = torch.zeros(sum(p.numel() for p in parameters))
+    flat = torch.zeros(sum(p.numel() for p in parameters), device=ranks.device)
     for p, part in zip(parameters, flat.split([p.numel() for p in parameters])):
         p.grad = part.view_as(p)
     for _ in range(2):
@@ -173,6 +173,8 @@ def an_error_while_buckets_travel(rank, size):
         communicator.start = lambda collective: (time.sleep(0.2), start(collective))[1]
     with pytest.raises(MemoryError):
         loss.backward()
+    if x.is_cuda:  # Autograd's thread is done with the failed pass once it has run another.
+        torch.ones(1, device=ranks.device, requires_grad=True).sin().backward()
     replicas.zero_grad(set_to_none=False)
     dist.barrier()
     replicas.backward(loss_of)
@@ -206,7 +208,7 @@ def a_steps_locals_die_with_it(rank, size):
 
 SCENARIOS = [
     a_steps_locals_die_with_it,
-    pytest.param(pieces_and_absent_gradients, marks=pytest.mark.gpu),
+    pieces_and_absent_gradients,
     the_users_memory_stays_theirs,
     by_hand_inside_no_sync,
     a_pass_that_turns_out_synchronised,
@@ -215,6 +217,7 @@ SCENARIOS = [
 ]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("function", SCENARIOS)
 def test(function):
     ranks.run(function, 2)

@@ -27,7 +27,7 @@ def inner(model):
 
 def construction(rank, size):
     torch.manual_seed(rank)
-    module = nn.Sequential(mlp(), nn.BatchNorm1d(3))
+    module = nn.Sequential(mlp(), nn.BatchNorm1d(3)).to(ranks.device)
     module[1].running_mean += rank
     stock = nn.parallel.DistributedDataParallel(copy.deepcopy(module))
     model = DistributedDataParallel(module)
@@ -42,7 +42,7 @@ def construction(rank, size):
     twin(batch(rank)).square().sum().backward()
     assert_identical(p.grad for p in twin.parameters())
 
-    apart = DistributedDataParallel(nn.BatchNorm1d(6), broadcast_buffers=False)
+    apart = DistributedDataParallel(nn.BatchNorm1d(6).to(ranks.device), broadcast_buffers=False)
     apart(batch(rank)).sum().backward()
     torch.testing.assert_close(apart.module.running_mean, 0.1 * batch(rank).mean(0))
 
@@ -167,7 +167,8 @@ def by_hand_and_twice(rank, size):
 
 def scaler_and_clipping(rank, size):
     model = DistributedDataParallel(mlp())
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scaler = torch.amp.GradScaler(ranks.device.type)
     for overflows in (True, False):
         before = copy.deepcopy(model.state_dict())
         optimizer.zero_grad()
@@ -192,9 +193,10 @@ class Mixed(nn.Module):
 
 
 def dtypes(rank, size):
-    model = DistributedDataParallel(Mixed(), strict=True)
-    model(torch.tensor([1 + 2**-40, 2, 4], dtype=torch.float64) * (1 + 2 * rank)).backward()
-    mean = torch.tensor([1 + 2**-40, 2, 4], dtype=torch.float64) * 2
+    model = DistributedDataParallel(Mixed().to(ranks.device), strict=True)
+    x = torch.tensor([1 + 2**-40, 2, 4], dtype=torch.float64, device=ranks.device)
+    model(x * (1 + 2 * rank)).backward()
+    mean = 2 * x
     assert all(torch.equal(p.grad, mean.to(p.dtype)) for p in model.parameters())
 
 
@@ -217,18 +219,18 @@ def subgroups(rank, size):
 
 def uneven_inputs(rank, size):
     for divides in (True, False):
-        model = DistributedDataParallel(nn.Linear(1, 1, bias=False))
+        model = DistributedDataParallel(nn.Linear(1, 1, bias=False).to(ranks.device))
         optimizer, gradients = torch.optim.SGD(model.parameters(), 1), []
         with model.join(divide_by_initial_world_size=divides):
             for _ in range([0, 3, 2][rank]):
                 optimizer.zero_grad()
-                model(torch.full((1, 1), 6.0 * rank)).sum().backward()
+                model(torch.full((1, 1), 6.0 * rank, device=ranks.device)).sum().backward()
                 gradients.append(model.module.weight.grad.item())
                 optimizer.step()
         assert gradients == ([6, 6, 2] if divides else [9, 9, 6])[: len(gradients)]
         assert_identical(model.parameters())
         model.zero_grad()
-        model(torch.full((1, 1), 3.0 * rank)).sum().backward()
+        model(torch.full((1, 1), 3.0 * rank, device=ranks.device)).sum().backward()
         assert model.module.weight.grad.item() == 3
 
 
@@ -242,7 +244,7 @@ def refusals(rank, size):
     with pytest.raises(RuntimeError, match="no parameter that requires"):
         DistributedDataParallel(mlp().requires_grad_(False))
     with pytest.raises(RuntimeError, match="strict mode"):
-        compiled = shiplap.compile(nn.Conv1d(4, 1, 1), strict=True)
+        compiled = shiplap.compile(nn.Conv1d(4, 1, 1).to(ranks.device), strict=True)
         DistributedDataParallel(compiled)(batch(0))
 
 
@@ -272,9 +274,9 @@ def under_the_stock_wrapper(rank, size):
 
 SCENARIOS = [
     (construction, 2),
-    pytest.param(accumulation, 3, marks=pytest.mark.gpu),
+    (accumulation, 3),
     (earlier_gradients_are_not_overwritten, 2),
-    pytest.param(unused_and_shared, 2, marks=pytest.mark.gpu),
+    (unused_and_shared, 2),
     (trainable_set_changes, 2),
     (breaks_fallbacks_and_checkpoints, 2),
     (hooks, 2),
@@ -289,6 +291,7 @@ SCENARIOS = [
 ]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("function, size", SCENARIOS)
 def test(function, size):
     ranks.run(function, size)

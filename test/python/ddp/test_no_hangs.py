@@ -33,15 +33,17 @@ class Classifier(nn.Module):
 
 
 def evaluate_alone(rank, size):
-    model = DistributedDataParallel(Classifier(), strict=True)
+    model = DistributedDataParallel(Classifier().to(ranks.device), strict=True)
     optimizer = torch.optim.SGD(model.module.head.parameters(), 0.1)
     for step in range(5):
         optimizer.zero_grad()
-        model.train()(torch.randint(30, (2 + rank, 5))).square().sum().backward()
+        model.train()(
+            torch.randint(30, (2 + rank, 5), device=ranks.device)
+        ).square().sum().backward()
         optimizer.step()
         if rank == 0:
             with torch.set_grad_enabled(step % 2 == 0):
-                model.train(step >= 2)(torch.randint(30, (3, 7)))
+                model.train(step >= 2)(torch.randint(30, (3, 7), device=ranks.device))
     assert_identical(model.parameters())
 
 
@@ -81,6 +83,7 @@ def skipped_backward_outside_a_loop(rank, size):
     step(model)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "function, words",
     [
@@ -114,6 +117,7 @@ def lose_a_rank(rank, size, how):
         step(model)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("how", ["killed", "stalled"])
 def test_a_lost_rank_is_an_error_that_names_the_bucket(how):
     first, _, third = ranks.run(lose_a_rank, 3, how, timeout=12, deadline=60, check=False)
@@ -189,7 +193,7 @@ def at_random(rank, size, seed):
         assert_identical(p.grad for p in model.parameters())
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.gpu), 4])
 def test_ranks_with_random_programs(size):
     ranks.run(at_random, size, seed=size)
 

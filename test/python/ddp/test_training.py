@@ -1,7 +1,9 @@
 """Whole attention models on two ranks, in strict mode."""
 
 import copy
+import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +15,7 @@ import ranks
 import shiplap
 import torch
 from replicas import Replicas, assert_identical, batch
+from shiplap import _runtime
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -36,8 +39,8 @@ def train_gpt(rank, size, steps):
     def loss_of(model, rank, cast, step):
         generator = torch.Generator().manual_seed(rank + size * step)
         length = 20 + 3 * rank
-        tokens = torch.randint(50, (2 + rank, length), generator=generator)
-        return model(tokens, (tokens + 1) % 50, gpt.causal_mask(length, "cpu"))
+        tokens = torch.randint(50, (2 + rank, length), generator=generator).to(ranks.device)
+        return model(tokens, (tokens + 1) % 50, gpt.causal_mask(length, ranks.device))
 
     for step in range(steps):
         replicas.reference.load_state_dict(model.state_dict())
@@ -48,8 +51,8 @@ def train_gpt(rank, size, steps):
         with torch.no_grad():
             losses.append(loss_of(replicas.reference, 0, None, 1000).item())
     assert losses[-1] < losses[0]
-    tokens = torch.zeros(2, 20, dtype=torch.long)
-    report = shiplap.explain(replicas.model, tokens, tokens + 1, gpt.causal_mask(20, "cpu"))
+    tokens = torch.zeros(2, 20, dtype=torch.long, device=ranks.device)
+    report = shiplap.explain(replicas.model, tokens, tokens + 1, gpt.causal_mask(20, ranks.device))
     planned = [name for bucket in report.buckets for name in bucket.parameters]
     assert sorted(planned) == sorted(name for name, _ in model.named_parameters())
     assert max(bucket.bytes for bucket in report.buckets) <= 0.02 * 2**20
@@ -107,11 +110,45 @@ def test_alibi_from_a_bound_method():
     ranks.run(alibi, 2)
 
 
+def run_demo(*options, **environment):
+    """What it prints, and the losses in that."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
+    launches = [(["--standalone", "--nproc-per-node", "2"], environment)]
+    if torch.cuda.device_count() == 1 and not environment:  # Two nodes then share the card.
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            nodes = ["--nnodes", "2", "--master-port", str(probe.getsockname()[1]), "--node-rank"]
+        launches = [([*nodes, str(rank)], ranks.sharing_gpus(rank)) for rank in range(2)]
+    processes = [
+        subprocess.Popen(
+            [*torchrun, *flags, ROOT / "examples/train_gpt.py", *options],
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for flags, variables in launches
+    ]
+    text = "".join(process.communicate()[0] for process in processes)
+    assert not any(process.returncode for process in processes)
+    return text, list(map(float, re.findall(r"loss (\S+)", text)))
+
+
 def test_the_demo_prints_buckets_and_a_falling_loss():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    options = ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    command = [*torchrun, *options, ROOT / "examples/train_gpt.py", "--steps", "30"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    first, last = map(float, re.findall(r"loss (\S+)", result.stdout))
-    assert "KiB, beside" in result.stdout and last < 0.75 * first
+    text, (first, last) = run_demo("--steps", "30", CUDA_VISIBLE_DEVICES="")
+    assert "KiB, beside" in text and last < 0.75 * first
+
+
+@pytest.mark.needs_gpu
+@pytest.mark.starts_program
+def test_the_demo_on_gpus_follows_the_cpu(tmp_path):
+    sizes = {"steps": 12, "batch": 2, "length": 48, "layers": 2, "width": 64, "heads": 1}
+    options = [f"--{name}={size}" for name, size in sizes.items()] + ["--log-every=1"]
+    text, losses = run_demo(*options, "--save", tmp_path / "{rank}.pt")
+    _, wanted = run_demo(*options, CUDA_VISIBLE_DEVICES="")
+    target = _runtime.target_for("cuda")
+    assert f"kernels for {target}" in text and ("wgmma" in text) == (target == "sm_90a")
+    # The CPU trains in float32, and bfloat16 has eight bits.
+    assert losses == pytest.approx(wanted, rel=2**-8) and losses != wanted
+    assert len(losses) == 12 and losses[-1] < losses[0]
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert all(weight.is_cuda for state in (first, second) for weight in state.values())
+    assert all(torch.equal(first[name].cpu(), second[name].cpu()) for name in first)

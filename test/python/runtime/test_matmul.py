@@ -32,7 +32,7 @@ def check(device, dtype, shapes, flips="NNN", batched=False, bias=False):
         )
 
 
-@pytest.mark.parametrize("flips", map("".join, itertools.product("NT", repeat=3)))
+@pytest.mark.parametrize("flips", list(map("".join, itertools.product("NT", repeat=3))))
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_transpositions(device, dtype, flips):
     check(device, dtype, SHAPES, flips, batched=flips.count("T") % 2 == 1)
@@ -55,3 +55,22 @@ def test_several_tiles_on_several_threads(device, dtype, flips):
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_more_batches_than_a_grid_has_room_for(device, bias):
+    check(device, torch.float32, [(2 * 65535 + 3, 2, 3, 2)], "NTN", batched=True, bias=bias)
+
+
+@pytest.mark.needs_emulator
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_heuristic_that_refuses_every_option(device, dtype, monkeypatch):
+    monkeypatch.setenv("SHIPLAP_EMULATOR_MATMUL_REFUSES", "options")
+    check(device, dtype, SHAPES, "NTN", batched=True, bias=True)
+
+
+@pytest.mark.needs_emulator
+def test_a_heuristic_that_refuses_everything_is_an_error_with_the_sizes(device, monkeypatch):
+    monkeypatch.setenv("SHIPLAP_EMULATOR_MATMUL_REFUSES", "all")
+    with pytest.raises(RuntimeError, match="cuBLASLt cannot compute .*1 x 17 x 33 x 9"):
+        check(device, torch.float32, SHAPES)

@@ -1,20 +1,17 @@
 """Each functional collective, compiled in strict mode, against values worked out by hand."""
 
-from unittest import mock
-
 import pytest
 import ranks
 import shiplap
 import torch
 import torch.distributed as dist
-from shiplap._runtime import collectives
 from torch.distributed import _functional_collectives as funcol
 
 pytestmark = pytest.mark.gpu
 
 
 def values_of(rank):
-    return torch.arange(24.0).view(6, 4) * (rank + 1) - 7
+    return torch.arange(24.0, device=ranks.device).view(6, 4) * (rank + 1) - 7
 
 
 def every_collective(rank, size):
@@ -62,8 +59,6 @@ def test_every_collective():
         torch.testing.assert_close(results, expected)
 
 
-# One rank is eager, so in the emulator too both must use Gloo.
-@mock.patch("shiplap._runtime.communicator_for", collectives.communicator_for)
 def unused_on_one_rank(rank, size):
     def twice(x):
         first = funcol.all_reduce(x, "sum", dist.group.WORLD)
@@ -71,7 +66,9 @@ def unused_on_one_rank(rank, size):
         third = funcol.all_reduce(x * 2, "sum", dist.group.WORLD)
         return first + second + third if rank else third + 0
 
-    return (shiplap.compile(twice, strict=True) if rank == 0 else twice)(torch.ones(2)).tolist()
+    return (shiplap.compile(twice, strict=True) if rank == 0 else twice)(
+        torch.ones(2, device=ranks.device)
+    ).tolist()
 
 
 def test_no_collective_is_dropped_or_merged():

@@ -34,7 +34,9 @@ def assert_same_gradients(model, reference):
 
 def mean_of_shards(rank, size, rows):
     x = torch.arange(rows * 4.0).view(rows, 4)
-    x = distribute_tensor(x, init_device_mesh("cpu", (size,)), [Shard(0)]).requires_grad_()
+    x = distribute_tensor(
+        x, init_device_mesh(ranks.device.type, (size,)), [Shard(0)]
+    ).requires_grad_()
     mean = shiplap.compile(lambda x: x.mean().full_tensor(), strict=True)(x)
     mean.backward()
     return mean.item(), x.grad.full_tensor()
@@ -54,7 +56,10 @@ def views(rank, size):
         return y.t().softmax(0).full_tensor()
 
     x = torch.randn(4, 6, 5, dtype=torch.float64, requires_grad=True)
-    mesh, seed = init_device_mesh("cpu", (size,)), torch.randn(30, 4, dtype=torch.float64)
+    mesh, seed = (
+        init_device_mesh(ranks.device.type, (size,)),
+        torch.randn(30, 4, dtype=torch.float64),
+    )
     sharded = distribute_tensor(x.detach(), mesh, [Shard(0)]).requires_grad_()
     actual = shiplap.compile(reshuffle, strict=True)(sharded)
     expected = (x.view(4, 2, 3, 5).transpose(1, 3).reshape(4, 30).sin() * 2).t().softmax(0)
@@ -68,18 +73,18 @@ def test_views_and_reshards():
 
 def feed_forward(rank, size, hidden, sequence):
     layers = nn.LayerNorm(8), nn.Linear(8, hidden), nn.GELU(), nn.Linear(hidden, 8)
-    reference = copy.deepcopy(model := nn.Sequential(*layers)).double()
+    reference = copy.deepcopy(model := nn.Sequential(*layers).to(ranks.device)).double()
     edge = Shard(1) if sequence else Replicate()
     plan = {
         "1": ColwiseParallel(input_layouts=edge, use_local_output=False),
         "3": RowwiseParallel(output_layouts=edge),
         **({"0": SequenceParallel()} if sequence else {}),
     }
-    model = parallelize_module(model, init_device_mesh("cpu", (size,)), plan)
+    model = parallelize_module(model, init_device_mesh(ranks.device.type, (size,)), plan)
     compiled = shiplap.compile(model, strict=True)
     share = lambda tensor: tensor.chunk(size, 1)[rank] if sequence else tensor
     for length in (4, 6):
-        x, seed = torch.randn(2, 3, length, 8)
+        x, seed = torch.randn(2, 3, length, 8).to(ranks.device)
         local, x = share(x).clone().requires_grad_(), x.double().requires_grad_()
         actual, expected = compiled(local), reference(x)
         torch.autograd.backward([actual, expected], [share(seed), seed.double()])
@@ -110,8 +115,8 @@ def sharded_conv1d(mesh, x, weight, bias):
 
 
 def conv1d(rank, size, shape):
-    x, weight, bias = torch.randn(shape), torch.randn(8, 12), torch.randn(12)
-    model, sharded = sharded_conv1d(init_device_mesh("cpu", (size,)), x, weight, bias)
+    x, weight, bias = (torch.randn(each).to(ranks.device) for each in (shape, (8, 12), 12))
+    model, sharded = sharded_conv1d(init_device_mesh(ranks.device.type, (size,)), x, weight, bias)
     reference = Conv1D(weight, bias).double()
     actual, expected = shiplap.compile(model, strict=True)(sharded), reference(x.double())
     (actual.full_tensor().square().sum() + expected.square().sum()).backward()
@@ -126,7 +131,7 @@ def test_a_sharded_conv1d(shape):
 
 
 def explain_conv1d(rank, size, kind):
-    mesh = init_device_mesh("cpu", (size,))
+    mesh = init_device_mesh(ranks.device.type, (size,))
     with FakeTensorMode() if kind == "fake" else torch.device("meta"):
         model, x = sharded_conv1d(mesh, torch.empty(6, 8), torch.empty(8, 12), torch.empty(12))
     report = shiplap.explain(model, x) if rank == 0 else None  # It communicates nothing.
@@ -144,7 +149,7 @@ def pipeline_example(rank, size):
     sys.path.append(str(ROOT / "examples"))
     from pipeline import weight_gradient
 
-    return [weight_gradient(by_hand).tolist() for by_hand in (False, True)]
+    return [weight_gradient(by_hand, ranks.device.type).tolist() for by_hand in (False, True)]
 
 
 @pytest.mark.gpu

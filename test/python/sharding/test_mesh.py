@@ -21,12 +21,15 @@ def whole(tensor):
 
 
 def sharded_attention(rank, size, dim):
-    mesh, qkv = init_device_mesh("cpu", (size,)), dense.inputs("cpu", 3, 3, 40, 8)
-    table, bias = (
-        torch.randn(3, 3, requires_grad=True),
-        torch.randn(1, 3, 40, 40, requires_grad=True),
+    mesh, qkv = (
+        init_device_mesh(ranks.device.type, (size,)),
+        dense.inputs(ranks.device, 3, 3, 40, 8),
     )
-    blocks = create_block_mask(lambda b, h, i, j: j <= i + 9 * h - 3 * b, 3, 3, 40, 40, "cpu", 16)
+    shapes = (3, 3), (1, 3, 40, 40)
+    table, bias = (torch.randn(shape).to(ranks.device).requires_grad_() for shape in shapes)
+    blocks = create_block_mask(
+        lambda b, h, i, j: j <= i + 9 * h - 3 * b, 3, 3, 40, 40, ranks.device, 16
+    )
     score_mod = lambda s, b, h, i, j: s * table[b, h]
     functions = {
         lambda *qkv: shiplap.flex_attention(*qkv, score_mod, blocks, dropout_p=0.3): table,
@@ -49,11 +52,14 @@ def test_functions_masks_and_dropout_see_global_indices(dim):
 
 
 def changing_lengths(rank, size):
-    mesh, slopes = init_device_mesh("cpu", (size,)), torch.tensor([0.5, 0.25, 0.125, 1.0])
+    mesh, slopes = (
+        init_device_mesh(ranks.device.type, (size,)),
+        torch.tensor([0.5, 0.25, 0.125, 1.0]),
+    )
     function = lambda *qkv: shiplap.flex_attention(*qkv, lambda s, b, h, i, j: s + j * slopes[h])
     compiled = shiplap.compile(function, strict=True)
     for length in (20, 33, 7, 12):
-        qkv = dense.inputs("cpu", 2, 4, length, 8)
+        qkv = dense.inputs(ranks.device, 2, 4, length, 8)
         shards = [distribute_tensor(x.detach(), mesh, [Shard(1)]).requires_grad_() for x in qkv]
         results = []
         for run, inputs in ((compiled, shards), (function, qkv)):
@@ -83,8 +89,8 @@ class Layer(nn.Module):
 
 
 def two_by_two(rank, size):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-    model = nn.Sequential(Layer(), Layer())
+    mesh = init_device_mesh(ranks.device.type, (2, 2), mesh_dim_names=("data", "tensor"))
+    model = nn.Sequential(Layer(), Layer()).to(ranks.device)
     reference = copy.deepcopy(model).double()
     for ours, theirs in zip(model, reference):
         theirs.attend = lambda *args: dense.attention(*args)[0]
@@ -92,9 +98,9 @@ def two_by_two(rank, size):
         plan.update(out=RowwiseParallel(), down=RowwiseParallel())
         parallelize_module(ours, mesh["tensor"], plan)
     wrapper = shiplap.DistributedDataParallel(model, device_mesh=mesh["data"], strict=True)
-    optimizers = [torch.optim.SGD(m.parameters(), 0.1) for m in (model, reference)]
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1, foreach=False) for m in (model, reference)]
     for step in range(10):
-        x = torch.randn(2, 3, 12, 32)
+        x = torch.randn(2, 3, 12, 32).to(ranks.device)
         wrapper(x[mesh["data"].get_local_rank()]).square().mean().backward()
         reference(x.flatten(0, 1).double()).square().mean().backward()
         for optimizer in optimizers:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from shiplap._pipeline import tickets
 from shiplap.distributed import recv, send
+from torch.distributed import _functional_collectives as funcol
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -22,14 +23,21 @@ def stage(function, compiled):
     return shiplap.compile(function, strict=True) if compiled else function
 
 
+def ones(*shape, **options):
+    return torch.ones(shape, device=ranks.device, **options)
+
+
 def weights(count=2):
     generator = torch.Generator().manual_seed(1)
-    return [torch.randn(4, 4, generator=generator).requires_grad_() for _ in range(count)]
+    return [
+        torch.randn(4, 4, generator=generator).to(ranks.device).requires_grad_()
+        for _ in range(count)
+    ]
 
 
 def batches(count):
     generator = torch.Generator().manual_seed(2)
-    return [torch.randn(2 + i % 3, 4, generator=generator) for i in range(count)]
+    return [torch.randn(2 + i % 3, 4, generator=generator).to(ranks.device) for i in range(count)]
 
 
 def reference(stages, count):
@@ -90,8 +98,8 @@ def test_a_tensor_that_is_received_early_is_not_taken_for_unused():
 
 
 def three_outputs(rank, size, compiled, then):
-    used, unused = torch.ones(3, requires_grad=True), torch.ones(2, requires_grad=True)
-    ids = torch.tensor([2, 0, 2])
+    used, unused = ones(3, requires_grad=True), ones(2, requires_grad=True)
+    ids = torch.tensor([2, 0, 2], device=ranks.device)
     if rank == 0:
         first = lambda: send(used * 2, 1) + send(unused * 3, 1) + send(ids, 1)
         stage(first, compiled)().backward()
@@ -107,14 +115,20 @@ def three_outputs(rank, size, compiled, then):
             time.sleep(0.3)
     if then == "joins a collective":
         dist.barrier()
+    if then == "joins a compiled collective":
+        total = lambda x: funcol.all_reduce(x, "sum", dist.group.WORLD) + 1
+        assert shiplap.compile(total, strict=True)(ones(1)).item() == 3
     if then == "ends":
         dist.destroy_process_group()
         time.sleep(0.3)
     return used.grad, unused.grad
 
 
+@pytest.mark.gpu
 @both_ways
-@pytest.mark.parametrize("then", ["receives", "drops it", "joins a collective", "ends"])
+@pytest.mark.parametrize(
+    "then", ["receives", "drops it", "joins a collective", "joins a compiled collective", "ends"]
+)
 def test_backward_answers_for_an_unused_tensor(compiled, then):
     used, unused = ranks.run(three_outputs, 2, compiled, then, timeout=60)[0]
     assert used.tolist() == [2, 0, 4]
@@ -129,7 +143,7 @@ def ring(rank, size, compiled):
         received = recv(x.t(), rank - 1)
         return received, send(x.t(), (rank + 1) % size)
 
-    x = (torch.arange(6.0).view(2, 3) + 10 * rank).requires_grad_()
+    x = (torch.arange(6.0, device=ranks.device).view(2, 3) + 10 * rank).requires_grad_()
     received, token = stage(exchange, compiled)(x)
     (received.sum() * (rank + 1) + token).backward()
     return received.detach(), x.grad
@@ -150,7 +164,7 @@ def odd_tensors():
 
 
 def send_odd_tensors(rank, size, compiled):
-    tensors = odd_tensors()
+    tensors = [tensor.to(ranks.device) for tensor in odd_tensors()]
     with torch.no_grad():
         if rank == 1:
             return stage(lambda: [recv(like, 0) for like in tensors], compiled)()
@@ -187,8 +201,8 @@ def test_gradients_by_hand_for_inputs_and_then_weights(compiled):
 
 
 def sharded(rank, size, compiled, placement):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "tensor"))["tensor"]
-    values = torch.arange(15.0).view(5, 3)
+    mesh = init_device_mesh(ranks.device.type, (2, 2), mesh_dim_names=("stage", "tensor"))["tensor"]
+    values = torch.arange(15.0, device=ranks.device).view(5, 3)
     if placement.is_partial():
         leaf = (values / 2).requires_grad_()
         x = DTensor.from_local(leaf, mesh, [placement])
@@ -231,8 +245,9 @@ def test_transfers_are_ops_of_the_graph_and_explaining_sends_nothing():
 
 def mismatch(rank, size, compiled, like):
     if rank == 0:
-        send(torch.ones(2, 3, requires_grad=True), 1).backward()
+        send(ones(2, 3, requires_grad=True), 1).backward()
     else:
+        like = like.to(ranks.device)
         stage(lambda: recv(like, 0), compiled)()
 
 
@@ -248,7 +263,7 @@ def test_a_mismatch_is_an_error_on_both_ranks(compiled, like, text):
 
 
 def misuse(rank, size, how):
-    x = torch.ones(2, requires_grad=True)
+    x = ones(2, requires_grad=True)
     if how == "no sender":
         return recv(x, 0) if rank else None
     if how == "itself":
@@ -259,7 +274,7 @@ def misuse(rank, size, how):
     if how == "dies":
         os._exit(1)
     if how == "late":
-        dist.all_reduce(torch.ones(1), async_op=True)
+        dist.all_reduce(ones(1), async_op=True)
         time.sleep(0.5)
     received.sum().backward(retain_graph=True)
     received.square().sum().backward()

@@ -1,11 +1,13 @@
-"""shiplap-run, on the CPU with Gloo and in the emulator with the stand-in for NCCL."""
+"""shiplap-run, on the CPU with Gloo and on GPUs with NCCL."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import dense
 import pytest
+import ranks
 import torch
 from modules import NATIVE, compile_ir
 from safetensors.torch import load_file, save_file
@@ -13,10 +15,10 @@ from shiplap import _runtime
 
 ROOT = Path(__file__).parents[3]
 FIXTURE = ROOT / "test/fixtures/version1"
-in_emulator_too = pytest.mark.gpu() if not torch.cuda.is_available() else lambda test: test
+pytestmark = pytest.mark.starts_program
 
 
-def launch(folder, module, inputs, *options):
+def launch(folder, module, inputs, *options, environment=lambda rank: {}):
     """One process for each entry of `inputs`. Gives each one's outputs, or its error."""
     folder = folder / "a földer 名"
     folder.mkdir(exist_ok=True)
@@ -27,9 +29,12 @@ def launch(folder, module, inputs, *options):
         path = folder / f"in{rank}"
         path.write_bytes(tensors) if isinstance(tensors, bytes) else save_file(tensors, path)
         group = ["--rank", str(rank), "--world-size", str(len(inputs)), "--rendezvous", "meet"]
-        processes.append(
-            subprocess.Popen([*command, *group], cwd=folder, stderr=subprocess.PIPE, text=True)
-        )
+        variables = {**os.environ, **environment(rank)}
+        if ranks.use_gpus:
+            group += ["--device", str(rank % torch.cuda.device_count())]
+            variables.update(ranks.sharing_gpus(rank))
+        settings = {"cwd": folder, "env": variables, "stderr": subprocess.PIPE, "text": True}
+        processes.append(subprocess.Popen([*command, *group], **settings))
     errors = [process.communicate(timeout=120)[1] for process in processes]
     assert all(process.returncode == bool(error) for process, error in zip(processes, errors)), (
         errors
@@ -56,7 +61,7 @@ def check_fixture(folder, module, size):
     torch.testing.assert_close(launch(folder, module, inputs), wanted, rtol=1e-4, atol=1e-4)
 
 
-@in_emulator_too
+@pytest.mark.gpu
 @pytest.mark.parametrize("size", [1, 3])
 def test_the_ir_of_version_1(tmp_path, size):
     check_fixture(tmp_path, compile_ir(FIXTURE.with_suffix(".mlir").read_text()), size)
@@ -85,7 +90,7 @@ func.func @f(%x: !x {lap.name = "x"}) -> (!x, !x, tensor<18xTYPE>, tensor<2xTYPE
 }"""
 
 
-@in_emulator_too
+@pytest.mark.gpu
 @pytest.mark.parametrize("name, dtype", [("bf16", torch.bfloat16), ("i64", torch.int64)])
 def test_every_collective(tmp_path, name, dtype):
     x = 3 * torch.randint(-9, 9, (3, 6))
@@ -96,6 +101,17 @@ def test_every_collective(tmp_path, name, dtype):
         own = x[:, 2 * rank : 2 * rank + 2]
         wanted = first, x.amax(0), x.flatten(), own.sum(0), own.flatten(), x[1]
         assert [outputs[key].tolist() for key in sorted(outputs)] == [w.tolist() for w in wanted]
+
+
+@pytest.mark.gpu
+@pytest.mark.needs_emulator
+def test_the_watchdog_does_not_poll_beside_a_call(tmp_path):
+    """Rank 0 queues each collective while the one before is still waiting for rank 1."""
+    module, x = compile_ir(COLLECTIVES.replace("TYPE", "f32")), {"x": torch.ones(6)}
+    delay = lambda rank: {"SHIPLAP_EMULATOR_NCCL_DELAY_MS": str(120 if rank == 0 else 250)}
+    for outputs in launch(tmp_path, module, [x] * 3, environment=delay):
+        assert isinstance(outputs, dict), outputs
+        assert [outputs[key].max() for key in sorted(outputs)] == [1, 1, 1, 3, 1, 1]
 
 
 def test_ranks_with_different_sizes_are_told(tmp_path):
@@ -145,3 +161,16 @@ def test_the_runtime_is_small_and_links_no_framework():
     assert os.path.getsize(library) < 2 << 20
     needed = subprocess.check_output(["ldd", library], text=True).lower()
     assert not any(name in needed for name in ("llvm", "torch", "cuda", "nccl", "gloo", "dnnl"))
+
+
+def test_driver_525_has_every_function_that_is_looked_up():
+    header = (ROOT / ".venv/cuda/include/cudaTypedefs.h").read_text()
+    for binary in ("lib/libshiplap_runtime.so", "bin/shiplap-run"):
+        names = re.findall(
+            r"\0(cu[A-Z][A-Za-z0-9]+)(?:_v(\d))?(?=\0)", (NATIVE / binary).read_text("latin1")
+        )
+        assert len(names) > 30
+        for name, suffix in names:
+            # A function has a type for each release that changed it, and then a higher suffix.
+            releases = sorted(set(map(int, re.findall(rf"\*PFN_{name}_v(\d+)\)", header))))
+            assert releases[-1 if suffix else 0] <= 12000, name

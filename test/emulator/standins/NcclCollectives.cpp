@@ -1,41 +1,13 @@
-// NCCL, between processes on one machine. In a collective every rank sends its
-// input to every other and combines them in rank order, so all get equal bits.
+// NCCL's collectives and messages.
 #include "test/emulator/instructions/Instructions.h"
-#include "test/emulator/standins/Device.h"
-#include "test/emulator/standins/Mailbox.h"
+#include "test/emulator/standins/Nccl.h"
 
 #include <cstring>
-#include <nccl.h>
-#include <thread>
 
 using namespace shiplap::emulator;
-
-struct ncclComm {
-  ncclComm(const char *folder, int size, int rank)
-      : mailbox(folder, rank), size(size), rank(rank), sends(size),
-        receives(size) {}
-
-  Mailbox mailbox;
-  int size, rank;
-  CUcontext context = Device::currentContext();
-  bool blocking = true, finalizing = false, closed = false;
-  /// What a non-blocking communicator has accepted, but will not put on its
-  /// stream until it is asked for its state.
-  std::function<void()> deferred;
-  ncclResult_t state = ncclInProgress;
-  /// How many of each have been issued; the number tags the messages.
-  uint64_t collectives = 0;
-  std::vector<uint64_t> sends, receives;
-  Point last;
-};
+using namespace shiplap::emulator::nccl;
 
 namespace {
-
-using Communicator = std::shared_ptr<ncclComm>;
-std::map<ncclComm_t, Communicator> communicators;
-
-/// A process runs its operations in the order of issue, across communicators.
-Point lastOperation;
 
 /// One call, from its issue until its result is written.
 struct Call {
@@ -65,12 +37,6 @@ struct Call {
 thread_local int groupDepth = 0;
 thread_local std::vector<Call> group;
 
-ncclResult_t refuse(const std::string &reason,
-                    ncclResult_t status = ncclInvalidArgument) {
-  report("NCCL: " + reason);
-  return status;
-}
-
 /// The operation then hangs until the communicator is aborted.
 bool failAsynchronously(ncclComm &comm, const std::string &reason,
                         ncclResult_t status) {
@@ -78,26 +44,9 @@ bool failAsynchronously(ncclComm &comm, const std::string &reason,
   return false;
 }
 
-ncclResult_t pollState(ncclComm &comm) {
-  if (comm.deferred) {
-    std::exchange(comm.deferred, {})();
-    return ncclInProgress;
-  }
-  if (comm.finalizing && !Device::get().tryToReach(comm.last) &&
-      comm.state == ncclSuccess)
-    return ncclInProgress;
-  if (comm.state != ncclInProgress)
-    return comm.state;
-  for (int peer = 0; peer < comm.size; ++peer)
-    if (!comm.mailbox.hasJoined(peer))
-      return ncclInProgress;
-  return comm.state = ncclSuccess;
-}
-
 void Call::post() {
   if (std::exchange(posted, true) || comm->closed)
     return;
-  Device::get().require(input, inputBytes, "a collective's input");
   std::string message = signature + '\n';
   message.append(static_cast<const char *>(input), inputBytes);
   for (int target : targets)
@@ -126,33 +75,37 @@ bool Call::tryToFinish() {
           ncclInvalidUsage);
     received.push_back(message->erase(0, theirs.size() + 1));
   }
-  if (combine) {
-    Device::get().require(output, outputBytes, "a collective's output");
+  if (combine)
     std::exchange(combine, {})({received.begin(), received.end()});
-  }
   return true;
 }
 
 void enqueue(std::vector<Call> calls) {
   Device &device = Device::get();
   Stream &stream = *calls[0].stream;
-  Operation operation{[calls]() mutable {
-                        for (Call &call : calls)
-                          call.post();
-                        bool finished = true;
-                        for (Call &call : calls)
-                          finished &= call.tryToFinish();
-                        return finished;
-                      },
-                      {lastOperation}};
-  for (const Call &call : calls)
-    operation.after.push_back(call.stream->end());
-  device.enqueue(stream, std::move(operation));
-  lastOperation = stream.end();
+  Point &last = lastOperationOf(stream.context);
+  Operation operation{.name = "NCCL's " + calls[0].signature, .behind = last};
   for (const Call &call : calls) {
-    call.comm->last = lastOperation;
+    operation.uses.push_back(Use::read(call.input, call.inputBytes));
+    operation.uses.push_back(Use::write(call.output, call.outputBytes));
+    operation.after.push_back(call.stream->end());
+    // The real one orders a communicator's operations, whatever their streams.
+    operation.after.push_back(call.comm->last);
+  }
+  operation.run = [calls](Footprint &) mutable {
+    for (Call &call : calls)
+      call.post();
+    bool finished = true;
+    for (Call &call : calls)
+      finished &= call.tryToFinish();
+    return finished;
+  };
+  device.enqueue(stream, std::move(operation));
+  device.keepAdvancing(last = stream.end());
+  for (const Call &call : calls) {
+    call.comm->last = last;
     if (call.stream != &stream)
-      device.enqueue(*call.stream, {{}, {lastOperation}});
+      device.enqueue(*call.stream, {.after = {last}});
   }
 }
 
@@ -160,25 +113,15 @@ ncclResult_t flushGroup() {
   if (group.empty())
     return ncclSuccess;
   ncclComm &comm = *group[0].comm;
-  comm.deferred = [calls = std::exchange(group, {})] { enqueue(calls); };
-  if (!comm.blocking)
-    return ncclInProgress;
-  std::exchange(comm.deferred, {})();
-  return ncclSuccess;
-}
-
-/// Runs `body` under the device's mutex, if the handle is a communicator's.
-template <typename Body>
-ncclResult_t with(ncclComm_t handle, Body body) {
-  std::lock_guard lock(Device::get().mutex);
-  auto found = communicators.find(handle);
-  if (found == communicators.end())
-    return refuse("the handle is not that of a communicator");
-  try {
-    return body(Communicator(found->second));
-  } catch (const Fault &fault) {
-    return refuse(fault.what());
+  if (comm.blocking) {
+    enqueue(std::exchange(group, {}));
+    return ncclSuccess;
   }
+  std::chrono::milliseconds delay(
+      settings::number("SHIPLAP_EMULATOR_NCCL_DELAY_MS", 0));
+  comm.job = {[calls = std::exchange(group, {})] { enqueue(calls); },
+              std::chrono::steady_clock::now() + delay};
+  return ncclInProgress;
 }
 
 /// `describe` makes the call, given the communicator and the element type.
@@ -199,15 +142,16 @@ ncclResult_t issue(ncclComm_t handle, ncclDataType_t dataType,
         {ncclFloat64, kF64}};
     if (!types.contains(dataType))
       fail("data type ", dataType, " is not emulated");
-    if (comm->state == ncclInProgress || comm->deferred)
+    if (comm->state == ncclInProgress || comm->job)
       fail("the communicator is used before it is known to be ready");
     if (comm->state != ncclSuccess)
       return comm->state;
     Call call = describe(*comm, types.at(dataType));
     call.signature += join(" of type ", dataType);
     call.comm = comm;
-    call.stream = &Device::get().findStream(stream);
-    if (call.stream->context && call.stream->context != comm->context)
+    call.stream = stream ? &Device::get().findStream(stream)
+                         : comm->context->defaultStream;
+    if (call.stream->context != comm->context)
       fail("the stream is not of the communicator's device");
     if (call.peer < 0) {
       call.sendTag = call.receiveTag = join("all-", comm->collectives++);
@@ -295,120 +239,7 @@ auto concatenateInto(void *output) {
   };
 }
 
-ncclResult_t closeCommunicator(ncclComm_t handle, bool waits) {
-  if (!handle)
-    return ncclSuccess;
-  return with(handle, [&](const Communicator &comm) {
-    if (waits)
-      Device::get().reach(comm->last);
-    comm->closed = true;
-    comm->deferred = {};
-    comm->mailbox.leave(comm->size);
-    communicators.erase(handle);
-    return ncclSuccess;
-  });
-}
-
 } // namespace
-
-const char *ncclGetErrorString(ncclResult_t result) {
-  switch (result) {
-  case ncclSuccess:
-    return "no error";
-  case ncclInvalidArgument:
-    return "invalid argument";
-  case ncclInvalidUsage:
-    return "invalid usage";
-  case ncclRemoteError:
-    return "a remote process exited";
-  case ncclInProgress:
-    return "in progress";
-  default:
-    return "system error";
-  }
-}
-
-ncclResult_t ncclGetVersion(int *version) {
-  *version = NCCL_VERSION_CODE;
-  return ncclSuccess;
-}
-
-ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
-  std::random_device entropy;
-  *id = {};
-  std::snprintf(id->internal, sizeof id->internal, "shiplap-nccl-%08x%08x",
-                entropy(), entropy());
-  return ncclSuccess;
-}
-
-ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size,
-                                    ncclUniqueId id, int rank,
-                                    ncclConfig_t *config) {
-  const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
-  std::string name(id.internal, strnlen(id.internal, sizeof id.internal));
-  if (rank < 0 || rank >= size)
-    return refuse(join("there is no rank ", rank, " among ", size));
-  if (config && config->magic != initial.magic)
-    return refuse("the configuration was not initialised");
-  if (!name.starts_with("shiplap-nccl-") || name.find('/') != name.npos)
-    return refuse("the identifier did not come from ncclGetUniqueId");
-  if (!Device::currentContext())
-    return refuse("no context is current to name the rank's device",
-                  ncclInvalidUsage);
-  bool blocking = !config || config->blocking != 0;
-  try {
-    auto folder = std::filesystem::temp_directory_path() / name;
-    auto comm = std::make_shared<ncclComm>(folder.c_str(), size, rank);
-    comm->blocking = blocking;
-    while (blocking && pollState(*comm) == ncclInProgress)
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    std::lock_guard lock(Device::get().mutex);
-    communicators[ *handle = comm.get()] = comm;
-  } catch (const std::runtime_error &error) {
-    return refuse(error.what(), ncclSystemError);
-  }
-  return blocking ? ncclSuccess : ncclInProgress;
-}
-
-ncclResult_t ncclCommFinalize(ncclComm_t handle) {
-  return with(handle, [](const Communicator &comm) {
-    if (!comm->blocking) {
-      comm->finalizing = true;
-      return ncclInProgress;
-    }
-    Device::get().reach(comm->last);
-    return ncclSuccess;
-  });
-}
-
-ncclResult_t ncclCommDestroy(ncclComm_t handle) {
-  return closeCommunicator(handle, true);
-}
-
-ncclResult_t ncclCommAbort(ncclComm_t handle) {
-  return closeCommunicator(handle, false);
-}
-
-ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t *state) {
-  return with(handle, [&](const Communicator &comm) {
-    *state = pollState(*comm);
-    return ncclSuccess;
-  });
-}
-
-ncclResult_t ncclCommCount(const ncclComm_t handle, int *size) {
-  return with(handle, [&](const Communicator &comm) {
-    *size = comm->size;
-    return ncclSuccess;
-  });
-}
-
-ncclResult_t ncclCommUserRank(const ncclComm_t handle, int *rank) {
-  return with(handle, [&](const Communicator &comm) {
-    *rank = comm->rank;
-    return ncclSuccess;
-  });
-}
 
 ncclResult_t ncclGroupStart() {
   ++groupDepth;
@@ -432,6 +263,43 @@ ncclResult_t ncclReduceScatter(const void *input, void *output, size_t count,
                                ncclDataType_t type, ncclRedOp_t op,
                                ncclComm_t comm, cudaStream_t stream) {
   return issueReduction(input, output, count, type, op, comm, stream, true);
+}
+
+ncclResult_t ncclReduce(const void *input, void *output, size_t count,
+                        ncclDataType_t dataType, ncclRedOp_t op, int root,
+                        ncclComm_t handle, cudaStream_t stream) {
+  return issue(handle, dataType, stream, [&](ncclComm &comm, Type type) {
+    checkRank(comm, root);
+    Call call{join("reduce ", op, " to ", root, " of ", count, " elements"),
+              input, count * type.bytes()};
+    if (comm.rank == root) {
+      call.output = output;
+      call.outputBytes = call.inputBytes;
+      call.combine = [=](const auto &inputs) {
+        reduce(inputs, 0, count, type, op, output);
+      };
+    }
+    return call;
+  });
+}
+
+ncclResult_t ncclAlltoAll(const void *input, void *output, size_t count,
+                          ncclDataType_t dataType, ncclComm_t handle,
+                          cudaStream_t stream) {
+  return issue(handle, dataType, stream, [&](ncclComm &comm, Type type) {
+    size_t share = count * type.bytes(), bytes = share * comm.size;
+    auto takeShares = [=, rank = comm.rank](auto inputs) {
+      for (std::string_view &whole : inputs)
+        whole = whole.substr(rank * share, share);
+      concatenateInto(output)(inputs);
+    };
+    return Call{join("all-to-all of ", count, " elements"),
+                input,
+                bytes,
+                output,
+                bytes,
+                takeShares};
+  });
 }
 
 ncclResult_t ncclAllGather(const void *input, void *output, size_t count,
@@ -461,6 +329,11 @@ ncclResult_t ncclBroadcast(const void *input, void *output, size_t count,
                 bytes,
                 concatenateInto(output)};
   });
+}
+
+ncclResult_t ncclBcast(void *data, size_t count, ncclDataType_t type, int root,
+                       ncclComm_t comm, cudaStream_t stream) {
+  return ncclBroadcast(data, data, count, type, root, comm, stream);
 }
 
 ncclResult_t ncclSend(const void *input, size_t count, ncclDataType_t dataType,

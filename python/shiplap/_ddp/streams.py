@@ -1,0 +1,46 @@
+"""Orders a backward pass's use of its buckets, which may be written on any number of streams."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._runtime import devices
+
+
+class Streams:
+    """Autograd runs each node on the stream of its forward op. On a CPU this does nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        """The current stream has prepared the buckets."""
+        self._device = device
+        self._seen: dict[int, Any] = {}
+        self._prepared: Any = None
+        if device.type == "cuda":
+            stream = torch.cuda.current_stream(device)
+            self._seen[stream.cuda_stream], self._prepared = stream, stream.record_event()
+
+    def enter(self) -> None:
+        """Call it before the current stream uses the buckets."""
+        if self._seen and devices.current_stream(self._device.index) not in self._seen:
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(self._prepared)
+            self._seen[stream.cuda_stream] = stream
+
+    def gather(self) -> None:
+        """The current stream waits for all that the pass has queued."""
+        for other in self._others():
+            torch.cuda.current_stream(self._device).wait_stream(other)
+
+    def release(self) -> None:
+        """The others wait for the current stream, so each may reuse memory that this has read."""
+        for other in self._others():
+            other.wait_stream(torch.cuda.current_stream(self._device))
+
+    def _others(self) -> list[Any]:
+        self.enter()
+        if len(self._seen) < 2:
+            return []
+        current = devices.current_stream(self._device.index)
+        return [stream for handle, stream in self._seen.items() if handle != current]
