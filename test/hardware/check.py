@@ -1,4 +1,7 @@
-"""Tests and times Shiplap on this machine's GPU, writes a JSON report and prints a summary."""
+"""Tests and times Shiplap on this machine's GPU, writes a JSON report and prints a summary.
+
+It fails unless everything that was asked for has run and passed.
+"""
 
 import argparse
 import collections
@@ -12,33 +15,17 @@ import tempfile
 import time
 from pathlib import Path
 
-import isolation
-from isolation import Job
+from shiplap._check import jobs
+from shiplap._check.isolation import Job, Result, Runner
 
 ROOT = Path(__file__).resolve().parents[2]
-HERE = Path(__file__).resolve().parent
 
 # The share of the time for each part, in the order they run. What one leaves goes to the rest.
-SHARES = {"tests": 45, "ranks": 10, "attention": 25, "gpt2": 20}
-SCRIPTS = {
-    "ranks": HERE / "two_ranks.py",
-    "attention": ROOT / "benchmarks" / "attention_gpu.py",
-    "gpt2": HERE / "gpt2_step.py",
-}
+SHARES = {"kernels": 10, "gpt2": 25, "attention": 20, "tests": 45}
+SCRIPTS = {"gpt2": "benchmarks/gpt2_gpu.py", "attention": "benchmarks/attention_gpu.py"}
 PYTEST = ["-q", "--tb=short", "-p", "no:cacheprovider", "-W", "ignore"]
-# These need packages or files that the bundle lacks.
-LEFT_OUT = "emulator tools test_docs.py frontend/test_opinfo.py models/test_hugging_face.py"
-PYTEST += [f"--ignore=test/python/{name}" for name in LEFT_OUT.split()]
-
-
-def describe_machine():
-    import torch
-
-    emulated = os.environ.get("SHIPLAP_EMULATOR") == "1"
-    if not emulated:
-        torch.zeros(1, device="cuda").item()
-    name = "the emulator" if emulated else torch.cuda.get_device_name()
-    print(f"{name}, torch {torch.__version__}, Python {sys.version.split()[0]}")
+# These have no test for a card, and import what the bundle lacks.
+PYTEST += ["--ignore=test/python/emulator", "--ignore=test/python/frontend/test_opinfo.py"]
 
 
 class _Observer:
@@ -75,11 +62,11 @@ def run_test(name):
     return "skipped" if observer.skipped else "passed"
 
 
-def run_script(path):
-    sys.argv = [str(path)]
-    sys.path.insert(0, str(path.parent))
+def run_script(path, *arguments):
+    sys.argv = [path, *arguments]
+    sys.path[:0] = [str(ROOT / "benchmarks"), str(ROOT / "examples")]
     try:
-        runpy.run_path(str(path), run_name="__main__")
+        runpy.run_path(path, run_name="__main__")
     except SystemExit as stop:
         if stop.code:
             raise
@@ -93,56 +80,81 @@ def interleave(names):
     return [name for turn in itertools.zip_longest(*functions.values()) for name in turn if name]
 
 
-def tables(log):
-    """The rows of the Markdown tables in a log, each keyed by its table's headings."""
-    rows = []
-    for is_table, lines in itertools.groupby(log.splitlines(), lambda line: line.startswith("|")):
-        if is_table:
-            head, *body = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
-            rows += [dict(zip(head, cells)) for cells in body[1:]]
-    return rows
+class Report:
+    """It is written at every change, since the whole run may be stopped from outside."""
+
+    def __init__(self, path, machine, resumes):
+        revision = ROOT / "REVISION"
+        self.path, self.started = path, time.monotonic()
+        self.machine = machine
+        self.revision = revision.read_text().strip() if revision.exists() else None
+        self.parts = collections.defaultdict(dict)
+        if resumes and path.exists():
+            earlier = json.loads(path.read_text())
+            if earlier["revision"] != self.revision:
+                sys.exit(f"{path} is of revision {earlier['revision']}, not {self.revision}")
+            for part, results in earlier["parts"].items():
+                self.parts[part] = {result["name"]: Result(**result) for result in results}
+
+    def record(self, part, *results):
+        for result in results:
+            is_plain_pass = result.outcome == "passed" and not result.rows
+            self.parts[part][result.name] = (
+                dataclasses.replace(result, log="") if is_plain_pass else result
+            )
+        parts = {p: list(map(dataclasses.asdict, r.values())) for p, r in self.parts.items()}
+        content = {"machine": self.machine, "revision": self.revision, "parts": parts}
+        draft = self.path.with_suffix(".draft")
+        draft.write_text(json.dumps(content, indent=1))
+        draft.replace(self.path)
+
+    def pending(self, part, planned):
+        """Those that have yet to pass. They count as not run until they have."""
+        passed = {name for name, r in self.parts[part].items() if r.outcome == "passed"}
+        left = [job for job in planned if job.name not in passed]
+        self.record(part, *(Result(job.name, "not run") for job in left))
+        return left
+
+    def summarise(self):
+        """Prints it, and gives whether all has passed."""
+        print(f"\n{self.machine}\n\n| Part | Outcome |\n|---|---|")
+        for part, results in self.parts.items():
+            counts = collections.Counter(result.outcome for result in results.values())
+            print(f"| {part} | {', '.join(f'{n} {outcome}' for outcome, n in counts.items())} |")
+        results = [result for results in self.parts.values() for result in results.values()]
+        rows = [row for result in results for row in result.rows]
+        for headings, table in itertools.groupby(rows, list):
+            lines = [headings, ["---"] * len(headings), *(row.values() for row in table)]
+            print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+        bad = [result for result in results if result.outcome != "passed"]
+        print("", *(f"{result.outcome}: {result.name}" for result in bad[:10]), sep="\n")
+        return not bad
 
 
-def run_tests(options, seconds, fork, on_result):
-    started = time.monotonic()
+def plan(part, options, runner, report):
+    if part == "kernels":
+        return jobs.comparisons("cuda")
+    if part in SCRIPTS:
+        arguments = (SCRIPTS[part], *["--small"] * options.small)
+        return [Job(part, run_script, arguments, options.seconds)]
     with tempfile.NamedTemporaryFile("r") as listing:
-        job = Job("collection", list_tests, (options.k, listing.name), seconds)
-        on_result(*isolation.run([job], seconds=seconds + 1, fork=fork))
+        report.record(
+            part, *runner.run([Job("collection", list_tests, (options.k, listing.name), 300)])
+        )
         names = interleave(json.loads(listing.read() or "[]"))
-    jobs = [Job(name, run_test, (name,), options.limit) for name in names]
-    seconds -= time.monotonic() - started
-    results = isolation.run(
-        jobs, seconds=seconds, workers=options.workers, fork=fork, on_result=on_result
-    )
-    for result in results:
-        if not result.seconds and result.outcome == "not run":
-            on_result(result)
-
-
-def summarise(report):
-    print(f"\n{report['machine']}; {report['seconds']} s\n\n| Part | Outcome |\n|---|---|")
-    for part, results in report["parts"].items():
-        counts = collections.Counter(result["outcome"] for result in results)
-        print(f"| {part} | {', '.join(f'{n} {outcome}' for outcome, n in counts.items())} |")
-    results = [result for results in report["parts"].values() for result in results]
-    for result in results:
-        if result.get("rows"):
-            print("", *[x for x in result["log"].splitlines() if x.startswith("|")], sep="\n")
-    bad = [result for result in results if result["outcome"] in ("failed", "crashed", "timed out")]
-    for result in bad[:10]:
-        print(f"\n{result['outcome']}: {result['name']}", end="")
-    print()
-    return bool(bad)
+    return [Job(name, run_test, (name,), options.limit) for name in names]
 
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--report", type=Path, default=Path("gpu-report.json"), help="where to write the report")
-    add("--seconds", type=float, default=450, help="for the whole run (450)")
-    add("--limit", type=float, default=60, help="seconds for one test (60)")
+    add("--resume", action="store_true", help="keep what has passed in that report")
+    add("--seconds", type=float, default=1800, help="for the whole run (1800)")
+    add("--limit", type=float, default=240, help="seconds for one test (240)")
     add("--workers", type=int, default=min(12, os.cpu_count()), help="tests at a time")
     add("--only", nargs="+", choices=SHARES, default=list(SHARES), help="the parts to run")
+    add("--small", action="store_true", help="time tiny sizes and no peers, as in the emulator")
     add("-k", default="", metavar="EXPRESSION", help="selects tests, as in pytest")
     return parser.parse_args()
 
@@ -151,47 +163,30 @@ def main():
     options, started = parse_options(), time.monotonic()
     path = options.report.resolve()
     os.chdir(ROOT)
-    # Otherwise asking whether there is a GPU starts CUDA, which a fork does not survive.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    for fork in (True, False):
-        probe = Job("machine", describe_machine, limit=90)
-        (machine,) = isolation.run([probe], seconds=91, fork=fork)
-        if machine.outcome == "passed":
-            break
-    else:
-        sys.exit(f"{machine.log}\ntorch cannot use a GPU here. scripts/on-emulator rehearses this.")
+    runner = Runner.that_passes(jobs.describe_machine, "cuda")
+    if runner.first.outcome != "passed":
+        sys.exit(f"{runner.first.log}\nThere is no GPU to use. scripts/on-emulator rehearses this.")
+    options.small |= runner.first.log.startswith("Shiplap emulator")
 
-    revision = ROOT / "REVISION"
-    report = {
-        "machine": machine.log.splitlines()[-1],
-        "revision": revision.read_text().strip() if revision.exists() else None,
-        "parts": {},
-    }
+    report = Report(path, runner.first.log.strip(), options.resume)
     parts = [part for part in SHARES if part in options.only]
+    pending = {part: report.pending(part, plan(part, options, runner, report)) for part in parts}
+    parts = [part for part in parts if pending[part]]
     for index, part in enumerate(parts):
         left = options.seconds - (time.monotonic() - started)
         seconds = left * SHARES[part] / sum(SHARES[later] for later in parts[index:])
         print(f"{part}: at most {seconds:.0f} s", flush=True)
-
-        def record(result, part=part):
-            entry = dataclasses.asdict(result)
-            if part in SCRIPTS:
-                entry["rows"] = tables(result.log)
-            elif result.outcome == "passed":
-                del entry["log"]
-            report["parts"].setdefault(part, []).append(entry)
-            report["seconds"] = round(time.monotonic() - started)
-            # Written each time, since the whole run may be stopped from outside.
-            path.write_text(json.dumps(report, indent=1))
-
-        if part in SCRIPTS:
-            job = Job(part, run_script, (SCRIPTS[part],), seconds)
-            record(*isolation.run([job], seconds=seconds + 60, fork=fork))
-        else:
-            run_tests(options, seconds, fork, record)
-    failed = summarise(report)
+        record = lambda result, part=part: report.record(part, result)
+        runner.run(
+            pending[part],
+            seconds=seconds,
+            workers=options.workers,
+            on_result=record,
+            on_rows=record,
+        )
+    has_passed = report.summarise()
     print(f"The report is {path}")
-    sys.exit(failed)
+    sys.exit(not has_passed)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip"]
     build = [*pip, "wheel", "-q", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT]
     subprocess.run(build, check=True)
-    (wheel,) = tmp_path.glob("shiplap-*-py3-none-*.whl")
+    (wheel,) = tmp_path.glob("shiplap-*-py3-none-manylinux_2_34_x86_64.whl")
     assert wheel.stat().st_size < 50 << 20
 
     home = tmp_path / "a home"
@@ -37,12 +37,24 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     assert (site / "shiplap/_native/include/shiplap/runtime.h").exists()
     bare = {"PATH": "/usr/bin:/bin", "SHIPLAP_CACHE_DIR": str(tmp_path), "SHIPLAP_STRICT": "1"}
     subprocess.run([python, "-c", TRAIN], check=True, cwd=tmp_path, env=bare)
+    usage = subprocess.check_output([python, "-m", "shiplap.check", "--help"], env=bare)
+    assert b"--device" in usage
     source = ROOT / "examples/c/gradient.mlir"
     planned = subprocess.check_output([home / "bin/shiplap-opt", "--lap-compile", source], env=bare)
     assert b"plan.matmul" in planned
     assert b"LLVM" not in subprocess.check_output(
         ["ldd", site / "shiplap/_native/bin/shiplap-compile"]
     )
+
+
+def test_packing_refuses_a_binary_that_rhel_9_cannot_load(tmp_path):
+    source = "unsigned arc4random(void); int main(void) { return arc4random(); }"
+    command = ["cc", "-x", "c", "-", "-o", tmp_path / "tool", "-Wl,--no-as-needed", "-lzstd"]
+    subprocess.run(command, input=source, text=True, check=True)
+    check = [ROOT / "scripts/check-portable", tmp_path]
+    result = subprocess.run(check, capture_output=True, text=True)
+    assert result.returncode and "needs arc4random of GLIBC 2.36" in result.stderr
+    assert "needs libzstd.so.1" in result.stderr
 
 
 def test_a_missing_system_package_is_named(tmp_path):
