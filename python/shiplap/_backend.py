@@ -20,7 +20,7 @@ from ._lower import cross_entropy, one_hot, padded_sums, random, sharded_random
 from ._lower.boundary import Fallback, Layout
 from ._lower.decompositions import decompositions
 from ._lower.graph import output_nodes
-from ._torch import aot, autograd, core, dynamo, watcher
+from ._torch import aot, autograd, core, dtensor, dynamo, watcher
 
 # The key under which an autograd node's metadata holds its `BackwardGraph`.
 GRAPH_LABEL = "shiplap.graph"
@@ -30,6 +30,7 @@ GRAPH_LABEL = "shiplap.graph"
 def prepare() -> None:
     """Runs once, before the first trace."""
     _versions.warn_if_untested()
+    dtensor.let_dynamo_trace_random_ops()
 
 
 def backend(graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:

@@ -16,6 +16,7 @@ In a `gpu` test with a GPU the group is on NCCL, and `ranks.device` is the rank'
 import contextlib
 import dataclasses
 import datetime
+import faulthandler
 import gc
 import importlib.util
 import inspect
@@ -23,6 +24,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -115,6 +117,9 @@ def _collect(results, size, end, stop_early):
     while waiting:
         ready = multiprocessing.connection.wait(waiting, max(0, end - time.monotonic()))
         if not ready:
+            for rank in waiting.values():  # It prints where its threads are.
+                os.kill(_workers[rank][0].pid, signal.SIGUSR1)
+            time.sleep(0.5)
             results.update({rank: Failure("hung", "no answer") for rank in waiting.values()})
             return
         for pipe in ready:
@@ -150,21 +155,22 @@ def _join(rank, size, folder, timeout, on_gpu):
     if on_gpu:
         os.environ.update(sharing_gpus(rank))
         torch.cuda.set_device(device)
+    # With a `device_id`, torch 2.11 crashes when it splits a process's second default group.
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
         store=dist.FileStore(os.path.join(folder, "store")),
         rank=rank,
         world_size=size,
         timeout=datetime.timedelta(seconds=120),
-        device_id=device if on_gpu else None,
     )
     # Ranks may take longer to start than a test wants its collectives to wait.
-    dist.barrier()
+    dist.barrier(device_ids=[device.index] if on_gpu else None)
     dist.group.WORLD.set_timeout(datetime.timedelta(seconds=timeout))
 
 
 def _serve(pipe):
     torch.set_num_threads(1)
+    faulthandler.register(signal.SIGUSR1)
     gc.freeze()  # A collection would otherwise copy the pages that the ranks share.
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.distributed.tensor import DTensor, Replicate
 
-from .._torch import core, dynamo, watcher
+from .._torch import core, dtensor, dynamo, watcher
 from . import random
 
 aten = torch.ops.aten
@@ -72,4 +72,6 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
             shard = shard * mesh.size(axis) + coordinates[axis]
     with random.for_shard(shard):
         results = op(core.local_of(x), *args[1:], **kwargs)
-    return x if in_place else core.map_tensors(lambda local: core.sharded_like(x, local), results)
+    return (
+        x if in_place else core.map_tensors(lambda local: dtensor.sharded_like(x, local), results)
+    )

@@ -12,8 +12,10 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd import descriptors
-from torch._functorch.partitioners import is_rng_op, min_cut_rematerialization_partition
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+
+from . import core
 
 __all__ = ["get_decompositions"]
 
@@ -81,7 +83,7 @@ def min_cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
                 node.meta["partitioner_tag"] = "must_be_in_forward"
     # PyTorch would repeat a checkpoint's draw from a saved generator, which no module can hold.
     for node in joint.graph.nodes:
-        if "recompute" in node.meta and is_rng_op(node):
+        if "recompute" in node.meta and core.is_random(core.wrapped_op(node)):
             for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
                 must_save(kept)
     # On a CPU a saved tensor is fresh pages, which cost as much as computing it again for a matmul.

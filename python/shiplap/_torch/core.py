@@ -69,13 +69,6 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def sharded_like(model: Any, local: torch.Tensor) -> torch.Tensor:
-    """A DTensor of the model's shape and placements. Autograd knows nothing of this step."""
-    meta = model._spec.tensor_meta._replace(dtype=local.dtype)
-    spec = type(model._spec)(model.device_mesh, model.placements, meta)
-    return type(model)(local, spec, requires_grad=False)
-
-
 def is_fake(tensor: torch.Tensor) -> bool:
     return torch._subclasses.fake_tensor.is_fake(tensor)
 

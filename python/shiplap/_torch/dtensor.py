@@ -1,0 +1,36 @@
+"""PyTorch's private names for DTensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._dynamo import symbolic_convert
+from torch.distributed.tensor import DTensor
+
+from . import dynamo
+
+
+def sharded_like(model: Any, local: torch.Tensor) -> DTensor:
+    """A DTensor of the model's shape and placements. Autograd knows nothing of this step."""
+    meta = model._spec.tensor_meta._replace(dtype=local.dtype)
+    spec = type(model._spec)(model.device_mesh, model.placements, meta)
+    return type(model)(local, spec, requires_grad=False)
+
+
+class _RandomOps(set[Any]):
+    def __contains__(self, op: object) -> bool:
+        return super().__contains__(op) and not _infers_shapes_for_shiplap()
+
+
+def _infers_shapes_for_shiplap() -> bool:
+    in_dynamo = getattr(symbolic_convert.tls, "current_tx", None) is not None
+    in_aot = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+    return in_dynamo and not in_aot and dynamo.traces_for_shiplap()
+
+
+def let_dynamo_trace_random_ops() -> None:
+    """Some releases move the real generator even for fake tensors, which fails."""
+    if not hasattr(torch._prims.rng_prims, "run_dtensor_rng_op"):
+        dispatcher = DTensor._op_dispatcher
+        dispatcher._random_ops = _RandomOps(dispatcher._random_ops)
