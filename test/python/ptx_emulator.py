@@ -73,7 +73,8 @@ class TensorMap:
 @functools.cache
 def driver():
     library = ctypes.CDLL(str(LIBRARIES / "libcuda.so.1"))
-    library.cuInit(0)
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0"):  # The CPU's tests hide all GPUs.
+        library.cuInit(0)
     return library
 
 

@@ -17,6 +17,7 @@ import contextlib
 import dataclasses
 import datetime
 import faulthandler
+import functools
 import gc
 import importlib.util
 import inspect
@@ -53,6 +54,12 @@ class Failure:
     traceback: str = ""
 
 
+@functools.cache
+def _stores():
+    """A group on NCCL polls its store until the next job, and hangs if the file has gone."""
+    return tempfile.TemporaryDirectory()
+
+
 def run(function, size, *args, timeout=120.0, deadline=280.0, check=True, **kwargs):
     """What `function(rank, size, *args, **kwargs)` returns on each rank.
 
@@ -71,14 +78,14 @@ def run(function, size, *args, timeout=120.0, deadline=280.0, check=True, **kwar
     source = function.__module__, inspect.unwrap(function).__globals__["__file__"]
     call = pickle.dumps((function, args, kwargs))
     results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            for rank, (_, pipe) in enumerate(_workers[:size]):
-                pipe.send((rank, size, folder, timeout, use_gpus, dict(os.environ), source, call))
-            _collect(results, size, time.monotonic() + deadline, check)
-        finally:
-            if len(results) < size or any(isinstance(r, Failure) for r in results.values()):
-                stop()
+    folder = tempfile.mkdtemp(dir=_stores().name)
+    try:
+        for rank, (_, pipe) in enumerate(_workers[:size]):
+            pipe.send((rank, size, folder, timeout, use_gpus, dict(os.environ), source, call))
+        _collect(results, size, time.monotonic() + deadline, check)
+    finally:
+        if len(results) < size or any(isinstance(r, Failure) for r in results.values()):
+            stop()
     failures = [(rank, r) for rank, r in results.items() if isinstance(r, Failure)]
     if check and failures:
         raise AssertionError(

@@ -153,6 +153,7 @@ def test_a_module_for_another_target_or_without_a_driver(tmp_path, monkeypatch):
     assert "CUDA driver" in launch(tmp_path, module, [fixture_inputs()])[0]
     monkeypatch.setenv("SHIPLAP_CUDA_LIBRARY_DIR", str(ROOT / "build/emulator"))
     monkeypatch.setenv("SHIPLAP_EMULATOR_ARCH", "80")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert "compile it for sm_80" in launch(tmp_path, module, [fixture_inputs()])[0]
 
 
@@ -167,7 +168,7 @@ def test_driver_525_has_every_function_that_is_looked_up():
     header = (ROOT / ".venv/cuda/include/cudaTypedefs.h").read_text()
     for binary in ("lib/libshiplap_runtime.so", "bin/shiplap-run"):
         names = re.findall(
-            r"\0(cu[A-Z][A-Za-z0-9]+)(?:_v(\d))?(?=\0)", (NATIVE / binary).read_text("latin1")
+            r"\0(cu[A-Z][a-z][A-Za-z0-9]+)(?:_v(\d))?(?=\0)", (NATIVE / binary).read_text("latin1")
         )
         assert len(names) > 30
         for name, suffix in names:
