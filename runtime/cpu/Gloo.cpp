@@ -59,7 +59,7 @@ public:
   ~GlooCommunicator() override {
     std::unique_lock lock(mutex);
     while (!flights.empty())
-      land(flights.begin(), lock);
+      retire(flights.begin(), lock);
     closing = true;
     changed.notify_all();
     lock.unlock();
@@ -71,7 +71,7 @@ public:
     auto flight = std::ranges::find(flights, ticket, &Flight::ticket);
     if (flight == flights.end())
       fail(SHIPLAP_INVALID_ARGUMENT, "no collective in flight has this ticket");
-    land(flight, lock);
+    retire(flight, lock);
     if (failure)
       throw *failure;
   }
@@ -79,12 +79,12 @@ public:
   void abandon(const void *owner, void *) noexcept override {
     std::unique_lock lock(mutex);
     for (auto flight = flights.begin(); flight != flights.end();)
-      flight = flight->ticket.owner == owner ? land(flight, lock) : ++flight;
+      flight = flight->ticket.owner == owner ? retire(flight, lock) : ++flight;
   }
 
 private:
-  std::list<Flight>::iterator land(std::list<Flight>::iterator flight,
-                                   std::unique_lock<std::mutex> &lock) {
+  std::list<Flight>::iterator retire(std::list<Flight>::iterator flight,
+                                     std::unique_lock<std::mutex> &lock) {
     changed.wait(lock, [&] { return flight->ended; });
     if (flight->thread.joinable())
       flight->thread.join();

@@ -6,9 +6,9 @@
 using namespace shiplap::runtime;
 
 __attribute__((target("avx2,f16c"))) static void
-widenRow(bool brain, const uint16_t *from, float *to, int64_t count) {
+widenRow(bool isBf16, const uint16_t *from, float *to, int64_t count) {
   int64_t i = 0;
-  if (brain) {
+  if (isBf16) {
     for (; i < count; ++i)
       to[i] = std::bit_cast<float>(uint32_t(from[i]) << 16);
     return;
@@ -21,9 +21,9 @@ widenRow(bool brain, const uint16_t *from, float *to, int64_t count) {
 }
 
 __attribute__((target("avx2,f16c"))) static void
-narrowRow(bool brain, const float *from, uint16_t *to, int64_t count) {
+narrowRow(bool isBf16, const float *from, uint16_t *to, int64_t count) {
   int64_t i = 0;
-  if (brain) {
+  if (isBf16) {
     for (; i < count; ++i) {
       auto bits = std::bit_cast<uint32_t>(from[i]);
       uint32_t rounded = bits + 0x7fff + (bits >> 16 & 1);

@@ -10,7 +10,7 @@ static constexpr char kDivide[] = R"(
 .target sm_80
 .address_size 64
 .visible .entry run(.param .u64 count, .param .u64 data, .param .f32 divisor,
-                    .param .u32 brain) {
+                    .param .u32 isBf16) {
   .reg .pred %p<2>;
   .reg .b16 %h<1>;
   .reg .b32 %r<5>;
@@ -19,7 +19,7 @@ static constexpr char kDivide[] = R"(
   ld.param.u64 %rd0, [data];
   ld.param.u64 %rd1, [count];
   ld.param.f32 %f1, [divisor];
-  ld.param.u32 %r0, [brain];
+  ld.param.u32 %r0, [isBf16];
   setp.ne.u32 %p1, %r0, 0;
   mov.u32 %r1, %ctaid.x;
   mov.u32 %r2, %ntid.x;

@@ -1,4 +1,4 @@
-// Defines the functions that skeleton/Holes.h declares.
+// Defines the functions that skeleton/Specialization.h declares.
 #ifndef SHIPLAP_LOWERING_ATTENTION_CPU_REGIONS_H
 #define SHIPLAP_LOWERING_ATTENTION_CPU_REGIONS_H
 

@@ -1,4 +1,4 @@
-// The functions of skeleton/Holes.h, made from an op's regions.
+// The functions of skeleton/Specialization.h, made from an op's regions.
 #ifndef SHIPLAP_LOWERING_ATTENTION_GPU_REGIONS_H
 #define SHIPLAP_LOWERING_ATTENTION_GPU_REGIONS_H
 

@@ -20,7 +20,8 @@ struct Problem {
   int getElementBytes() const { return precision <= Precision::BF16 ? 2 : 4; }
 };
 
-/// The fields mean what the holes of the same names in skeleton/Holes.h do.
+/// The fields mean what the holes of the same names in
+/// skeleton/Specialization.h do.
 struct Tiling {
   int threads = kHelperThreads;
   int rows = 0, columns = 0, strips = 1, step = 0, stages = 0;

@@ -5,31 +5,31 @@
 //   scores = Q K'    grads = dO V'    dV += weights' dO
 //   dK += grads' Q   dQ += grads K
 #include "lowering/attention/cpu/library/Multiply.h"
+#include "lowering/attention/cpu/library/OrderedTaskQueue.h"
 #include "lowering/attention/cpu/library/Softmax.h"
-#include "lowering/attention/cpu/library/Turns.h"
 
 namespace shiplap::cpu {
 namespace {
 
 class BackwardTask {
 public:
-  BackwardTask(const Turns &turns, const Variant &variant, float **gradients,
-               float *scratch)
-      : turns(turns), arguments(turns.arguments), variant(variant),
+  BackwardTask(const OrderedTaskQueue &queue, const Variant &variant,
+               float **gradients, float *scratch)
+      : queue(queue), arguments(queue.arguments), variant(variant),
         layout(variant.width, variant.valueWidth), gradients(gradients),
         scratch(scratch), head{arguments, variant,
                                reinterpret_cast<const int64_t *>(
-                                   turns.getLearned() + variant.learned),
-                               turns.task[kBatch], 0},
-        keyHead(turns.task[kKeyHead]),
-        keys{turns.task[kChunk] * arguments.span * kTile,
-             min((turns.task[kChunk] + 1) * arguments.span * kTile,
+                                   queue.getLearned() + variant.learned),
+                               queue.task[kBatch], 0},
+        keyHead(queue.task[kKeyHead]),
+        keys{queue.task[kChunk] * arguments.span * kTile,
+             min((queue.task[kChunk] + 1) * arguments.span * kTile,
                  arguments.keys)},
         tiles(roundUp(keys.size(), kTile) / kTile) {}
 
   void run() {
     for (int64_t i = 0; i < variant.learned; ++i)
-      gradients[i] = turns.acquire(i);
+      gradients[i] = queue.acquire(i);
     for (int64_t i = 0; i < tiles; ++i) {
       clear(getPanel(layout.keyGrads, i), getKeys(i).size(), variant.width);
       clear(getValuePanel(layout.valueGrads, i), getKeys(i).size(),
@@ -38,7 +38,7 @@ public:
     int64_t group = arguments.heads / arguments.keyHeads;
     for (head.h = keyHead * group; head.h < (keyHead + 1) * group; ++head.h)
       visitHead();
-    turns.finish();
+    queue.finish();
 
     float one = 1;
     for (int64_t i = 0; i < tiles; ++i) {
@@ -101,7 +101,7 @@ private:
       if (hasWork)
         prefetch(queries, nextHasWork);
       addQueryGrads(queries, hasWork && visitQueries(queries), ++steps);
-      turns.publish(steps);
+      queue.publish(steps);
       hasWork = nextHasWork;
     }
   }
@@ -215,7 +215,7 @@ private:
     bool rounds = variant.element != Element::F32 && keys.end == arguments.keys;
     if (!hasGrads && !isFirst && !rounds)
       return;
-    turns.awaitChunks(step);
+    queue.awaitChunks(step);
     Rows sums = getQuerySums(queries);
     addRows(rounds ? getQueryRows(arguments.queryGrad, variant.width, queries)
                    : sums,
@@ -223,7 +223,7 @@ private:
             isFirst ? nullptr : &sums);
   }
 
-  const Turns &turns;
+  const OrderedTaskQueue &queue;
   const BackwardArguments &arguments;
   const Variant &variant;
   BackwardLayout layout;
@@ -245,8 +245,8 @@ void runBackward(const BackwardArguments &arguments, const Variant &variant,
   FlushDenormals flush;
   auto **gradients = static_cast<float **>(
       __builtin_alloca(variant.learned * sizeof(float *)));
-  for (Turns turns(arguments, variant.learned); turns.take();)
-    BackwardTask(turns, variant, gradients, scratch).run();
+  for (OrderedTaskQueue queue(arguments, variant.learned); queue.take();)
+    BackwardTask(queue, variant, gradients, scratch).run();
 }
 
 void sumCopies(const Learned &learned, Range elements) {

@@ -1,7 +1,7 @@
 // The part of CPU attention that is compiled for each op: loops that take the
 // regions over a tile, and entries that hand those loops to the library.
 #include "lowering/attention/cpu/library/Tile.h"
-#include "lowering/attention/cpu/skeleton/Holes.h"
+#include "lowering/attention/cpu/skeleton/Specialization.h"
 
 using namespace shiplap::cpu;
 

@@ -1,7 +1,7 @@
 // The functions that the compiler looks for. It wraps each that takes a block
 // of arguments in a kernel.
-#include "lowering/attention/gpu/skeleton/GroupKernels.h"
-#include "lowering/attention/gpu/skeleton/WarpKernels.h"
+#include "lowering/attention/gpu/skeleton/Sm80Kernels.h"
+#include "lowering/attention/gpu/skeleton/Sm90Kernels.h"
 
 using namespace shiplap::gpu;
 

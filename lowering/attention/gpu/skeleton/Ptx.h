@@ -2,7 +2,7 @@
 #ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_PTX_H
 #define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_PTX_H
 
-#include "lowering/attention/gpu/skeleton/Holes.h"
+#include "lowering/attention/gpu/skeleton/Specialization.h"
 
 extern "C"
     __attribute__((address_space(3), aligned(1024))) char attentionTiles[];

@@ -4,8 +4,8 @@
 //
 // Threads take tasks by ticket, and a task waits only for tasks with earlier
 // tickets. Those are running or done, so no wait lasts for ever.
-#ifndef SHIPLAP_LOWERING_ATTENTION_CPU_LIBRARY_TURNS_H
-#define SHIPLAP_LOWERING_ATTENTION_CPU_LIBRARY_TURNS_H
+#ifndef SHIPLAP_LOWERING_ATTENTION_CPU_LIBRARY_ORDEREDTASKQUEUE_H
+#define SHIPLAP_LOWERING_ATTENTION_CPU_LIBRARY_ORDEREDTASKQUEUE_H
 
 #include "lowering/attention/cpu/library/Library.h"
 
@@ -13,9 +13,9 @@ extern "C" int sched_yield() noexcept;
 
 namespace shiplap::cpu {
 
-class Turns {
+class OrderedTaskQueue {
 public:
-  Turns(const BackwardArguments &arguments, int64_t learned)
+  OrderedTaskQueue(const BackwardArguments &arguments, int64_t learned)
       : arguments(arguments), learnedCount(learned),
         extents{arguments.batch, arguments.keyHeads, arguments.chunks} {}
 
@@ -111,4 +111,4 @@ private:
 
 } // namespace shiplap::cpu
 
-#endif // SHIPLAP_LOWERING_ATTENTION_CPU_LIBRARY_TURNS_H
+#endif // SHIPLAP_LOWERING_ATTENTION_CPU_LIBRARY_ORDEREDTASKQUEUE_H

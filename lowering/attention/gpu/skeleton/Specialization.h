@@ -1,7 +1,7 @@
 // What the compiler fills in for each launch. The skeleton is optimised only
 // afterwards, so the constants may bound loops over arrays of registers.
-#ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_HOLES_H
-#define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_HOLES_H
+#ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SPECIALIZATION_H
+#define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SPECIALIZATION_H
 
 #include "lowering/attention/gpu/Interface.h"
 
@@ -66,4 +66,4 @@ inline int getElementBytes() { return isHalf() ? 2 : 4; }
 
 } // namespace shiplap::gpu
 
-#endif // SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_HOLES_H
+#endif // SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SPECIALIZATION_H

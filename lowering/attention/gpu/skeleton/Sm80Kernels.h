@@ -1,10 +1,10 @@
 // The sm_80 kernels, in which each warp multiplies on its own. They take every
 // element type, width and alignment.
-#ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_WARPKERNELS_H
-#define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_WARPKERNELS_H
+#ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SM80KERNELS_H
+#define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SM80KERNELS_H
 
 #include "lowering/attention/gpu/skeleton/Gradients.h"
-#include "lowering/attention/gpu/skeleton/Panel.h"
+#include "lowering/attention/gpu/skeleton/PaddedSharedTile.h"
 
 namespace shiplap::gpu {
 
@@ -20,13 +20,15 @@ public:
     slice = warp % shiplap_slices;
   }
 
-  Panel getResident() const { return {ptx::getSharedMemory(), layout.pitch}; }
-  Panel getResidentValues() const {
+  PaddedSharedTile getResident() const {
+    return {ptx::getSharedMemory(), layout.pitch};
+  }
+  PaddedSharedTile getResidentValues() const {
     return {ptx::getSharedMemory() + layout.residentValues, layout.valuePitch};
   }
 
   struct Stage {
-    Panel columns, values;
+    PaddedSharedTile columns, values;
     ptx::Shared statistics;
   };
 
@@ -185,4 +187,4 @@ inline void runWarpBackward(const BackwardArguments &op) {
 
 } // namespace shiplap::gpu
 
-#endif // SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_WARPKERNELS_H
+#endif // SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SM80KERNELS_H

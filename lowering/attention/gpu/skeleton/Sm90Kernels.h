@@ -1,10 +1,10 @@
 // The sm_90a kernels. One warp finds the tiles and has TMA load them. Two
 // warpgroups, which get nearly all the registers, each compute 64 of the rows.
-#ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_GROUPKERNELS_H
-#define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_GROUPKERNELS_H
+#ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SM90KERNELS_H
+#define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SM90KERNELS_H
 
 #include "lowering/attention/gpu/skeleton/Gradients.h"
-#include "lowering/attention/gpu/skeleton/Sheet.h"
+#include "lowering/attention/gpu/skeleton/SwizzledSharedTile.h"
 
 namespace shiplap::gpu {
 
@@ -41,17 +41,17 @@ public:
       load();
   }
 
-  Sheet getResident() const {
+  SwizzledSharedTile getResident() const {
     return {locate(layout.resident), shiplap_rows, shiplap_slice};
   }
-  Sheet getResidentValues() const {
+  SwizzledSharedTile getResidentValues() const {
     return {locate(layout.residentValues), shiplap_rows, shiplap_value_slice};
   }
-  Sheet getColumns() const {
+  SwizzledSharedTile getColumns() const {
     return {locate(layout.stages, columns), shiplap_columns, shiplap_slice};
   }
   /// The backward pass loads them together with the columns.
-  Sheet getValues() const {
+  SwizzledSharedTile getValues() const {
     return {locate(layout.stages + layout.values,
                    shiplap_is_backward ? columns : values),
             shiplap_columns, shiplap_value_slice};
@@ -85,10 +85,10 @@ inline constexpr Visit kAnyTile = {0, false, false};
 inline void loadForward(GroupBlock &block, const TensorMaps &maps,
                         const Head &head, const Task &task) {
   int keyHead = uint32_t(task.head) / getGroup(head.op);
-  auto load = [&](Queue &queue, const Visit &visit, Sheet sheet,
+  auto load = [&](Queue &queue, const Visit &visit, SwizzledSharedTile shared,
                   const ptx::TensorMap &map, int which, int row) {
-    queue.push(visit, sheet.getBytes(), [&](ptx::Mbarrier done) {
-      sheet.fill(map, task.batch, which, row, done);
+    queue.push(visit, shared.getBytes(), [&](ptx::Mbarrier done) {
+      shared.fill(map, task.batch, which, row, done);
     });
   };
   load(block.residents, kAnyTile, block.getResident(), maps.query, task.head,
@@ -114,7 +114,8 @@ inline void computeForward(GroupBlock &block, const Head &head,
                            const Task &task) {
   const Arguments &op = head.op;
   int firstQuery = task.firstRow + block.warp * kStrip;
-  Sheet queries = block.getResident().from(block.group * kGroupRows);
+  SwizzledSharedTile queries =
+      block.getResident().from(block.group * kGroupRows);
   Softmax softmax(head, firstQuery);
   ValueSlice output;
   Scores scores;
@@ -207,7 +208,8 @@ inline Address locatePatch(const BackwardArguments &op, int64_t head,
 inline void loadBackward(GroupBlock &block, const TensorMaps &maps,
                          const BackwardArguments &op, const Task &task) {
   Fault fault(op);
-  Sheet keys = block.getResident(), values = block.getResidentValues();
+  SwizzledSharedTile keys = block.getResident(),
+                     values = block.getResidentValues();
   block.residents.push(
       kAnyTile, keys.getBytes() + values.getBytes(), [&](ptx::Mbarrier done) {
         keys.fill(maps.key, task.batch, task.head, task.firstRow, done);
@@ -247,8 +249,8 @@ public:
   void share(const Weights &grads) const {
     int lane = ptx::getLane();
     UNROLLED_FOR (int step = 0; step < Weights::getSteps(); ++step)
-      ptx::storeMatrices(getSheet().locate(block.warp * kStrip + lane % 16,
-                                           2 * step + lane / 16),
+      ptx::storeMatrices(getSharedTile().locate(block.warp * kStrip + lane % 16,
+                                                2 * step + lane / 16),
                          grads.words + 4 * step);
     ptx::fenceProxy();
   }
@@ -263,20 +265,20 @@ public:
   }
 
 private:
-  Sheet getSheet() const {
+  SwizzledSharedTile getSharedTile() const {
     return {
         block.locate(block.layout.grads + turn * shiplap_rows * kSheetPitch),
         shiplap_rows, kSheetColumns};
   }
 
   void addBlock(const Head &head, int firstQuery, int columnBlock) const {
-    Sheet keys = block.getResident().from(0, columnBlock);
+    SwizzledSharedTile keys = block.getResident().from(0, columnBlock);
     QueryPatch patch;
     patch.forEach([](float &cell, int, int) { ptx::forget(cell); });
     ptx::fenceProducts();
     UNROLLED_FOR (int step = 0; step < shiplap_rows / 16; ++step)
       ptx::multiplyShared<true>(patch.cells, kSheetColumns,
-                                getSheet().describeRows(step),
+                                getSharedTile().describeRows(step),
                                 keys.describeRows(step), step > 0);
     ptx::commitProducts();
     finishProducts<0>(patch);
@@ -308,8 +310,9 @@ inline void computeBackward(GroupBlock &block, const BackwardArguments &op,
                             const Task &task) {
   Fault fault(op);
   int firstKey = task.firstRow + block.warp * kStrip;
-  Sheet keys = block.getResident().from(block.group * kGroupRows);
-  Sheet values = block.getResidentValues().from(block.group * kGroupRows);
+  SwizzledSharedTile keys = block.getResident().from(block.group * kGroupRows);
+  SwizzledSharedTile values =
+      block.getResidentValues().from(block.group * kGroupRows);
   CaptureSums captures(op, true);
   QueryGradients queryGrads(block);
   Slice keyGrads;
@@ -385,4 +388,4 @@ inline void convertQuerySums(const BackwardArguments &op) {
 
 } // namespace shiplap::gpu
 
-#endif // SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_GROUPKERNELS_H
+#endif // SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SM90KERNELS_H

@@ -1,7 +1,7 @@
 // What the compiler fills in for each op. The constants fold, and the functions
 // are inlined.
-#ifndef SHIPLAP_LOWERING_ATTENTION_CPU_SKELETON_HOLES_H
-#define SHIPLAP_LOWERING_ATTENTION_CPU_SKELETON_HOLES_H
+#ifndef SHIPLAP_LOWERING_ATTENTION_CPU_SKELETON_SPECIALIZATION_H
+#define SHIPLAP_LOWERING_ATTENTION_CPU_SKELETON_SPECIALIZATION_H
 
 #include "lowering/attention/cpu/library/Library.h"
 
@@ -42,4 +42,4 @@ uint32_t shiplap_tiles(const int64_t *environment, int32_t *fault, int64_t b,
 }
 } // namespace shiplap::cpu
 
-#endif // SHIPLAP_LOWERING_ATTENTION_CPU_SKELETON_HOLES_H
+#endif // SHIPLAP_LOWERING_ATTENTION_CPU_SKELETON_SPECIALIZATION_H

@@ -1,16 +1,16 @@
 // Rows of a matrix in shared memory, and a warp's products with them.
-#ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_PANEL_H
-#define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_PANEL_H
+#ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_PADDEDSHAREDTILE_H
+#define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_PADDEDSHAREDTILE_H
 
 #include "lowering/attention/gpu/skeleton/Tile.h"
 
 namespace shiplap::gpu {
 
-struct Panel {
+struct PaddedSharedTile {
   ptx::Shared start;
   int pitch;
 
-  Panel from(int row, int column = 0) const {
+  PaddedSharedTile from(int row, int column = 0) const {
     return {locate(row, column * getElementBytes()), pitch};
   }
   ptx::Shared locate(int row, int byte) const {
@@ -83,8 +83,8 @@ inline void multiplyFragment(float *sums, const Operand<4> &left,
 }
 
 /// product = rows x transposed columns, where both have `width` elements.
-inline void multiplyRows(Scores &product, Panel rows, Panel columns,
-                         int width) {
+inline void multiplyRows(Scores &product, PaddedSharedTile rows,
+                         PaddedSharedTile columns, int width) {
   int lane = ptx::getLane();
   ptx::Shared left = rows.locate(lane % 16, lane / 16 * 16);
   // With only 8 columns, the last two matrices repeat the first two.
@@ -120,16 +120,16 @@ inline void multiplyRows(Scores &product, Panel rows, Panel columns,
   }
 }
 
-/// sums += weights x panel.
+/// sums += weights x the shared tile.
 template <const int &Width>
-void addWeighted(Tile<Width> &sums, Scores &weights, Panel panel) {
+void addWeighted(Tile<Width> &sums, Scores &weights, PaddedSharedTile shared) {
   int lane = ptx::getLane();
   int depth = isHalf() ? 16 : 8;
   UNROLLED_FOR (int step = 0; step < shiplap_step / depth; ++step) {
     Operand<4> strips[kMaxRows / 2];
     UNROLLED_FOR (int strip = 0; strip < shiplap_strips; ++strip) {
       // A TF32 operand wants columns j and j + 4 where a thread holds 2j and
-      // 2j + 1. The panel's rows are read in the same order below.
+      // 2j + 1. The shared rows are read in the same order below.
       if (isHalf())
         weights.pack(strips[strip].words, strip, step);
       else
@@ -139,7 +139,7 @@ void addWeighted(Tile<Width> &sums, Scores &weights, Panel panel) {
       strips[strip].round();
     }
     UNROLLED_FOR (int eighth = 0; eighth < Width / 8; eighth += 2) {
-      Panel square = panel.from(step * depth, 8 * eighth);
+      PaddedSharedTile square = shared.from(step * depth, 8 * eighth);
       Operand<4> pair;
       if (isHalf())
         ptx::loadMatrices(pair.words, square.locate(lane % 16, lane / 16 * 16),
@@ -159,4 +159,4 @@ void addWeighted(Tile<Width> &sums, Scores &weights, Panel panel) {
 
 } // namespace shiplap::gpu
 
-#endif // SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_PANEL_H
+#endif // SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_PADDEDSHAREDTILE_H

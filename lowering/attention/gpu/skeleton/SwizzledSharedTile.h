@@ -1,7 +1,7 @@
 // Rows of a matrix as TMA leaves them in shared memory, a warpgroup's products
 // with them, and the queues through which they arrive.
-#ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SHEET_H
-#define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SHEET_H
+#ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SWIZZLEDSHAREDTILE_H
+#define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SWIZZLEDSHAREDTILE_H
 
 #include "lowering/attention/gpu/skeleton/Head.h"
 #include "lowering/attention/gpu/skeleton/Hopper.h"
@@ -11,12 +11,12 @@ namespace shiplap::gpu {
 /// It is cut into blocks of kSheetColumns columns. Within each, piece p of row
 /// r lies at piece p ^ (r % 8), so that any eight rows spread over all the
 /// banks.
-struct Sheet {
+struct SwizzledSharedTile {
   ptx::Shared start;
   int rows, width;
 
   int getBytes() const { return 2 * rows * width; }
-  Sheet from(int row, int block = 0) const {
+  SwizzledSharedTile from(int row, int block = 0) const {
     return {start + (block * rows + row) * kSheetPitch, rows, width};
   }
   ptx::Shared locate(uint32_t row, int piece) const {
@@ -73,7 +73,8 @@ struct Weights {
 // Each of these starts one group of products.
 
 /// product = rows x transposed columns.
-inline void startRowProducts(Scores &product, Sheet rows, Sheet columns) {
+inline void startRowProducts(Scores &product, SwizzledSharedTile rows,
+                             SwizzledSharedTile columns) {
   product.forEach([](float &cell, int, int) { ptx::forget(cell); });
   ptx::fenceProducts();
   UNROLLED_FOR (int step = 0; step < rows.width / 16; ++step)
@@ -83,15 +84,16 @@ inline void startRowProducts(Scores &product, Sheet rows, Sheet columns) {
   ptx::commitProducts();
 }
 
-/// sums += weights x sheet.
+/// sums += weights x the shared tile.
 template <const int &Width>
-void startWeightedSums(Tile<Width> &sums, Weights &weights, Sheet sheet) {
+void startWeightedSums(Tile<Width> &sums, Weights &weights,
+                       SwizzledSharedTile shared) {
   pin(sums);
   pin(weights);
   ptx::fenceProducts();
   UNROLLED_FOR (int step = 0; step < Weights::getSteps(); ++step)
     ptx::multiplyHeld(sums.cells, Width, weights.words + 4 * step,
-                      sheet.describeRows(step));
+                      shared.describeRows(step));
   ptx::commitProducts();
 }
 
@@ -165,4 +167,4 @@ private:
 
 } // namespace shiplap::gpu
 
-#endif // SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SHEET_H
+#endif // SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_SWIZZLEDSHAREDTILE_H
