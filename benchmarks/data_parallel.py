@@ -102,6 +102,16 @@ def with_dense_bias(model: gpt.Gpt, length: int) -> gpt.Gpt:
     return model
 
 
+def regroup(report: Any, model: nn.Module, size: int) -> list[list[str]]:
+    """The planned order, in whole gradients. A bucket closes once it has `size` bytes."""
+    buckets: list[list[str]] = [[]]
+    for name in dict.fromkeys(name for bucket in report.buckets for name in bucket.parameters):
+        if sum(model.get_parameter(other).nbytes for other in buckets[-1]) >= size:
+            buckets.append([])
+        buckets[-1].append(name)
+    return buckets
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="alibi")
@@ -147,7 +157,7 @@ def main() -> None:
     else:
         for name, size in FIXED_BYTES.items():
             fixed = shiplap.DistributedDataParallel(copy.deepcopy(model))
-            fixed._reducer.fixed_bytes = size
+            fixed._reducer.fixed_buckets = regroup(shiplap.explain(ours, *inputs), model, size)
             steps[f"Shiplap's kernels, {name}"] = functools.partial(step, fixed)
     steps["Shiplap, no communication"] = functools.partial(step, ours, ours.no_sync)
     gradients = torch.zeros(sum(parameter.numel() for parameter in model.parameters()))

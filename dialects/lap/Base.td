@@ -22,18 +22,31 @@ def Lap_Dialect : Dialect {
     stored as one byte. A `tensor.extract` out of range and an integer division
     by zero are errors when the module runs, never stray accesses.
 
-    These attributes describe the function's boundary:
+    These attributes describe the function. Any other `lap.*` attribute, or one
+    in the wrong place, is an error.
 
     | Attribute | On | Meaning |
     |---|---|---|
     | `lap.symbols = array<i64: 8, 256>` | function | Declares `s0`, `s1`, ... with a typical value for each, which guides tuning alone |
-    | `lap.name = "x"` | argument, result | Its name in the module's signature |
+    | `lap.requires = [#lap.requirement<...>]` | function | Conditions on the symbols' values |
+    | `lap.target`, `lap.link`, `lap.machine`, `lap.buckets` | function | As the attributes of those names below |
+    | `lap.bucket_cap = 1048576` | function | The most bytes in a bucket |
+    | `lap.name = "x"` | argument, result | Its name in the module's signature. No two arguments share one |
     | `lap.strides = #lap.sizes<1, s0>` | argument, result | Its strides in elements; row-major if absent |
     | `lap.unsigned` | argument, result | Its `i8` elements are `uint8` to the caller |
     | `lap.donated` | argument | The caller does not read its memory again |
-    | `lap.storage = array<i64: 0, 4096>` | result | It lies in the shared output buffer of that number, at that offset in elements |
-    | `lap.gradient = "fc.weight"` | result | It is that parameter's gradient, to be averaged over ranks |
+    | `lap.storage = array<i64: 0, 4096>` | result | It lies in the shared buffer of that number, at that offset in elements |
+    | `lap.storage = array<i64: 0, 0>` | argument | It is that shared buffer, so results overwrite it in place. The compiler refuses a function that reads an element after that |
+    | `lap.gradient = #lap.gradient<"fc.weight">` | result | It is that parameter's gradient, to be averaged over ranks |
+    | `lap.cost = 0.25` | op | Its seconds, in place of the cost model's |
+
+    Passes leave their results in `lap.skipped`, `lap.parameters`, `lap.piece`,
+    `lap.ready`, `lap.modelled`, `lap.beside_collective`, `lap.buffers` and
+    `lap.layouts`. Each pass's description explains its own.
   }];
+  let hasOperationAttrVerify = 1;
+  let hasRegionArgAttrVerify = 1;
+  let hasRegionResultAttrVerify = 1;
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
 }

@@ -14,14 +14,34 @@
 
 namespace shiplap::lap {
 
-// The attributes of a function's boundary; Base.td gives their meanings.
+// The names of the dialect's attributes; Base.td gives their meanings.
 inline constexpr llvm::StringLiteral kSymbolsAttr = "lap.symbols";
+inline constexpr llvm::StringLiteral kRequiresAttr = "lap.requires";
+inline constexpr llvm::StringLiteral kTargetAttr = "lap.target";
+inline constexpr llvm::StringLiteral kLinkAttr = "lap.link";
+inline constexpr llvm::StringLiteral kMachineAttr = "lap.machine";
+inline constexpr llvm::StringLiteral kBucketsAttr = "lap.buckets";
+inline constexpr llvm::StringLiteral kBucketCapAttr = "lap.bucket_cap";
 inline constexpr llvm::StringLiteral kNameAttr = "lap.name";
 inline constexpr llvm::StringLiteral kStridesAttr = "lap.strides";
 inline constexpr llvm::StringLiteral kUnsignedAttr = "lap.unsigned";
 inline constexpr llvm::StringLiteral kDonatedAttr = "lap.donated";
 inline constexpr llvm::StringLiteral kStorageAttr = "lap.storage";
 inline constexpr llvm::StringLiteral kGradientAttr = "lap.gradient";
+inline constexpr llvm::StringLiteral kCostAttr = "lap.cost";
+inline constexpr llvm::StringLiteral kSkippedAttr = "lap.skipped";
+inline constexpr llvm::StringLiteral kParametersAttr = "lap.parameters";
+inline constexpr llvm::StringLiteral kPieceAttr = "lap.piece";
+inline constexpr llvm::StringLiteral kReadyAttr = "lap.ready";
+inline constexpr llvm::StringLiteral kModelledAttr = "lap.modelled";
+inline constexpr llvm::StringLiteral kBesideCollectiveAttr =
+    "lap.beside_collective";
+inline constexpr llvm::StringLiteral kBuffersAttr = "lap.buffers";
+inline constexpr llvm::StringLiteral kLayoutsAttr = "lap.layouts";
+
+/// A bucket's members lie at multiples of this many bytes, for which cuBLASLt
+/// picks its fastest kernels.
+inline constexpr int64_t kBucketAlignment = 256;
 
 struct Communicator : mlir::SideEffects::Resource::Base<Communicator> {
   llvm::StringRef getName() final { return "communicator"; }
@@ -55,5 +75,19 @@ std::string describe(llvm::ArrayRef<Size> sizes);
 
 #define GET_OP_CLASSES
 #include "dialects/lap/Ops.h.inc"
+
+namespace shiplap::lap {
+
+/// The value of a verified attribute, in today's spelling even if the IR has
+/// that of format version 1. Null gives null.
+mlir::Attribute getCurrentSpelling(llvm::StringRef name, mlir::Attribute value);
+
+template <typename Attr>
+Attr getSetting(mlir::Operation *op, llvm::StringRef name) {
+  return llvm::cast_if_present<Attr>(
+      getCurrentSpelling(name, op->getAttr(name)));
+}
+
+} // namespace shiplap::lap
 
 #endif // SHIPLAP_DIALECTS_LAP_LAP_H

@@ -143,12 +143,27 @@ LogicalResult MatmulOp::verify() {
   if (lhs.back() != rhs[rank - 2] || (rank == 3 && lhs[0] != rhs[0]))
     return emitOpError("cannot multiply ")
            << describe(lhs) << " by " << describe(rhs);
-  if (getBias() && getSizes(getBias()) != Sizes{rhs.back()})
+  if (hasRowBias() && getSizes(getBias()) != Sizes{rhs.back()})
     return emitOpError("bias should have shape ")
            << describe(rhs.back()) << ", but has "
            << describe(getSizes(getBias()));
+  if (getAccumulate() && (!getBias() || getBias().getType() != getType()))
+    return emitOpError("accumulates onto a bias of the result's shape");
+  if (hasRowBias() && getDivisor())
+    return emitOpError("cannot have both a vector as its bias and a divisor");
   lhs.back() = rhs.back();
   return verifyResultShape(*this, lhs);
+}
+
+LogicalResult ScaledSumOp::verify() {
+  for (Value operand : getOperands()) {
+    if (!isa<FloatType>(getElementTypeOrSelf(operand)) ||
+        !isa<FloatType>(getType().getElementType()))
+      return emitOpError("needs floating-point elements");
+    if (failed(verifyResultShape(*this, getSizes(operand))))
+      return failure();
+  }
+  return success();
 }
 
 LogicalResult ScatterOp::verify() {

@@ -105,8 +105,9 @@ def Lap_MatmulOp : Lap_Op<"matmul", [Pure, SameOperandsAndResultElementType]> {
   let summary = "A matrix product, or a batch of them";
   let description = [{
     The operands are floating-point, and both of rank 2 or both of rank 3. The
-    bias is a vector that is added to each row. `allow_tf32` lets a GPU round
-    `f32` operands to TF32.
+    bias is a vector that is added to each row, or with `accumulate` a tensor of
+    the result's shape. Unless it is a vector, the sum may have a `divisor`.
+    `allow_tf32` lets a GPU round `f32` operands to TF32.
 
     ```mlir
     %y = lap.matmul %x, %w bias %b
@@ -114,10 +115,37 @@ def Lap_MatmulOp : Lap_Op<"matmul", [Pure, SameOperandsAndResultElementType]> {
     ```
   }];
   let arguments = (ins Lap_Tensor:$lhs, Lap_Tensor:$rhs,
-                       Optional<Lap_Tensor>:$bias, UnitAttr:$allow_tf32);
+                       Optional<Lap_Tensor>:$bias, UnitAttr:$allow_tf32,
+                       UnitAttr:$accumulate, OptionalAttr<Lap_SizeAttr>:$divisor);
   let results = (outs Lap_Tensor:$result);
   let assemblyFormat = [{
-    $lhs `,` $rhs (`bias` $bias^)? attr-dict `:`
+    $lhs `,` $rhs (`bias` $bias^)? (`over` $divisor^)? attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    bool hasRowBias() { return getBias() && !getAccumulate(); }
+  }];
+  let hasVerifier = 1;
+}
+
+def Lap_ScaledSumOp : Lap_Op<"scaled_sum", [Pure]> {
+  let summary = "A tensor plus an addend, over a divisor, in another float type";
+  let description = [{
+    The addend and the divisor are optional, and all shapes are equal. This is
+    what data parallelism does to a gradient before it is sent.
+    `-lap-fold-scaled-sums` makes it part of the op that computes the term, so
+    its rounding is not fixed.
+
+    ```mlir
+    %m = lap.scaled_sum %gradient onto %earlier over <s2>
+        : (tensor<8xf32>, tensor<8xf32>) -> tensor<8xbf16>
+    ```
+  }];
+  let arguments = (ins Lap_Tensor:$term, Optional<Lap_Tensor>:$addend,
+                       OptionalAttr<Lap_SizeAttr>:$divisor);
+  let results = (outs Lap_Tensor:$result);
+  let assemblyFormat = [{
+    $term (`onto` $addend^)? (`over` $divisor^)? attr-dict `:`
     functional-type(operands, results)
   }];
   let hasVerifier = 1;

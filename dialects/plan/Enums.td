@@ -10,6 +10,13 @@ def Plan_BufferKind : I32EnumAttr<"BufferKind", "who provides a buffer", [
     I32EnumAttrCase<"Output", 1, "output">,
     I32EnumAttrCase<"Temporary", 2, "temporary">]>;
 
+def Plan_ArgumentKind : I32EnumAttr<"ArgumentKind", "what a kernel is passed", [
+    I32EnumAttrCase<"Pointer", 0, "pointer">,
+    I32EnumAttrCase<"Integer", 1, "integer">,
+    I32EnumAttrCase<"Fault", 2, "fault">,
+    I32EnumAttrCase<"Processors", 3, "processors">,
+    I32EnumAttrCase<"TensorMap", 4, "tensor_map">]>;
+
 def Plan_Collective : I32EnumAttr<"Collective", "a kind of collective", [
     I32EnumAttrCase<"AllReduce", 0, "all_reduce">,
     I32EnumAttrCase<"AllGather", 1, "all_gather">,

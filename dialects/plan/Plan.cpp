@@ -11,6 +11,9 @@ using namespace shiplap::plan;
 #include "dialects/plan/Dialect.cpp.inc"
 #include "dialects/plan/Enums.cpp.inc"
 
+#define GET_ATTRDEF_CLASSES
+#include "dialects/plan/Attrs.cpp.inc"
+
 #define GET_TYPEDEF_CLASSES
 #include "dialects/plan/Types.cpp.inc"
 
@@ -18,6 +21,10 @@ using namespace shiplap::plan;
 #include "dialects/plan/Ops.cpp.inc"
 
 void PlanDialect::initialize() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "dialects/plan/Attrs.cpp.inc"
+      >();
   addTypes<
 #define GET_TYPEDEF_LIST
 #include "dialects/plan/Types.cpp.inc"
@@ -28,10 +35,17 @@ void PlanDialect::initialize() {
       >();
 }
 
+bool plan::isCommand(Operation *op) {
+  return isa<LaunchOp, DispatchOp, ZeroOp, MatmulOp, CallOp, StartOp, WaitOp>(
+      op);
+}
+
 ValueRange plan::getWrittenViews(Operation *command) {
   return TypeSwitch<Operation *, ValueRange>(command)
-      .Case<LaunchOp, CallOp>([](auto op) { return op.getOutputs(); })
-      .Case([](MatmulOp op) { return op->getOperands().take_back(); })
+      .Case<LaunchOp, DispatchOp, CallOp>(
+          [](auto op) { return op.getOutputs(); })
+      .Case<MatmulOp, ZeroOp>(
+          [](auto op) { return op->getOperands().take_back(); })
       .Case([](StartOp op) {
         return op->getOperands().take_back(op.getOutput() ? 1 : 0);
       })
@@ -39,8 +53,8 @@ ValueRange plan::getWrittenViews(Operation *command) {
 }
 
 LogicalResult BufferOp::verify() {
-  if (getDonated() && getKind() != BufferKind::Input)
-    return emitOpError("only an input can be donated");
+  if ((getDonated() || getWritten()) && getKind() != BufferKind::Input)
+    return emitOpError("only an input can be donated or written");
   return success();
 }
 
@@ -64,7 +78,7 @@ LogicalResult ViewOp::verify() {
 static LogicalResult verifyPort(Operation *port, BufferKind kind) {
   auto view = port->getOperand(0).getDefiningOp<ViewOp>();
   auto buffer = view ? view.getBuffer().getDefiningOp<BufferOp>() : nullptr;
-  if (!buffer || buffer.getKind() != kind)
+  if (!buffer || (buffer.getKind() != kind && !buffer.getWritten()))
     return port->emitOpError("needs a view of an ")
            << stringifyBufferKind(kind) << " buffer";
   return success();
@@ -90,6 +104,15 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
       !llvm::equal(getOutputs(), kernel.getResultTypes(), matches))
     return emitOpError("views do not match the kernel's type, ")
            << kernel.getFunctionType();
+  return success();
+}
+
+LogicalResult DispatchOp::verify() {
+  if (getGrid().getValues().size() != 3)
+    return emitOpError("needs a grid of three dimensions");
+  for (auto argument : getArguments().getAsRange<ArgumentAttr>())
+    if (argument.getView() && *argument.getView() >= getNumOperands())
+      return emitOpError("has no view ") << *argument.getView();
   return success();
 }
 

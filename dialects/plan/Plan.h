@@ -5,10 +5,14 @@
 #include "dialects/lap/Lap.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/SymbolTable.h"
 
 #include "dialects/plan/Dialect.h.inc"
 #include "dialects/plan/Enums.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "dialects/plan/Attrs.h.inc"
 
 #define GET_TYPEDEF_CLASSES
 #include "dialects/plan/Types.h.inc"
@@ -17,6 +21,9 @@
 #include "dialects/plan/Ops.h.inc"
 
 namespace shiplap::plan {
+
+/// Whether the op becomes a command of the module, rather than describing one.
+bool isCommand(mlir::Operation *op);
 
 /// The views that a command writes. It reads its other views.
 mlir::ValueRange getWrittenViews(mlir::Operation *command);

@@ -13,7 +13,24 @@ def Plan_Dialect : Dialect {
     `lap` IR and module files are stable.
   }];
   let dependentDialects = ["::shiplap::lap::LapDialect"];
+  let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
+}
+
+def Plan_ArgumentAttr : AttrDef<Plan_Dialect, "Argument"> {
+  let mnemonic = "argument";
+  let summary = "One argument of a `plan.dispatch`";
+  let description = [{
+    A `pointer` and a `tensor_map` name one of the op's views, and an `integer`
+    has a value. The fields mean what those of `Argument` in the module format
+    do.
+  }];
+  let parameters = (ins EnumParameter<Plan_ArgumentKind>:$kind,
+      OptionalParameter<"std::optional<unsigned>">:$view,
+      OptionalParameter<"::shiplap::lap::SizeAttr">:$value,
+      OptionalParameter<"::mlir::DenseI32ArrayAttr">:$box,
+      DefaultValuedParameter<"unsigned", "0">:$swizzle_bytes);
+  let assemblyFormat = "`<` struct(params) `>`";
 }
 
 def Plan_BufferType : TypeDef<Plan_Dialect, "Buffer"> {
@@ -42,14 +59,15 @@ def Plan_BufferOp : Plan_Op<"buffer"> {
   let description = [{
     The caller provides inputs and outputs. A temporary lives from the first
     command that uses it to the last, and the runtime packs temporaries into one
-    workspace for each shape. Only an input can be `donated`.
+    workspace for each shape. Only an input can be `donated`, or `written`,
+    which lets commands write it and outputs lie in it.
 
     ```mlir
     %b = plan.buffer temporary <384 * s0> : <f32>
     ```
   }];
   let arguments = (ins Plan_BufferKind:$kind, Lap_SizeAttr:$count,
-                       UnitAttr:$donated);
+                       UnitAttr:$donated, UnitAttr:$written);
   let results = (outs Plan_BufferType:$buffer);
   let assemblyFormat = "$kind $count attr-dict `:` type($buffer)";
   let hasVerifier = 1;
@@ -89,7 +107,7 @@ def Plan_InputOp : Plan_PortOp<"input"> {
 }
 
 def Plan_OutputOp : Plan_PortOp<"output"> {
-  let summary = "Names the module's next output, a view of an output buffer";
+  let summary = "Names the module's next output, a view of an output or a written input";
 }
 
 def Plan_RequireOp : Plan_Op<"require"> {
@@ -101,7 +119,7 @@ def Plan_RequireOp : Plan_Op<"require"> {
 def Plan_LaunchOp : Plan_Op<"launch",
     [AttrSizedOperandSegments,
      DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
-  let summary = "Runs a kernel";
+  let summary = "Runs an op for which no kernel has been selected yet";
   let description = [{
     The kernel is a private function that holds one `lap` op. There is a view
     for each of its arguments and results.
@@ -117,11 +135,51 @@ def Plan_LaunchOp : Plan_Op<"launch",
       "$kernel `reads` `(` $inputs `)` `writes` `(` $outputs `)` attr-dict";
 }
 
+def Plan_DispatchOp : Plan_Op<"dispatch", [AttrSizedOperandSegments]> {
+  let summary = "Runs one function of the module's code";
+  let description = [{
+    Scratch memory counts among the views that it writes. The attributes mean
+    what the fields of `Launch` in the module format do, and `variant` is a few
+    words for a report.
+  }];
+  let arguments = (ins StrAttr:$entry, Lap_SizesAttr:$grid,
+                       Variadic<Plan_ViewType>:$inputs,
+                       Variadic<Plan_ViewType>:$outputs,
+                       TypedArrayAttrBase<Plan_ArgumentAttr, "arguments">:$arguments,
+                       I32Attr:$threads, I32Attr:$local_bytes,
+                       UnitAttr:$persistent, StrAttr:$variant);
+  let assemblyFormat = [{
+    $entry `grid` $grid `reads` `(` $inputs `)` `writes` `(` $outputs `)`
+    attr-dict
+  }];
+  let hasVerifier = 1;
+}
+
+def Plan_ZeroOp : Plan_Op<"zero"> {
+  let summary = "Clears a dense view";
+  let arguments = (ins Plan_ViewType:$view);
+  let assemblyFormat = "$view attr-dict";
+}
+
+def Plan_BitcodeOp : Op<Plan_Dialect, "bitcode", [HasParent<"::mlir::ModuleOp">]> {
+  let summary = "The code of a kernel that is made from a C++ skeleton";
+  let description = [{
+    A loop kernel's code is a nested `builtin.module` instead.
+  }];
+  let arguments = (ins StrAttr:$kernel, AnyIntElementsAttr:$bytes);
+  let assemblyFormat = "$kernel $bytes attr-dict";
+}
+
 def Plan_MatmulOp : Plan_Op<"matmul"> {
   let summary = "Calls the matmul library, on views of rank 2 or 3";
+  let description = [{
+    With `accumulate`, the product is added to what the output holds. That sum
+    is divided by the `divisor`, if there is one.
+  }];
   let arguments = (ins Plan_ViewType:$lhs, Plan_ViewType:$rhs,
                        Optional<Plan_ViewType>:$bias, Plan_ViewType:$output,
-                       UnitAttr:$allow_tf32);
+                       UnitAttr:$allow_tf32, UnitAttr:$accumulate,
+                       OptionalAttr<Lap_SizeAttr>:$divisor);
   let assemblyFormat =
       "$lhs `,` $rhs (`bias` $bias^)? `writes` $output attr-dict";
   let hasVerifier = 1;

@@ -1,9 +1,12 @@
-// From kernels in LLVM IR to the code that a module file holds.
-#include "lowering/kernels/Kernel.h"
+#include "lowering/kernels/GenerateCode.h"
+
+#include "dialects/plan/Plan.h"
+#include "lowering/kernels/LowerToLLVM.h"
 #include "lowering/kernels/SharedObject.h"
 #include "lowering/kernels/TargetMachine.h"
 
 #include "mlir/IR/Diagnostics.h"
+#include "llvm/Bitcode/BitcodeReader.h"
 #include "llvm/IR/DiagnosticInfo.h"
 #include "llvm/IR/DiagnosticPrinter.h"
 #include "llvm/IR/LegacyPassManager.h"
@@ -16,6 +19,8 @@ using namespace shiplap;
 using llvm::createStringError;
 using llvm::Expected;
 
+/// The module flag of a loop kernel.
+static constexpr llvm::StringLiteral kScheduledFlag = "shiplap.scheduled";
 /// Loop kernels are emitted vectorised, unrolled and with their invariants
 /// hoisted, so the full pipeline would spend its time finding nothing.
 static constexpr llvm::StringLiteral kShortPipeline =
@@ -83,10 +88,10 @@ static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
   passes.run(module, modules);
 }
 
-/// An object file, or PTX.
+/// An object file, PTX, or LLVM IR.
 static Expected<std::string>
 compile(std::vector<std::unique_ptr<llvm::Module>> kernels,
-        const Target &target) {
+        const Target &target, CodeForm form) {
   llvm::LLVMContext &context = kernels.front()->getContext();
   auto collector = std::make_unique<ErrorCollector>();
   std::string &errors = collector->errors;
@@ -108,6 +113,10 @@ compile(std::vector<std::unique_ptr<llvm::Module>> kernels,
 
   llvm::SmallString<0> code;
   llvm::raw_svector_ostream os(code);
+  if (form == CodeForm::Llvm) {
+    whole.print(os, nullptr);
+    return std::string(code);
+  }
   llvm::legacy::PassManager passes;
   machine->addPassesToEmitFile(passes, os, nullptr,
                                target.isGpu()
@@ -119,13 +128,43 @@ compile(std::vector<std::unique_ptr<llvm::Module>> kernels,
   return std::string(code);
 }
 
-mlir::FailureOr<std::string>
-shiplap::generateCode(std::vector<std::unique_ptr<llvm::Module>> kernels,
-                      const Target &target, mlir::Location loc) {
+static mlir::FailureOr<std::unique_ptr<llvm::Module>>
+readKernel(mlir::Operation &op, const Target &target,
+           llvm::LLVMContext &context) {
+  if (auto loops = llvm::dyn_cast<mlir::ModuleOp>(op)) {
+    auto code = lowerToLLVM(loops, target, context);
+    if (succeeded(code))
+      (*code)->addModuleFlag(llvm::Module::Max, kScheduledFlag, 1);
+    return code;
+  }
+  auto bitcode = llvm::cast<plan::BitcodeOp>(op);
+  llvm::ArrayRef<char> bytes = bitcode.getBytes().getRawData();
+  auto code = llvm::parseBitcodeFile(
+      {{bytes.data(), bytes.size()}, bitcode.getKernel()}, context);
+  if (!code)
+    return op.emitError(llvm::toString(code.takeError()));
+  return std::move(*code);
+}
+
+mlir::FailureOr<std::string> shiplap::generateCode(mlir::ModuleOp module,
+                                                   const Target &target,
+                                                   CodeForm form) {
+  llvm::LLVMContext context;
+  std::vector<std::unique_ptr<llvm::Module>> kernels;
+  for (mlir::Operation &op : module) {
+    if (!llvm::isa<mlir::ModuleOp, plan::BitcodeOp>(op))
+      continue;
+    auto kernel = readKernel(op, target, context);
+    if (failed(kernel))
+      return mlir::failure();
+    kernels.push_back(std::move(*kernel));
+  }
   if (kernels.empty())
     return std::string();
-  std::vector<std::string> objects = getRequiredObjects(kernels);
-  Expected<std::string> code = compile(std::move(kernels), target);
+  std::vector<std::string> objects = takeRequiredObjects(kernels);
+  Expected<std::string> code = compile(std::move(kernels), target, form);
+  if (code && form == CodeForm::Llvm)
+    return std::move(*code);
   if (code && target.isGpu()) {
     code->push_back('\0');
   } else if (code) {
@@ -133,6 +172,6 @@ shiplap::generateCode(std::vector<std::unique_ptr<llvm::Module>> kernels,
     code = linkSharedObject(objects);
   }
   if (!code)
-    return mlir::emitError(loc, llvm::toString(code.takeError()));
+    return mlir::emitError(module.getLoc(), llvm::toString(code.takeError()));
   return std::move(*code);
 }

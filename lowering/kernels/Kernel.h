@@ -5,7 +5,8 @@
 #include "dialects/size/Size.h"
 #include "lowering/kernels/Target.h"
 
-#include "mlir/IR/Operation.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/OwningOpRef.h"
 #include "llvm/IR/Module.h"
 
 #include <array>
@@ -66,12 +67,9 @@ struct KernelScratch {
   bool zeroed = false;
 };
 
-/// A module flag for code that is already vectorised, unrolled and inlined, and
-/// so needs only a short optimisation.
-inline constexpr llvm::StringLiteral kScheduledFlag = "shiplap.scheduled";
-
 struct Kernel {
-  /// Not yet optimised. Only the entries have external linkage.
+  /// A kernel has one of these two. Only the entries have external linkage.
+  mlir::OwningOpRef<mlir::ModuleOp> loops;
   std::unique_ptr<llvm::Module> code;
   /// They run in order.
   std::vector<KernelLaunch> launches;
@@ -87,14 +85,8 @@ mlir::FailureOr<Kernel> emitLoopKernel(const KernelRequest &request);
 mlir::FailureOr<Kernel> emitCpuAttention(const KernelRequest &request);
 mlir::FailureOr<Kernel> emitGpuAttention(const KernelRequest &request);
 
-/// Optimises the kernels' code and makes it a shared object, or PTX with a
-/// closing NUL. Failures are reported at `loc`.
-mlir::FailureOr<std::string>
-generateCode(std::vector<std::unique_ptr<llvm::Module>> kernels,
-             const Target &target, mlir::Location loc);
-
-/// Registers what the emitters need of MLIR, and loads it in the context.
-void loadKernelDialects(mlir::MLIRContext &context);
+/// Adds what the emitters need of MLIR.
+void registerKernelDialects(mlir::DialectRegistry &registry);
 
 } // namespace shiplap
 

@@ -14,7 +14,7 @@ namespace shiplap {
 void requireObject(llvm::Module &code, llvm::StringRef object);
 /// The object files that some kernels require, each once.
 std::vector<std::string>
-getRequiredObjects(llvm::ArrayRef<std::unique_ptr<llvm::Module>> kernels);
+takeRequiredObjects(llvm::ArrayRef<std::unique_ptr<llvm::Module>> kernels);
 
 /// The bytes of a shared object made of these object files and no library.
 llvm::Expected<std::string>

@@ -1,4 +1,3 @@
-#include "lowering/kernels/LowerToLLVM.h"
 #include "lowering/loops/Targets.h"
 
 using namespace mlir;
@@ -18,11 +17,7 @@ FailureOr<Kernel> shiplap::emitLoopKernel(const KernelRequest &request) {
   (request.target.isGpu() ? emitForGpu : emitForCpu)(std::move(*nest), draft);
   if (draft.failed)
     return failure();
-  FailureOr<std::unique_ptr<llvm::Module>> code =
-      lowerToLLVM(*draft.module, request.target, request.context);
-  if (failed(code))
-    return failure();
-  draft.kernel.code = std::move(*code);
-  draft.kernel.code->addModuleFlag(llvm::Module::Max, kScheduledFlag, 1);
+  emit::defineTables(*draft.module);
+  draft.kernel.loops = std::move(draft.module);
   return std::move(draft.kernel);
 }

@@ -1,8 +1,8 @@
 #include "lowering/module/ModuleWriter.h"
 
 #include "dialects/lap/Origin.h"
+#include "dialects/plan/Plan.h"
 #include "lowering/module/ExpressionTable.h"
-#include "lowering/module/KernelTable.h"
 #include "runtime/format/Checksum.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -10,33 +10,28 @@
 
 using namespace mlir;
 using namespace shiplap;
-namespace json = llvm::json;
 
 namespace {
 using ViewPtr = std::unique_ptr<format::ViewT>;
 
 class ModuleWriter {
 public:
-  ModuleWriter(func::FuncOp plan, const Target &target)
-      : plan(plan), target(target), kernels(target),
-        expressions(module.expressions) {}
+  ModuleWriter() : expressions(module.expressions) {}
 
-  FailureOr<WrittenModule> run();
+  std::string run(func::FuncOp plan, const Target &target, StringRef code);
 
 private:
-  uint32_t addBuffer(format::BufferKind kind, const Size &bytes);
   /// Extends the buffer's life to the command that is being written.
   void touch(uint32_t buffer);
   ViewPtr describeView(Value view);
   ViewPtr useView(Value view);
-  ViewPtr useScratch(uint32_t buffer, const Size &bytes);
   template <typename Action>
-  void addCommand(Operation *op, StringRef kind, StringRef name, Action action,
-                  StringRef variant = "");
+  void addCommand(Operation *op, Action action);
   template <typename PortOp>
   std::unique_ptr<format::PortT> describePort(PortOp port);
 
-  LogicalResult write(plan::LaunchOp launch);
+  void write(plan::DispatchOp dispatch);
+  void write(plan::ZeroOp zero);
   void write(plan::BufferOp buffer);
   void write(plan::InputOp port) {
     module.inputs.push_back(describePort(port));
@@ -49,18 +44,13 @@ private:
   void write(plan::CallOp call);
   void write(plan::StartOp start);
   void write(plan::WaitOp wait);
-  void reportBucket(plan::StartOp start);
 
-  func::FuncOp plan;
-  const Target &target;
   format::ModuleT module;
-  KernelTable kernels;
   ExpressionTable expressions;
   DenseMap<Value, uint32_t> buffers;
   DenseSet<uint32_t> touched;
-  /// The command that started each collective in flight.
-  DenseMap<Value, uint32_t> inFlight;
-  json::Array commandReports, bucketReports;
+  /// The command that started each collective.
+  DenseMap<Value, uint32_t> starts;
 };
 } // namespace
 
@@ -78,32 +68,10 @@ static format::DType getDType(Type type) {
                               : DType::I64;
 }
 
-static format::ArgumentKind getKind(LaunchArgument::Kind kind) {
-  switch (kind) {
-  case LaunchArgument::Kind::Integer:
-    return format::ArgumentKind::Integer;
-  case LaunchArgument::Kind::Fault:
-    return format::ArgumentKind::Fault;
-  case LaunchArgument::Kind::Processors:
-    return format::ArgumentKind::Processors;
-  case LaunchArgument::Kind::TensorMap:
-    return format::ArgumentKind::TensorMap;
-  default:
-    return format::ArgumentKind::Pointer;
-  }
-}
-
 static uint32_t intern(std::vector<std::string> &names, StringRef name) {
   if (!llvm::is_contained(names, name))
     names.push_back(name.str());
   return llvm::find(names, name) - names.begin();
-}
-
-uint32_t ModuleWriter::addBuffer(format::BufferKind kind, const Size &bytes) {
-  auto &buffer = module.buffers.emplace_back(new format::BufferT);
-  buffer->kind = kind;
-  buffer->bytes = expressions.add(bytes);
-  return module.buffers.size() - 1;
 }
 
 void ModuleWriter::touch(uint32_t buffer) {
@@ -131,30 +99,13 @@ ViewPtr ModuleWriter::useView(Value value) {
   return view;
 }
 
-ViewPtr ModuleWriter::useScratch(uint32_t buffer, const Size &bytes) {
-  auto view = std::make_unique<format::ViewT>();
-  view->buffer = buffer;
-  view->dtype = format::DType::U8;
-  view->offset = expressions.add(0);
-  view->sizes = {expressions.add(bytes)};
-  view->strides = {expressions.add(1)};
-  touch(buffer);
-  return view;
-}
-
 template <typename Action>
-void ModuleWriter::addCommand(Operation *op, StringRef kind, StringRef name,
-                              Action action, StringRef variant) {
+void ModuleWriter::addCommand(Operation *op, Action action) {
   auto &command = module.commands.emplace_back(new format::CommandT);
-  command->name = name.str();
+  command->name = getCommandName(op).str();
   command->source = lap::getOriginLine(op->getLoc());
-  command->beside_collective = !inFlight.empty();
+  command->beside_collective = op->hasAttr(lap::kBesideCollectiveAttr);
   command->action.Set(std::move(action));
-  commandReports.push_back(
-      json::Object{{"kind", kind},
-                   {"name", json::fixUTF8(name)},
-                   {"variant", variant.str()},
-                   {"source", json::fixUTF8(command->source)}});
 }
 
 template <typename PortOp>
@@ -168,10 +119,14 @@ std::unique_ptr<format::PortT> ModuleWriter::describePort(PortOp op) {
 }
 
 void ModuleWriter::write(plan::BufferOp op) {
-  buffers[op] = addBuffer(static_cast<format::BufferKind>(op.getKind()),
-                          op.getCount().getValue() *
-                              lap::getElementBytes(op.getType().getElement()));
-  module.buffers.back()->donated = op.getDonated();
+  buffers[op] = module.buffers.size();
+  auto &buffer = module.buffers.emplace_back(new format::BufferT);
+  buffer->kind = static_cast<format::BufferKind>(op.getKind());
+  buffer->bytes =
+      expressions.add(op.getCount().getValue() *
+                      lap::getElementBytes(op.getType().getElement()));
+  buffer->donated = op.getDonated();
+  buffer->written = op.getWritten();
 }
 
 void ModuleWriter::write(plan::RequireOp op) {
@@ -181,48 +136,31 @@ void ModuleWriter::write(plan::RequireOp op) {
   requirement->message = op.getMessage().str();
 }
 
-LogicalResult ModuleWriter::write(plan::LaunchOp op) {
-  FailureOr<const Kernel *> found = kernels.get(op);
-  if (failed(found))
-    return failure();
-  const Kernel &kernel = **found;
-  auto clear = [&](ViewPtr view) {
-    format::ZeroT zero;
-    zero.view = std::move(view);
-    addCommand(op, "zero", "zero", std::move(zero));
-  };
-  for (unsigned tensor : kernel.zeroedTensors)
-    clear(useView(op->getOperand(tensor)));
-  SmallVector<uint32_t> scratch;
-  for (const KernelScratch &memory : kernel.scratch) {
-    scratch.push_back(addBuffer(format::BufferKind::Temporary, memory.bytes));
-    if (memory.zeroed)
-      clear(useScratch(scratch.back(), memory.bytes));
+void ModuleWriter::write(plan::DispatchOp op) {
+  format::LaunchT launch;
+  launch.entry = intern(module.entries, op.getEntry());
+  launch.grid = expressions.addAll(op.getGrid().getValues());
+  launch.threads = op.getThreads();
+  launch.local_bytes = op.getLocalBytes();
+  launch.persistent = op.getPersistent();
+  for (auto given : op.getArguments().getAsRange<plan::ArgumentAttr>()) {
+    auto &argument = launch.arguments.emplace_back(new format::ArgumentT);
+    argument->kind = static_cast<format::ArgumentKind>(given.getKind());
+    if (std::optional<unsigned> view = given.getView())
+      argument->view = useView(op->getOperand(*view));
+    if (lap::SizeAttr value = given.getValue())
+      argument->value = expressions.add(value.getValue());
+    if (DenseI32ArrayAttr box = given.getBox())
+      llvm::append_range(argument->box, box.asArrayRef());
+    argument->swizzle_bytes = given.getSwizzleBytes();
   }
+  addCommand(op, std::move(launch));
+}
 
-  for (const KernelLaunch &step : kernel.launches) {
-    format::LaunchT launch;
-    launch.entry = intern(module.entries, step.entry);
-    launch.grid = expressions.addAll(step.grid);
-    launch.threads = step.threads;
-    launch.local_bytes = step.localBytes;
-    launch.persistent = step.persistent;
-    for (const LaunchArgument &given : step.arguments) {
-      auto &argument = launch.arguments.emplace_back(new format::ArgumentT);
-      argument->kind = getKind(given.kind);
-      argument->value = expressions.add(given.value);
-      argument->box.assign(given.box.begin(), given.box.end());
-      argument->swizzle_bytes = given.swizzleBytes;
-      if (given.kind == LaunchArgument::Kind::Scratch)
-        argument->view =
-            useScratch(scratch[given.index], kernel.scratch[given.index].bytes);
-      else if (given.kind == LaunchArgument::Kind::Tensor ||
-               given.kind == LaunchArgument::Kind::TensorMap)
-        argument->view = useView(op->getOperand(given.index));
-    }
-    addCommand(op, "launch", step.entry, std::move(launch), kernel.variant);
-  }
-  return success();
+void ModuleWriter::write(plan::ZeroOp op) {
+  format::ZeroT zero;
+  zero.view = useView(op.getView());
+  addCommand(op, std::move(zero));
 }
 
 void ModuleWriter::write(plan::MatmulOp op) {
@@ -232,12 +170,10 @@ void ModuleWriter::write(plan::MatmulOp op) {
   matmul.bias = useView(op.getBias());
   matmul.result = useView(op.getOutput());
   matmul.allow_tf32 = op.getAllowTf32();
-  auto shape = [](Value view) {
-    return lap::describe(
-        view.getDefiningOp<plan::ViewOp>().getSizes().getValues());
-  };
-  addCommand(op, "matmul", "matmul", std::move(matmul),
-             shape(op.getLhs()) + " x " + shape(op.getRhs()));
+  matmul.accumulate = op.getAccumulate();
+  if (lap::SizeAttr divisor = op.getDivisorAttr())
+    matmul.divisor = expressions.add(divisor.getValue());
+  addCommand(op, std::move(matmul));
 }
 
 void ModuleWriter::write(plan::CallOp op) {
@@ -247,7 +183,7 @@ void ModuleWriter::write(plan::CallOp op) {
     call.inputs.push_back(useView(view));
   for (Value view : op.getOutputs())
     call.outputs.push_back(useView(view));
-  addCommand(op, "call", op.getCallee(), std::move(call));
+  addCommand(op, std::move(call));
 }
 
 void ModuleWriter::write(plan::StartOp op) {
@@ -263,43 +199,17 @@ void ModuleWriter::write(plan::StartOp op) {
     start.input_splits = expressions.addAll(op.getInputSplits()->getValues());
     start.output_splits = expressions.addAll(op.getOutputSplits()->getValues());
   }
-  addCommand(op, "start", op.getLabel(), std::move(start),
-             plan::stringifyCollective(op.getKind()));
-  (*commandReports.back().getAsObject())["group"] =
-      json::fixUTF8(op.getGroup());
-  inFlight[op] = module.commands.size() - 1;
-}
-
-void ModuleWriter::reportBucket(plan::StartOp start) {
-  json::Array parameters, overlaps;
-  if (ArrayAttr names = start.getParametersAttr())
-    for (StringRef name : names.getAsValueRange<StringAttr>())
-      parameters.push_back(json::fixUTF8(name));
-  for (size_t i = inFlight.at(start) + 1; i < module.commands.size(); ++i) {
-    const format::ActionUnion &action = module.commands[i]->action;
-    if (!action.AsCollectiveStart() && !action.AsWait())
-      overlaps.push_back(i);
-  }
-  auto view = start.getInput().getDefiningOp<plan::ViewOp>();
-  Size bytes = product(view.getSizes().getValues()) *
-               lap::getElementBytes(view.getElement());
-  bucketReports.push_back(
-      json::Object{{"label", json::fixUTF8(start.getLabel())},
-                   {"parameters", std::move(parameters)},
-                   {"bytes", bytes.evaluate(lap::getTypicalSymbols(plan))},
-                   {"overlaps", std::move(overlaps)}});
+  starts[op] = module.commands.size();
+  addCommand(op, std::move(start));
 }
 
 void ModuleWriter::write(plan::WaitOp op) {
   auto start = op.getToken().getDefiningOp<plan::StartOp>();
   for (Value view : start->getOperands())
     useView(view);
-  if (start.getKind() == plan::Collective::AllReduce)
-    reportBucket(start);
   format::WaitT wait;
-  wait.start = inFlight.at(start);
-  inFlight.erase(start);
-  addCommand(op, "wait", start.getLabel(), wait);
+  wait.start = starts.at(start);
+  addCommand(op, wait);
 }
 
 static std::string serialise(const format::ModuleT &module) {
@@ -313,32 +223,23 @@ static std::string serialise(const format::ModuleT &module) {
   return file.append(checksum, sizeof(checksum));
 }
 
-FailureOr<WrittenModule> ModuleWriter::run() {
+std::string ModuleWriter::run(func::FuncOp plan, const Target &target,
+                              StringRef code) {
   module.format_version = format::kFormatVersion;
   module.compiler_version = getCompilerVersion();
   module.target = target.getName();
   module.cpu_features = target.cpuFeatures;
   module.symbol_count = lap::getTypicalSymbols(plan).size();
-  for (Operation &op : plan.front()) {
-    if (auto launch = dyn_cast<plan::LaunchOp>(op);
-        launch && failed(write(launch)))
-      return failure();
+  module.code.assign(code.begin(), code.end());
+  for (Operation &op : plan.front())
     TypeSwitch<Operation *>(&op)
         .Case<plan::BufferOp, plan::InputOp, plan::OutputOp, plan::RequireOp,
-              plan::MatmulOp, plan::CallOp, plan::StartOp, plan::WaitOp>(
-            [&](auto known) { write(known); });
-  }
-  FailureOr<std::string> code = kernels.takeCode(plan.getLoc());
-  if (failed(code))
-    return failure();
-  module.code.assign(code->begin(), code->end());
-  return WrittenModule{serialise(module), std::move(*code),
-                       json::Object{{"target", target.getName()},
-                                    {"commands", std::move(commandReports)},
-                                    {"buckets", std::move(bucketReports)}}};
+              plan::DispatchOp, plan::ZeroOp, plan::MatmulOp, plan::CallOp,
+              plan::StartOp, plan::WaitOp>([&](auto known) { write(known); });
+  return serialise(module);
 }
 
-FailureOr<WrittenModule> shiplap::writeModule(func::FuncOp plan,
-                                              const Target &target) {
-  return ModuleWriter(plan, target).run();
+std::string shiplap::writeModule(func::FuncOp plan, const Target &target,
+                                 StringRef code) {
+  return ModuleWriter().run(plan, target, code);
 }

@@ -1,4 +1,4 @@
-// Turns a plan into a module file.
+// Serialises a plan as a module file.
 #ifndef SHIPLAP_LOWERING_MODULE_MODULEWRITER_H
 #define SHIPLAP_LOWERING_MODULE_MODULEWRITER_H
 
@@ -9,17 +9,15 @@
 
 namespace shiplap {
 
-struct WrittenModule {
-  std::string file;
-  /// The shared object or PTX inside the file.
-  std::string code;
-  /// What `explain` shows: "target", "commands" and "buckets".
-  llvm::json::Object report;
-};
+/// Each command op of a plan whose kernels are selected becomes one command.
+std::string writeModule(mlir::func::FuncOp plan, const Target &target,
+                        llvm::StringRef code);
 
-/// Generates the code for a plan that -lap-to-plan made, and packs the two.
-mlir::FailureOr<WrittenModule> writeModule(mlir::func::FuncOp plan,
-                                           const Target &target);
+/// What `explain` shows of such a plan: "commands" and "buckets".
+llvm::json::Object describePlan(mlir::func::FuncOp plan);
+
+/// The name by which profiles and errors know a command.
+llvm::StringRef getCommandName(mlir::Operation *command);
 
 llvm::StringRef getCompilerVersion();
 

@@ -25,8 +25,8 @@ func::FuncOp KernelOutliner::outline(Operation *op) {
   clone->setOperands(kernel->getArguments());
   // Notes that passes left on the op, such as its cost, are no part of it.
   clone->setDiscardableAttrs(builder.getDictionaryAttr({}));
-  if (Attribute skipped = op->getAttr(kSkippedAttr))
-    clone->setAttr(kSkippedAttr, skipped);
+  if (Attribute skipped = op->getAttr(lap::kSkippedAttr))
+    clone->setAttr(lap::kSkippedAttr, skipped);
   func::ReturnOp::create(builder, op->getLoc(), clone->getResults());
 
   for (func::FuncOp known : byType[type])

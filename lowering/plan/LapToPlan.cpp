@@ -27,6 +27,7 @@ public:
   void run();
 
 private:
+  Value getBuffer(Location loc, unsigned index);
   Value getView(Location loc, const Layout &layout, const Sizes &sizes);
   Value getView(Value tensor);
   SmallVector<Value> getViews(ValueRange tensors);
@@ -34,29 +35,42 @@ private:
   Value getFlatView(Value tensor);
   template <typename PortOp>
   void buildPort(Value tensor, DictionaryAttr attrs, const Twine &fallback);
-  void buildStart(StartOpInterface start);
-  void buildCommand(Operation *op);
+  Operation *buildStart(StartOpInterface start);
+  /// Null for an op that runs nothing.
+  Operation *buildCommand(Operation *op);
 
   func::FuncOp program;
   Layouts layouts;
   KernelOutliner outliner;
   OpBuilder builder;
   std::vector<Value> buffers;
+  /// The buffers in which the results lie.
+  DenseSet<unsigned> returned;
   /// The view of each tensor, and the token of each future.
   DenseMap<Value, Value> lowered;
 };
 } // namespace
 
+Value PlanBuilder::getBuffer(Location loc, unsigned index) {
+  Value &buffer = buffers[index];
+  if (buffer)
+    return buffer;
+  bool isInput = index < program.getNumArguments();
+  plan::BufferKind kind = isInput ? plan::BufferKind::Input
+                          : returned.contains(index)
+                              ? plan::BufferKind::Output
+                              : plan::BufferKind::Temporary;
+  const Buffer &memory = layouts.buffers[index];
+  return buffer = plan::BufferOp::create(
+             builder, loc, builder.getType<plan::BufferType>(memory.element),
+             kind, builder.getAttr<SizeAttr>(memory.count),
+             isInput && program.getArgAttr(index, kDonatedAttr),
+             isInput && program.getArgAttr(index, kStorageAttr));
+}
+
 Value PlanBuilder::getView(Location loc, const Layout &layout,
                            const Sizes &sizes) {
-  Value &buffer = buffers[layout.buffer];
-  if (!buffer) {
-    const Buffer &memory = layouts.buffers[layout.buffer];
-    buffer = plan::BufferOp::create(
-        builder, loc, builder.getType<plan::BufferType>(memory.element),
-        static_cast<plan::BufferKind>(memory.kind),
-        builder.getAttr<SizeAttr>(memory.count), memory.donated);
-  }
+  Value buffer = getBuffer(loc, layout.buffer);
   return plan::ViewOp::create(builder, loc, builder.getType<plan::ViewType>(),
                               buffer, builder.getAttr<SizeAttr>(layout.offset),
                               builder.getAttr<SizesAttr>(sizes),
@@ -110,7 +124,7 @@ void PlanBuilder::buildPort(Value tensor, DictionaryAttr attrs,
                  view, attrs && attrs.contains(kUnsignedAttr));
 }
 
-void PlanBuilder::buildStart(StartOpInterface start) {
+Operation *PlanBuilder::buildStart(StartOpInterface start) {
   using plan::Collective;
   Collective kind =
       TypeSwitch<Operation *, Collective>(start)
@@ -123,10 +137,12 @@ void PlanBuilder::buildStart(StartOpInterface start) {
           .Default(Collective::Recv);
   Value future = start->getResult(0), input, output;
   ValueRange results = future.user_begin()->getResults();
-  if (auto bucket = layouts.buckets.find(start);
-      bucket != layouts.buckets.end()) {
-    auto &[first, count] = bucket->second;
-    input = output = getView(start.getLoc(), first, {count});
+  if (isa<AllReduceStartOp, BroadcastStartOp>(start)) {
+    const Layout &first = layouts.tensors.at(results.front());
+    Size end = layouts.tensors.at(results.back()).offset +
+               product(getSizes(results.back()));
+    input = output = getView(start.getLoc(), {first.buffer, first.offset, {1}},
+                             {end - first.offset});
   } else {
     if (start->getNumOperands())
       input = getFlatView(start->getOperand(0));
@@ -150,44 +166,52 @@ void PlanBuilder::buildStart(StartOpInterface start) {
       start.getGroup(), start->getAttrOfType<ReductionAttr>("reduction"),
       start->getAttrOfType<IntegerAttr>("peer"), getSplits("input_splits"),
       getSplits("output_splits"),
-      start->getAttrOfType<ArrayAttr>("lap.parameters"));
+      start->getAttrOfType<ArrayAttr>(kParametersAttr));
+  return lowered[future].getDefiningOp();
 }
 
-void PlanBuilder::buildCommand(Operation *op) {
+Operation *PlanBuilder::buildCommand(Operation *op) {
   Location loc = op->getLoc();
   if (isa<FusionOp, ScatterOp, AttentionOpInterface>(op)) {
     SmallVector<Value> inputs = getViews(op->getOperands());
     SmallVector<Value> outputs = getViews(op->getResults());
-    plan::LaunchOp::create(builder, loc, outliner.outline(op).getName(), inputs,
-                           outputs);
-  } else if (auto matmul = dyn_cast<MatmulOp>(op)) {
+    return plan::LaunchOp::create(builder, loc, outliner.outline(op).getName(),
+                                  inputs, outputs);
+  }
+  if (auto matmul = dyn_cast<MatmulOp>(op)) {
     Value lhs = getMatrix(matmul.getLhs()), rhs = getMatrix(matmul.getRhs());
-    Value bias = matmul.getBias() ? getFlatView(matmul.getBias()) : nullptr;
-    plan::MatmulOp::create(builder, loc, lhs, rhs, bias,
-                           getMatrix(matmul, /*byRows=*/bool(bias)),
-                           matmul.getAllowTf32());
-  } else if (auto call = dyn_cast<CallOp>(op)) {
+    Value bias = matmul.hasRowBias() ? getFlatView(matmul.getBias()) : nullptr;
+    return plan::MatmulOp::create(
+        builder, loc, lhs, rhs, bias, getMatrix(matmul, /*byRows=*/bool(bias)),
+        matmul.getAllowTf32(), matmul.getAccumulate(), matmul.getDivisorAttr());
+  }
+  if (auto call = dyn_cast<CallOp>(op)) {
     SmallVector<Value> inputs = getViews(call.getInputs());
     SmallVector<Value> outputs = getViews(call.getOutputs());
-    plan::CallOp::create(builder, loc, call.getId(), call.getCallee(), inputs,
-                         outputs);
-  } else if (auto start = dyn_cast<StartOpInterface>(op)) {
-    buildStart(start);
-  } else if (auto wait = dyn_cast<WaitOp>(op)) {
-    plan::WaitOp::create(builder, loc, lowered.at(wait.getFuture()));
+    return plan::CallOp::create(builder, loc, call.getId(), call.getCallee(),
+                                inputs, outputs);
   }
+  if (auto start = dyn_cast<StartOpInterface>(op))
+    return buildStart(start);
+  if (auto wait = dyn_cast<WaitOp>(op))
+    return plan::WaitOp::create(builder, loc, lowered.at(wait.getFuture()));
+  return nullptr;
 }
 
 void PlanBuilder::run() {
   auto plan = func::FuncOp::create(program.getLoc(), program.getName(),
                                    builder.getFunctionType({}, {}));
   builder.setInsertionPointToEnd(plan.addEntryBlock());
+  for (Value result : program.front().getTerminator()->getOperands())
+    returned.insert(layouts.tensors.at(result).buffer);
   buildRequirements(builder, program);
   for (auto [i, argument] : llvm::enumerate(program.getArguments()))
     buildPort<plan::InputOp>(argument, program.getArgAttrDict(i),
                              "input" + Twine(i));
   for (Operation &op : program.front())
-    buildCommand(&op);
+    if (Operation *command = buildCommand(&op);
+        command && op.hasAttr(kBesideCollectiveAttr))
+      command->setAttr(kBesideCollectiveAttr, builder.getUnitAttr());
   for (auto [i, result] :
        llvm::enumerate(program.front().getTerminator()->getOperands()))
     buildPort<plan::OutputOp>(result, program.getResultAttrDict(i),
@@ -197,6 +221,8 @@ void PlanBuilder::run() {
   // On the module, the kernels find the symbols too.
   if (Attribute symbols = program->removeAttr(kSymbolsAttr))
     program->getParentOp()->setAttr(kSymbolsAttr, symbols);
+  program->removeAttr(kBuffersAttr);
+  program->removeAttr(kRequiresAttr);
   plan->setDiscardableAttrs(program->getDiscardableAttrDictionary());
   builder.setInsertionPoint(program);
   builder.insert(plan);
@@ -218,17 +244,14 @@ namespace {
 struct LapToPlan : shiplap::impl::LapToPlanBase<LapToPlan> {
   void runOnOperation() override {
     FailureOr<func::FuncOp> program = findProgram(getOperation());
-    if (failed(program) || failed(normaliseInput(*program)))
+    if (failed(program) ||
+        failed((*program)->hasAttr(kBuffersAttr) ? verifyInput(*program)
+                                                 : assignLayouts(*program)))
       return signalPassFailure();
-    // Fusion and bucketing change who reads what, so a few copies may be due
-    // that -lap-fold-layouts could not see. A copy suits any layout, so the
-    // next round needs none for it.
-    Layouts layouts = assignLayouts(*program);
-    while (!program->getOps<linalg::GenericOp>().empty()) {
-      fuse(*program);
-      layouts = assignLayouts(*program);
-    }
-    PlanBuilder(*program, std::move(layouts)).run();
+    FailureOr<Layouts> layouts = readLayouts(*program);
+    if (failed(layouts))
+      return signalPassFailure();
+    PlanBuilder(*program, std::move(*layouts)).run();
   }
 };
 } // namespace

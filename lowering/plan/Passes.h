@@ -3,6 +3,7 @@
 #define SHIPLAP_LOWERING_PLAN_PASSES_H
 
 #include "dialects/plan/Plan.h"
+#include "lowering/kernels/Target.h"
 #include "passes/graph/Passes.h"
 
 #include "mlir/Pass/PassManager.h"
@@ -16,11 +17,20 @@ namespace shiplap {
 /// The module's one public function, or an error.
 mlir::FailureOr<mlir::func::FuncOp> findProgram(mlir::ModuleOp module);
 
+/// What the program's `lap.target` says, or else this machine's CPU.
+mlir::FailureOr<Target> getTarget(mlir::func::FuncOp program);
+
 /// From a program as it is written to scheduled lap IR.
 void buildSchedulingPipeline(mlir::OpPassManager &module);
 
-/// From scheduled lap IR to a checked plan.
-void buildPlanningPipeline(mlir::OpPassManager &module);
+/// A part of the compiler's pipeline, named after what it leaves.
+struct Stage {
+  llvm::StringRef name;
+  void (*build)(mlir::OpPassManager &module);
+};
+
+/// From a program as it is written to a plan that is ready to serialise.
+llvm::ArrayRef<Stage> getStages();
 
 /// Makes every pass and both pipelines known by name.
 void registerAllPasses();

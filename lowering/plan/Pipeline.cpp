@@ -1,4 +1,5 @@
 // The order of the passes, and the reason for it.
+#include "lowering/kernels/Kernel.h"
 #include "lowering/plan/Passes.h"
 #include "passes/attention/Passes.h"
 #include "passes/distributed/Passes.h"
@@ -7,11 +8,14 @@
 #include "mlir/Transforms/Passes.h"
 
 using namespace mlir;
+using namespace shiplap;
 
 void shiplap::buildSchedulingPipeline(OpPassManager &module) {
   OpPassManager &function = module.nest<func::FuncOp>();
   // It verifies its input first, while errors still point at the user's ops.
   function.addPass(createSimplify());
+  // After that, which has merged a tied embedding's terms into one scatter.
+  function.addPass(createFoldScaledSums());
   // Before layouts: captures that no region reads go, and their producers too.
   buildAttentionPipeline(function);
   // Before layouts and fusion, so that a gradient's producer writes into its
@@ -24,9 +28,48 @@ void shiplap::buildSchedulingPipeline(OpPassManager &module) {
   buildSchedulePipeline(function);
 }
 
-void shiplap::buildPlanningPipeline(OpPassManager &module) {
+static void buildLayoutPipeline(OpPassManager &module) {
+  module.addNestedPass<func::FuncOp>(createAssignLayouts());
+}
+
+static void buildPlanPipeline(OpPassManager &module) {
   module.addPass(createLapToPlan());
+}
+
+static void buildKernelPipeline(OpPassManager &module) {
+  module.addPass(createSelectKernels());
+  // Last, so that it sees every command that the module will have.
   module.addNestedPass<func::FuncOp>(createVerifyHazards());
+}
+
+ArrayRef<Stage> shiplap::getStages() {
+  static const Stage stages[] = {{"scheduled", buildSchedulingPipeline},
+                                 {"layouts", buildLayoutPipeline},
+                                 {"plan", buildPlanPipeline},
+                                 {"kernels", buildKernelPipeline}};
+  return stages;
+}
+
+namespace {
+/// Those of -lap-configure.
+struct Options : PassPipelineOptions<Options> {
+  Option<std::string> latency{
+      *this, "latency", llvm::cl::desc("The seconds of an empty all-reduce")};
+  Option<std::string> bandwidth{
+      *this, "bandwidth",
+      llvm::cl::desc("The bytes a second of a large all-reduce")};
+  Option<int64_t> bucketCap{*this, "bucket-cap",
+                            llvm::cl::desc("The most bytes in a bucket")};
+  Option<std::string> target{
+      *this, "target", llvm::cl::desc("The machine to generate code for")};
+};
+} // namespace
+
+static void buildConfiguredSchedule(OpPassManager &module,
+                                    const Options &options) {
+  module.addNestedPass<func::FuncOp>(createConfigure(
+      {options.latency, options.bandwidth, options.bucketCap, options.target}));
+  buildSchedulingPipeline(module);
 }
 
 void shiplap::registerAllPasses() {
@@ -36,19 +79,22 @@ void shiplap::registerAllPasses() {
   registerDistributedPasses();
   registerPlanPasses();
   registerCanonicalizerPass();
-  PassPipelineRegistration<>("lap-schedule",
-                             "All passes from a program to scheduled lap IR",
-                             buildSchedulingPipeline);
-  PassPipelineRegistration<>("lap-compile",
-                             "All passes from a program to a checked plan",
-                             [](OpPassManager &module) {
-                               buildSchedulingPipeline(module);
-                               buildPlanningPipeline(module);
-                             });
+  PassPipelineRegistration<Options>(
+      "lap-schedule", "All passes from a program to scheduled lap IR",
+      buildConfiguredSchedule);
+  PassPipelineRegistration<Options>(
+      "lap-compile", "All passes from a program to a checked plan",
+      [](OpPassManager &module, const Options &options) {
+        buildConfiguredSchedule(module, options);
+        buildLayoutPipeline(module);
+        buildPlanPipeline(module);
+        module.addNestedPass<func::FuncOp>(createVerifyHazards());
+      });
 }
 
 void shiplap::registerAllDialects(DialectRegistry &registry) {
   registry.insert<lap::LapDialect, plan::PlanDialect, arith::ArithDialect,
                   func::FuncDialect, linalg::LinalgDialect, math::MathDialect,
                   tensor::TensorDialect>();
+  registerKernelDialects(registry);
 }

@@ -2,12 +2,49 @@
 
 #include "dialects/lap/Origin.h"
 #include "dialects/plan/Plan.h"
+#include "passes/graph/Strides.h"
+
+#include <map>
 
 using namespace mlir;
 using namespace shiplap;
 using namespace shiplap::lap;
 
+using Require = function_ref<void(const Size &, const Twine &)>;
+
+/// The tensors in a shared buffer stay in it, and stay apart if they are so at
+/// the typical sizes.
+static void requireRoomInStorage(func::FuncOp program, Require require) {
+  std::map<int64_t, std::map<int64_t, Size>> ends;
+  for (auto [i, type] : llvm::enumerate(program.getResultTypes())) {
+    auto storage =
+        program.getResultAttrOfType<DenseI64ArrayAttr>(i, kStorageAttr);
+    auto strides = program.getResultAttrOfType<SizesAttr>(i, kStridesAttr);
+    if (Sizes sizes = getSizes(type); storage)
+      ends[storage[0]][storage[1]] =
+          Span(storage[1], sizes,
+               strides ? strides.getValues() : rowMajorStrides(sizes))
+              .end;
+  }
+  for (auto [i, type] : llvm::enumerate(program.getArgumentTypes()))
+    if (auto storage =
+            program.getArgAttrOfType<DenseI64ArrayAttr>(i, kStorageAttr))
+      for (auto &[begin, end] : ends[storage[0]])
+        require(product(getSizes(type)) - end,
+                "a result does not fit in argument " + Twine(i));
+  for (auto &[buffer, spans] : ends)
+    for (auto [span, next] :
+         llvm::zip(spans, llvm::drop_begin(spans, !spans.empty())))
+      if (Size room = next.first - span.second;
+          room.evaluate(getTypicalSymbols(program)) >= 0)
+        require(room, "two results overlap in storage " + Twine(buffer));
+}
+
 void shiplap::buildRequirements(OpBuilder &builder, func::FuncOp program) {
+  if (auto given = program->getAttrOfType<ArrayAttr>(kRequiresAttr))
+    for (auto requirement : given.getAsRange<RequirementAttr>())
+      plan::RequireOp::create(builder, program.getLoc(), requirement.getValue(),
+                              requirement.getMessage());
   DenseSet<Attribute> seen;
   program.walk([&](Operation *op) {
     auto require = [&](const Size &value, const Twine &problem) {
@@ -20,7 +57,9 @@ void shiplap::buildRequirements(OpBuilder &builder, func::FuncOp program) {
           builder.getStringAttr(line + (line.empty() ? "" : ": ") + problem));
     };
 
-    if (auto slice = dyn_cast<SliceOp>(op)) {
+    if (op == program) {
+      requireRoomInStorage(program, require);
+    } else if (auto slice = dyn_cast<SliceOp>(op)) {
       Size start = slice.getStart().getValue();
       Size count = getSizes(slice.getType())[slice.getDim()];
       Size size = getSizes(slice.getSource())[slice.getDim()];

@@ -10,37 +10,42 @@ using namespace mlir;
 using namespace shiplap;
 using namespace shiplap::plan;
 
-static std::pair<int64_t, int64_t> getRange(ViewOp view) {
-  ArrayRef<int64_t> typical = lap::getTypicalSymbols(view);
-  int64_t begin = view.getOffset().getValue().evaluate(typical);
-  Size extent =
-      getExtent(view.getSizes().getValues(), view.getStrides().getValues());
-  return {begin, begin + extent.evaluate(typical)};
-}
+namespace {
+class HazardChecker {
+public:
+  LogicalResult run(func::FuncOp function);
 
-static bool overlap(Value lhs, Value rhs) {
+private:
+  bool mayOverlap(Value lhs, Value rhs) const;
+  LogicalResult check(Operation *command) const;
+
+  DenseMap<Value, Span> spans;
+  /// The sizes that the module's requirements keep from being negative.
+  SmallVector<Size> facts;
+  SmallVector<StartOp> inFlight;
+};
+} // namespace
+
+bool HazardChecker::mayOverlap(Value lhs, Value rhs) const {
   auto a = lhs ? lhs.getDefiningOp<ViewOp>() : nullptr;
   auto b = rhs.getDefiningOp<ViewOp>();
-  if (!a || !b || a.getBuffer() != b.getBuffer())
-    return false;
-  auto [aBegin, aEnd] = getRange(a);
-  auto [bBegin, bEnd] = getRange(b);
-  return std::max(aBegin, bBegin) < std::min(aEnd, bEnd);
+  return a && b && a.getBuffer() == b.getBuffer() &&
+         !spans.at(a).isApartFrom(spans.at(b), facts);
 }
 
-static LogicalResult verifyCommand(Operation *command,
-                                   ArrayRef<StartOp> inFlight) {
+LogicalResult HazardChecker::check(Operation *command) const {
   ValueRange written = getWrittenViews(command);
-  for (Value value : written)
-    if (auto view = value.getDefiningOp<ViewOp>();
-        view && view.getBuffer().getDefiningOp<BufferOp>().getKind() ==
-                    BufferKind::Input)
+  for (Value value : written) {
+    auto view = value.getDefiningOp<ViewOp>();
+    auto buffer = view ? view.getBuffer().getDefiningOp<BufferOp>() : nullptr;
+    if (buffer && buffer.getKind() == BufferKind::Input && !buffer.getWritten())
       return command->emitOpError("writes to an input");
+  }
   for (StartOp start : inFlight)
     for (Value view : command->getOperands())
-      if (overlap(start.getOutput(), view) ||
-          (overlap(start.getInput(), view) &&
-           llvm::is_contained(written, view)))
+      if (mayOverlap(start.getOutput(), view) ||
+          (llvm::is_contained(written, view) &&
+           mayOverlap(start.getInput(), view)))
         return (command->emitOpError("races with the collective '")
                 << start.getLabel() << "'")
                    .attachNote(start.getLoc())
@@ -48,22 +53,31 @@ static LogicalResult verifyCommand(Operation *command,
   return success();
 }
 
+LogicalResult HazardChecker::run(func::FuncOp function) {
+  for (RequireOp require : function.getOps<RequireOp>())
+    facts.push_back(require.getValue().getValue());
+  for (Operation &op : function.getOps()) {
+    if (isCommand(&op) && failed(check(&op)))
+      return failure();
+    if (auto view = dyn_cast<ViewOp>(op))
+      spans.try_emplace(view, view.getOffset().getValue(),
+                        view.getSizes().getValues(),
+                        view.getStrides().getValues());
+    else if (auto start = dyn_cast<StartOp>(op))
+      inFlight.push_back(start);
+    else if (auto wait = dyn_cast<WaitOp>(op))
+      llvm::erase(inFlight, wait.getToken().getDefiningOp<StartOp>());
+  }
+  return success();
+}
+
 namespace {
 struct VerifyHazards : shiplap::impl::VerifyHazardsBase<VerifyHazards> {
   void runOnOperation() override {
     markAllAnalysesPreserved();
-    if (failed(verifySymbols(getOperation())))
-      return signalPassFailure();
-    SmallVector<StartOp> inFlight;
-    for (Operation &op : getOperation().getOps()) {
-      if (isa<LaunchOp, MatmulOp, CallOp, StartOp>(op) &&
-          failed(verifyCommand(&op, inFlight)))
-        return signalPassFailure();
-      if (auto start = dyn_cast<StartOp>(op))
-        inFlight.push_back(start);
-      else if (auto wait = dyn_cast<WaitOp>(op))
-        llvm::erase(inFlight, wait.getToken().getDefiningOp<StartOp>());
-    }
+    if (failed(verifySymbols(getOperation())) ||
+        failed(HazardChecker().run(getOperation())))
+      signalPassFailure();
   }
 };
 } // namespace

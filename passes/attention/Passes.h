@@ -7,10 +7,6 @@
 
 namespace shiplap {
 
-/// On an attention op, the `f64` share of its tiles that the mask rules out.
-/// It is absent if none is known to be.
-inline constexpr llvm::StringLiteral kSkippedAttr = "lap.skipped";
-
 #define GEN_PASS_DECL
 #include "passes/attention/Passes.h.inc"
 

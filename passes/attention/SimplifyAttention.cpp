@@ -115,7 +115,7 @@ static void addTiles(AttentionOpInterface op) {
       matchPattern(yield->getOperand(1), m_Zero()))
     return clear(op.getTiles());
   if (double share = estimateSkippedShare(op); share > 0)
-    op->setAttr(kSkippedAttr, Builder(op).getF64FloatAttr(share));
+    op->setAttr(lap::kSkippedAttr, Builder(op).getF64FloatAttr(share));
 }
 
 /// Replaces `op` by one that learns only the captures that are left, at their

@@ -88,8 +88,8 @@ BucketEnds shiplap::coarsenBuckets(std::span<const Transfer> transfers,
   return kept;
 }
 
-BucketEnds shiplap::partBuckets(std::span<const Transfer> transfers,
-                                const BucketEnds &ends, Link link) {
+BucketEnds shiplap::splitBuckets(std::span<const Transfer> transfers,
+                                 const BucketEnds &ends, Link link) {
   constexpr double kLatenciesInBucket = 100;
   BucketEnds parted;
   size_t next = 0;

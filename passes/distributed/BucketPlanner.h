@@ -54,8 +54,8 @@ BucketEnds coarsenBuckets(std::span<const Transfer> transfers,
 /// Closes a bucket as soon as latency is under 1% of its cost. On a busy link
 /// the best plan lets buckets grow for as long as the link has work. If compute
 /// then runs slower than modelled, the link idles until such a bucket is full.
-BucketEnds partBuckets(std::span<const Transfer> transfers,
-                       const BucketEnds &ends, Link link);
+BucketEnds splitBuckets(std::span<const Transfer> transfers,
+                        const BucketEnds &ends, Link link);
 
 } // namespace shiplap
 

@@ -77,7 +77,7 @@ double CostModel::getArithmeticSeconds(Operation *op) const {
   double scores = getExtent(query, 0) * getExtent(query, 1) *
                   getExtent(query, 2) * getExtent(value, 2);
   // -lap-simplify-attention works out the share of tiles that the mask skips.
-  if (auto skipped = op->getAttrOfType<FloatAttr>("lap.skipped"))
+  if (auto skipped = op->getAttrOfType<FloatAttr>(lap::kSkippedAttr))
     scores *= 1 - std::clamp(skipped.getValueAsDouble(), 0.0, 1.0);
   // Forward multiplies twice for each score, and backward five times.
   double keyWidth = getExtent(query, 3), valueWidth = getExtent(value, 3);
@@ -89,7 +89,7 @@ double CostModel::getArithmeticSeconds(Operation *op) const {
 }
 
 double CostModel::getSeconds(Operation *op) const {
-  if (auto given = op->getAttrOfType<FloatAttr>("lap.cost"))
+  if (auto given = op->getAttrOfType<FloatAttr>(lap::kCostAttr))
     return std::max(0.0, given.getValueAsDouble());
   if (isFree(op) || isa<lap::StartOpInterface, lap::WaitOp>(op))
     return 0;

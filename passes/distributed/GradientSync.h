@@ -7,11 +7,10 @@
 namespace shiplap {
 
 inline constexpr llvm::StringLiteral kGradientGroup = "shiplap.data";
-/// On the all-reduce of one piece of a gradient, the number of that piece.
-inline constexpr llvm::StringLiteral kPieceAttr = "lap.piece";
 
 inline bool isGradientStart(mlir::Operation *op) {
-  return llvm::isa<lap::AllReduceStartOp>(op) && op->hasAttr(kParametersAttr);
+  return llvm::isa<lap::AllReduceStartOp>(op) &&
+         op->hasAttr(lap::kParametersAttr);
 }
 
 /// In the order of the block.
@@ -24,23 +23,31 @@ getGradientStarts(mlir::func::FuncOp function) {
 inline mlir::StringAttr getParameter(mlir::Operation *start,
                                      unsigned operand = 0) {
   return llvm::cast<mlir::StringAttr>(
-      start->getAttrOfType<mlir::ArrayAttr>(kParametersAttr)[operand]);
+      start->getAttrOfType<mlir::ArrayAttr>(lap::kParametersAttr)[operand]);
 }
 
 inline lap::WaitOp getWait(mlir::Operation *start) {
   return llvm::cast<lap::WaitOp>(*start->user_begin());
 }
 
+/// The name of a bucket of whole gradients.
+inline std::string getBucketLabel(llvm::StringRef first, size_t count) {
+  return first.str() +
+         (count > 1 ? " and " + std::to_string(count - 1) + " more" : "");
+}
+
 /// The caller adds the wait.
-inline lap::AllReduceStartOp buildGradientStart(
-    mlir::OpBuilder &builder, mlir::Location loc, mlir::ValueRange gradients,
-    llvm::ArrayRef<mlir::Attribute> parameters, const llvm::Twine &label) {
+inline lap::AllReduceStartOp
+buildGradientStart(mlir::OpBuilder &builder, mlir::Location loc,
+                   mlir::ValueRange gradients,
+                   llvm::ArrayRef<mlir::Attribute> parameters,
+                   lap::Reduction reduction, const llvm::Twine &label) {
   auto future = builder.getType<lap::FutureType>(
       llvm::to_vector_of<mlir::Type>(gradients.getTypes()));
-  auto start = lap::AllReduceStartOp::create(
-      builder, loc, future, gradients, lap::Reduction::Mean, kGradientGroup,
-      builder.getStringAttr(label));
-  start->setAttr(kParametersAttr, builder.getArrayAttr(parameters));
+  auto start = lap::AllReduceStartOp::create(builder, loc, future, gradients,
+                                             reduction, kGradientGroup,
+                                             builder.getStringAttr(label));
+  start->setAttr(lap::kParametersAttr, builder.getArrayAttr(parameters));
   return start;
 }
 

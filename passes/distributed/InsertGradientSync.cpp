@@ -16,19 +16,19 @@ static LogicalResult insertGradientSync(func::FuncOp function) {
     return failure();
   DenseSet<Attribute> synchronised, seen;
   for (Operation *start : getGradientStarts(function))
-    synchronised.insert_range(start->getAttrOfType<ArrayAttr>(kParametersAttr));
+    synchronised.insert_range(
+        start->getAttrOfType<ArrayAttr>(lap::kParametersAttr));
 
   Operation *terminator = function.front().getTerminator();
   OpBuilder atEnd(terminator), builder(function.getContext());
   for (OpOperand &result : terminator->getOpOperands()) {
-    Attribute attr =
-        function.getResultAttr(result.getOperandNumber(), lap::kGradientAttr);
-    if (!attr)
+    auto mark = cast_if_present<lap::GradientAttr>(lap::getCurrentSpelling(
+        lap::kGradientAttr,
+        function.getResultAttr(result.getOperandNumber(), lap::kGradientAttr)));
+    if (!mark)
       continue;
-    auto name = dyn_cast<StringAttr>(attr);
+    StringAttr name = mark.getParameter();
     Value gradient = result.get();
-    if (!name)
-      return function.emitError("lap.gradient must be a parameter's name");
     if (!seen.insert(name).second)
       return function.emitError("two results are the gradient of ") << name;
     if (!lap::isSizedTensor(gradient.getType()) ||
@@ -38,10 +38,13 @@ static LogicalResult insertGradientSync(func::FuncOp function) {
              << gradient.getType();
     if (synchronised.contains(name))
       continue;
+    // Those that are ready together keep the order of the results.
     builder.setInsertionPointAfterValue(gradient);
+    while (isGradientStart(&*builder.getInsertionPoint()))
+      builder.setInsertionPointAfter(&*builder.getInsertionPoint());
     Location loc = gradient.getLoc();
-    Value future =
-        buildGradientStart(builder, loc, gradient, {name}, name.getValue());
+    Value future = buildGradientStart(builder, loc, gradient, {name},
+                                      mark.getReduction(), name.getValue());
     result.set(lap::WaitOp::create(atEnd, loc, future).getResult(0));
   }
   return success();

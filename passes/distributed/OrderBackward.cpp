@@ -155,7 +155,7 @@ void BackwardOrder::describeJobs() {
     }
     job.transfer =
         settings.costs.getBytes(op->getOperands()) / settings.link.bandwidth;
-    job.piece = op->hasAttr(kPieceAttr);
+    job.piece = op->hasAttr(lap::kPieceAttr);
     if (settings.plan)
       job.bucket = settings.plan->at(getParameter(op)).buckets.front();
   }

@@ -16,6 +16,7 @@ void buildSchedulePipeline(mlir::OpPassManager &passes) {
   passes.addPass(createOrderBackward());
   passes.addPass(createPlanBuckets());
   passes.addPass(createOverlap());
+  passes.addPass(createMarkOverlap());
 }
 
 void registerDistributedPasses() { registerLapDistributedPasses(); }

@@ -13,9 +13,6 @@
 
 namespace shiplap {
 
-/// On an all-reduce of gradients, the name of each operand's parameter.
-inline constexpr llvm::StringLiteral kParametersAttr = "lap.parameters";
-
 #define GEN_PASS_DECL
 #include "passes/distributed/Passes.h.inc"
 

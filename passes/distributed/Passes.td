@@ -7,6 +7,24 @@ class DistributedPass<string name> : Pass<name, "::mlir::func::FuncOp"> {
   let dependentDialects = ["::shiplap::lap::LapDialect"];
 }
 
+def Configure : DistributedPass<"lap-configure"> {
+  let summary = "Sets the link, the limit on buckets and the target";
+  let description = [{
+    It writes the options that are given into `lap.link`, `lap.bucket_cap` and
+    `lap.target`, so that `shiplap-compile` follows them too. `-lap-schedule`
+    and `-lap-compile` take the same options.
+  }];
+  let options = [
+    Option<"latency", "latency", "std::string", "",
+           "The seconds of an empty all-reduce">,
+    Option<"bandwidth", "bandwidth", "std::string", "",
+           "The bytes a second of a large all-reduce">,
+    Option<"bucketCap", "bucket-cap", "int64_t", "0",
+           "The most bytes in a bucket">,
+    Option<"target", "target", "std::string", "",
+           "The machine to generate code for">];
+}
+
 def InsertGradientSync : DistributedPass<"lap-insert-gradient-sync"> {
   let summary = "Averages each result that is marked `lap.gradient` over ranks";
   let description = [{
@@ -15,17 +33,8 @@ def InsertGradientSync : DistributedPass<"lap-insert-gradient-sync"> {
     on the start says whose gradients it carries. It also allows the passes
     below to regroup and reorder these collectives, as they may no others.
 
-    These attributes of the function steer those passes. Times are in seconds
-    and bandwidths in bytes a second; every attribute and entry is optional.
-
-    | Attribute | Meaning |
-    |---|---|
-    | `lap.link = {latency = 1.0e-4, bandwidth = 1.0e9}` | An all-reduce takes `latency + bytes / bandwidth` |
-    | `lap.machine = {flops = 1.0e11, half_flops = 1.0e11, bandwidth = 1.0e10, launch = 2.0e-6}` | The speed of matmul in `f32` and in 16 bits, that of memory, and the least time of an op |
-    | `lap.bucket_cap = 1048576` | The most bytes in a bucket |
-    | `lap.buckets = [["a", "b"], ["c"], ["c"]]` | A fixed plan. A name that stands alone in several buckets travels in that many pieces |
-
-    `lap.cost = 0.25` on an op replaces the cost model's time for it.
+    The function's `lap.link`, `lap.machine`, `lap.bucket_cap` and `lap.buckets`
+    steer those passes.
   }];
 }
 
@@ -35,7 +44,7 @@ def SplitGradients : DistributedPass<"lap-split-gradients"> {
     A large gradient that is finished last, such as a tied embedding's, has no
     compute left to hide behind. Cut into ranges of rows, together with the
     matmul that makes it, each piece travels while the next is computed. The
-    cost model chooses the number of pieces.
+    cost model chooses the number of pieces. `lap.piece` numbers their starts.
 
     A gradient above `lap.bucket_cap` is cut too, unless the cap is under 64 KiB.
   }];
@@ -87,6 +96,15 @@ def Overlap : DistributedPass<"lap-overlap"> {
 
     Starts, and calls that are not `pure`, keep their order. No collective is
     dropped or repeated.
+  }];
+}
+
+def MarkOverlap : DistributedPass<"lap-mark-overlap"> {
+  let summary = "Marks the ops that are expected to run beside a collective";
+  let description = [{
+    It plays the schedule on the cost model. An op during which the link is busy
+    gets `lap.beside_collective`, and on a GPU leaves some SMs to NCCL. The rest
+    take the whole GPU, even if a collective has yet to be waited for.
   }];
 }
 

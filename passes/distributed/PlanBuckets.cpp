@@ -15,9 +15,6 @@ namespace shiplap {
 using namespace mlir;
 using namespace shiplap;
 
-/// The members of a bucket lie at multiples of this many bytes.
-static constexpr int64_t kMemberAlignment = 256;
-
 namespace {
 /// One operand of an all-reduce, as the pass found it.
 struct Member {
@@ -52,7 +49,7 @@ static std::vector<Bucket> chooseBuckets(ArrayRef<Member> members,
     BucketEnds ends = planBuckets(transfers, settings.link, settings.cap);
     ends = coarsenBuckets(transfers, ends, settings.link, settings.cap);
     size_t begin = 0;
-    for (size_t end : partBuckets(transfers, ends, settings.link)) {
+    for (size_t end : splitBuckets(transfers, ends, settings.link)) {
       buckets.emplace_back(sequence.begin() + begin, sequence.begin() + end);
       begin = end;
     }
@@ -69,7 +66,7 @@ followPlan(ArrayRef<Member> members, const llvm::StringMap<Placement> &plan) {
   std::map<unsigned, Bucket> numbered;
   for (const Member &member : members) {
     const Placement &placement = plan.at(member.getName());
-    auto piece = member.start->getAttrOfType<IntegerAttr>(kPieceAttr);
+    auto piece = member.start->getAttrOfType<IntegerAttr>(lap::kPieceAttr);
     uint64_t number = piece ? piece.getValue().getLimitedValue() : 0;
     if (number >= placement.buckets.size() ||
         (!piece && placement.buckets.size() > 1))
@@ -125,18 +122,16 @@ static void buildBucket(const Bucket &bucket, Operation *startBefore,
     ready.push_back(toNanoseconds(member.transfer.ready));
   }
   lap::AllReduceStartOp first = bucket[0].start;
-  std::string label = bucket[0].getName().str();
-  if (bucket.size() > 1)
-    label += " and " + std::to_string(bucket.size() - 1) + " more";
-  else if (first->hasAttr(kPieceAttr))
+  std::string label = getBucketLabel(bucket[0].getName(), bucket.size());
+  if (first->hasAttr(lap::kPieceAttr))
     label = first.getLabel().value_or(label).str();
 
   OpBuilder builder(startBefore);
-  auto start =
-      buildGradientStart(builder, first.getLoc(), gradients, names, label);
-  start->setAttr("lap.ready", builder.getDenseI64ArrayAttr(ready));
-  if (Attribute piece = first->getAttr(kPieceAttr))
-    start->setAttr(kPieceAttr, piece);
+  auto start = buildGradientStart(builder, first.getLoc(), gradients, names,
+                                  first.getReduction(), label);
+  start->setAttr(lap::kReadyAttr, builder.getDenseI64ArrayAttr(ready));
+  if (Attribute piece = first->getAttr(lap::kPieceAttr))
+    start->setAttr(lap::kPieceAttr, piece);
   builder.setInsertionPoint(waitBefore);
   auto wait = lap::WaitOp::create(builder, first.getLoc(), start);
   for (auto [member, reduced] : llvm::zip(bucket, wait.getResults()))
@@ -149,7 +144,7 @@ static void noteTimes(func::FuncOp function, double compute, double finish) {
     return builder.getNamedAttr(
         name, builder.getI64IntegerAttr(toNanoseconds(seconds)));
   };
-  function->setAttr("lap.modelled",
+  function->setAttr(lap::kModelledAttr,
                     builder.getDictionaryAttr(
                         {entry("compute", compute), entry("finish", finish)}));
 }
@@ -168,11 +163,11 @@ static LogicalResult planFunction(func::FuncOp function) {
       continue;
     for (OpOperand &operand : op.getOpOperands()) {
       int64_t bytes = llvm::alignTo(settings->costs.getBytes(operand.get()),
-                                    kMemberAlignment);
+                                    lap::kBucketAlignment);
       members.push_back({cast<lap::AllReduceStartOp>(op),
                          operand.getOperandNumber(),
                          static_cast<unsigned>(position),
-                         {compute, bytes, op.hasAttr(kPieceAttr)}});
+                         {compute, bytes, op.hasAttr(lap::kPieceAttr)}});
     }
   }
   if (starts.empty()) {

@@ -82,13 +82,15 @@ Value RowSlicer::build(OpBuilder &builder, Value value, unsigned dim,
   } else {
     // A matmul's rows come from its lhs, and its columns from its rhs and bias.
     operands[dim] = build(builder, operands[dim], dim, range);
-    if (dim == 1 && operands.size() == 3)
+    if (cast<lap::MatmulOp>(op).getAccumulate())
+      operands[2] = build(builder, operands[2], dim, range);
+    else if (dim == 1 && operands.size() == 3)
       operands[2] = build(builder, operands[2], 0, range);
   }
   Operation *part = builder.clone(*op);
   part->setOperands(operands);
   part->getResult(0).setType(getPartType(value, dim, range.count));
-  part->removeAttr("lap.cost");
+  part->removeAttr(lap::kCostAttr);
   return part->getResult(0);
 }
 

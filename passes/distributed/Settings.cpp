@@ -2,80 +2,51 @@
 
 #include "passes/distributed/GradientSync.h"
 
-#include <cmath>
-
 using namespace mlir;
 using namespace shiplap;
 
-namespace {
-struct Field {
-  StringRef name;
-  double *value;
-  bool mayBeZero = false;
-};
-} // namespace
-
-static LogicalResult readFields(func::FuncOp function, StringRef name,
-                                ArrayRef<Field> fields) {
-  Attribute attr = function->getAttr(name);
-  if (!attr)
-    return success();
-  auto entries = dyn_cast<DictionaryAttr>(attr);
-  if (!entries)
-    return function.emitError() << name << " must be a dictionary";
-  for (NamedAttribute entry : entries) {
-    StringRef key = entry.getName();
-    const Field *field =
-        llvm::find_if(fields, [&](const Field &f) { return f.name == key; });
-    if (field == fields.end())
-      return function.emitError() << name << " has no entry '" << key << "'";
-    auto number = dyn_cast<FloatAttr>(entry.getValue());
-    double value = number ? number.getValueAsDouble() : -1;
-    if (!std::isfinite(value) || value < 0 || (value == 0 && !field->mayBeZero))
-      return function.emitError()
-             << "'" << key << "' of " << name << " must be a positive float";
-    *field->value = value;
-  }
-  return success();
+static void replace(double &value, FloatAttr given) {
+  if (given)
+    value = given.getValueAsDouble();
 }
 
-static LogicalResult readPlan(func::FuncOp function, Attribute attr,
-                              llvm::StringMap<Placement> &plan) {
-  auto isNames = [](Attribute bucket) {
-    auto names = dyn_cast<ArrayAttr>(bucket);
-    return names && llvm::all_of(names, llvm::IsaPred<StringAttr>);
-  };
-  auto buckets = dyn_cast<ArrayAttr>(attr);
-  if (!buckets || !llvm::all_of(buckets, isNames))
-    return function.emitError("lap.buckets must be a list of lists of names");
-  auto sizeOf = [&](unsigned bucket) {
-    return cast<ArrayAttr>(buckets[bucket]).size();
-  };
-  for (auto [bucket, names] : llvm::enumerate(buckets)) {
+static Machine readMachine(func::FuncOp function) {
+  Machine machine;
+  if (auto given =
+          lap::getSetting<lap::MachineAttr>(function, lap::kMachineAttr)) {
+    replace(machine.flops, given.getFlops());
+    machine.halfFlops = machine.flops;
+    replace(machine.halfFlops, given.getHalfFlops());
+    replace(machine.bandwidth, given.getBandwidth());
+    replace(machine.launch, given.getLaunch());
+  }
+  return machine;
+}
+
+static llvm::StringMap<Placement> readPlan(lap::BucketsAttr attr) {
+  llvm::StringMap<Placement> plan;
+  for (auto [bucket, names] : llvm::enumerate(attr.getBuckets()))
     for (auto [position, name] :
          llvm::enumerate(cast<ArrayAttr>(names).getAsRange<StringAttr>())) {
-      Placement &placement = plan[name];
-      if (!placement.buckets.empty() &&
-          (sizeOf(bucket) > 1 || sizeOf(placement.buckets.back()) > 1))
-        return function.emitError("lap.buckets repeats ")
-               << name << ", so each of its pieces needs a bucket of its own";
-      placement.buckets.push_back(bucket);
-      placement.position = position;
+      plan[name].buckets.push_back(bucket);
+      plan[name].position = position;
     }
-  }
-  return success();
+  return plan;
 }
 
 static LogicalResult checkGradientStart(lap::AllReduceStartOp start,
+                                        lap::Reduction firstReduction,
                                         const ScheduleSettings &settings) {
-  auto names = start->getAttrOfType<ArrayAttr>(kParametersAttr);
-  if (!names || names.size() != start.getInputs().size() ||
-      !llvm::all_of(names, llvm::IsaPred<StringAttr>))
+  auto names = start->getAttrOfType<ArrayAttr>(lap::kParametersAttr);
+  if (names.size() != start.getInputs().size())
     return start.emitOpError("needs a name in lap.parameters for each operand");
   if (start.getGroup() != kGradientGroup ||
-      start.getReduction() != lap::Reduction::Mean)
+      !llvm::is_contained({lap::Reduction::Mean, lap::Reduction::Sum},
+                          start.getReduction()))
     return start.emitOpError("carries gradients, so it must be a mean on \"")
-           << kGradientGroup << '"';
+           << kGradientGroup << "\", or a sum there";
+  if (start.getReduction() != firstReduction)
+    return start.emitError("a function's gradients are all means or all sums");
   for (auto name : names.getAsRange<StringAttr>())
     if (settings.plan && !settings.plan->contains(name))
       return start.emitError("lap.buckets has no place for ") << name;
@@ -85,34 +56,21 @@ static LogicalResult checkGradientStart(lap::AllReduceStartOp start,
 FailureOr<ScheduleSettings> ScheduleSettings::read(func::FuncOp function) {
   if (!function.getBody().hasOneBlock())
     return function.emitError("a program must have exactly one block");
-  Link link;
-  Machine machine;
-  machine.halfFlops = 0;
-  if (failed(readFields(function, "lap.link",
-                        {{"latency", &link.latency, true},
-                         {"bandwidth", &link.bandwidth}})) ||
-      failed(readFields(function, "lap.machine",
-                        {{"flops", &machine.flops},
-                         {"half_flops", &machine.halfFlops},
-                         {"bandwidth", &machine.bandwidth},
-                         {"launch", &machine.launch, true}})))
-    return failure();
-  if (machine.halfFlops == 0)
-    machine.halfFlops = machine.flops;
-
   ScheduleSettings settings{
-      CostModel(machine, lap::getTypicalSymbols(function)), link};
-  if (Attribute attr = function->getAttr("lap.bucket_cap")) {
-    auto cap = dyn_cast<IntegerAttr>(attr);
-    settings.cap = cap ? cap.getValue().trySExtValue().value_or(0) : 0;
-    if (settings.cap <= 0)
-      return function.emitError("lap.bucket_cap must be a positive integer");
+      CostModel(readMachine(function), lap::getTypicalSymbols(function))};
+  if (auto link = lap::getSetting<lap::LinkAttr>(function, lap::kLinkAttr)) {
+    replace(settings.link.latency, link.getLatency());
+    replace(settings.link.bandwidth, link.getBandwidth());
+    replace(settings.backlog, link.getBacklog());
   }
-  if (Attribute attr = function->getAttr("lap.buckets");
-      attr && failed(readPlan(function, attr, settings.plan.emplace())))
-    return failure();
-  for (lap::AllReduceStartOp start : getGradientStarts(function))
-    if (failed(checkGradientStart(start, settings)))
+  if (auto cap = function->getAttrOfType<IntegerAttr>(lap::kBucketCapAttr))
+    settings.cap = cap.getValue().getSExtValue();
+  if (auto buckets =
+          lap::getSetting<lap::BucketsAttr>(function, lap::kBucketsAttr))
+    settings.plan = readPlan(buckets);
+  SmallVector<lap::AllReduceStartOp> starts = getGradientStarts(function);
+  for (lap::AllReduceStartOp start : starts)
+    if (failed(checkGradientStart(start, starts[0].getReduction(), settings)))
       return failure();
   return settings;
 }

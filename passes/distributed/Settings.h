@@ -1,4 +1,4 @@
-// The function attributes that steer these passes; Passes.td lists them.
+// The function attributes that steer these passes.
 #ifndef SHIPLAP_PASSES_DISTRIBUTED_SETTINGS_H
 #define SHIPLAP_PASSES_DISTRIBUTED_SETTINGS_H
 
@@ -20,6 +20,8 @@ struct Placement {
 struct ScheduleSettings {
   CostModel costs;
   Link link;
+  /// For how many seconds the link is busy when the function begins.
+  double backlog = 0;
   int64_t cap = kNoCap;
   std::optional<llvm::StringMap<Placement>> plan;
 

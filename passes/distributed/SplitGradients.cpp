@@ -90,8 +90,9 @@ static void split(lap::AllReduceStartOp start, int64_t pieces) {
     int64_t end = getFirstRow(rows, pieces, piece + 1);
     auto part = buildGradientStart(
         builder, loc, slicer.buildRows(builder, begin, end - begin), {name},
+        start.getReduction(),
         name.getValue() + "[" + Twine(begin) + ":" + Twine(end) + "]");
-    part->setAttr(kPieceAttr, builder.getI64IntegerAttr(piece));
+    part->setAttr(lap::kPieceAttr, builder.getI64IntegerAttr(piece));
     reduced.push_back(lap::WaitOp::create(atWait, loc, part).getResult(0));
   }
   Value joined =
@@ -120,7 +121,7 @@ static LogicalResult splitGradients(func::FuncOp function) {
   for (lap::AllReduceStartOp start : starts) {
     Value gradient = start.getInputs()[0];
     auto type = cast<RankedTensorType>(gradient.getType());
-    if (start.getInputs().size() > 1 || start->hasAttr(kPieceAttr) ||
+    if (start.getInputs().size() > 1 || start->hasAttr(lap::kPieceAttr) ||
         !type.hasStaticShape() || type.getRank() == 0)
       continue;
     int64_t bytes = settings->costs.getBytes(gradient), pieces = 1;

@@ -1,6 +1,7 @@
 #include "passes/graph/FusionGroups.h"
 
 #include "dialects/lap/Generics.h"
+#include "passes/graph/Strides.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -96,12 +97,6 @@ static bool isTransparentView(Operation *op) {
 Value shiplap::skipTransparentViews(Value value) {
   while (isTransparentView(value.getDefiningOp()))
     value = value.getDefiningOp()->getOperand(0);
-  return value;
-}
-
-static Value skipViews(Value value) {
-  while (auto view = value.getDefiningOp<ViewOpInterface>())
-    value = view.getSource();
   return value;
 }
 

@@ -20,9 +20,6 @@ using namespace mlir;
 using namespace shiplap;
 using namespace shiplap::lap;
 
-/// cuBLASLt picks its fastest kernels for operands with this alignment.
-static constexpr int64_t kBucketAlignment = 256;
-
 namespace {
 struct Destination {
   Layout layout;
@@ -41,7 +38,7 @@ public:
   Layouts run();
 
 private:
-  unsigned addBuffer(Buffer::Kind kind, Type tensor, const Size &count);
+  unsigned addBuffer(Type tensor, const Size &count);
   /// `reader`, if given, will be able to read the new buffer with no copy.
   Layout allocate(Value value, OpOperand *reader = nullptr);
   Sizes chooseStrides(OpResult result, OpOperand *reader);
@@ -90,9 +87,45 @@ static unsigned countCopies(Value value, ArrayRef<Size> strides) {
   return copies;
 }
 
-unsigned LayoutAssigner::addBuffer(Buffer::Kind kind, Type tensor,
-                                   const Size &count) {
-  layouts.buffers.push_back({kind, getElementTypeOrSelf(tensor), count});
+bool Layout::coincides(const Layout &other, ArrayRef<Size> sizes) const {
+  for (auto [size, own, others] : llvm::zip(sizes, strides, other.strides))
+    if (size != 1 && own != others)
+      return false;
+  return buffer == other.buffer && offset == other.offset;
+}
+
+Layout shiplap::getArgumentLayout(BlockArgument argument) {
+  auto function = cast<func::FuncOp>(argument.getOwner()->getParentOp());
+  unsigned i = argument.getArgNumber();
+  return {
+      i, 0,
+      getPortStrides(argument.getType(),
+                     function.getArgAttrOfType<SizesAttr>(i, kStridesAttr))};
+}
+
+static std::optional<Layout> getViewLayout(ViewOpInterface view,
+                                           Layout source) {
+  if (auto slice = dyn_cast<SliceOp>(*view))
+    source.offset +=
+        slice.getStart().getValue() * source.strides[slice.getDim()];
+  std::optional<Sizes> strides = getViewStrides(view, source.strides);
+  if (!strides)
+    return std::nullopt;
+  return Layout{source.buffer, source.offset, *strides};
+}
+
+/// Where `value` lies, if it is a view of an argument.
+static std::optional<Layout> findInArgument(Value value) {
+  if (auto argument = dyn_cast<BlockArgument>(value))
+    return getArgumentLayout(argument);
+  auto view = value.getDefiningOp<ViewOpInterface>();
+  std::optional<Layout> source =
+      view ? findInArgument(view.getSource()) : std::nullopt;
+  return source ? getViewLayout(view, *source) : std::nullopt;
+}
+
+unsigned LayoutAssigner::addBuffer(Type tensor, const Size &count) {
+  layouts.buffers.push_back({getElementTypeOrSelf(tensor), count});
   return layouts.buffers.size() - 1;
 }
 
@@ -130,9 +163,8 @@ Sizes LayoutAssigner::chooseStrides(OpResult result, OpOperand *reader) {
 }
 
 Layout LayoutAssigner::allocate(Value value, OpOperand *reader) {
-  return {addBuffer(Buffer::Kind::Temporary, value.getType(),
-                    product(getSizes(value))),
-          0, chooseStrides(cast<OpResult>(value), reader)};
+  return {addBuffer(value.getType(), product(getSizes(value))), 0,
+          chooseStrides(cast<OpResult>(value), reader)};
 }
 
 Value LayoutAssigner::copy(OpOperand &use) {
@@ -147,6 +179,9 @@ Value LayoutAssigner::copy(OpOperand &use) {
 void LayoutAssigner::request(OpOperand &use, const Layout &layout,
                              bool overwritten) {
   Value value = use.get();
+  if (std::optional<Layout> given = findInArgument(value);
+      given && given->coincides(layout, getSizes(value)))
+    return;
   std::optional<Sizes> strides = layout.strides;
   while (strides && (!overwritten || value.hasOneUse())) {
     if (auto view = value.getDefiningOp<ViewOpInterface>()) {
@@ -172,6 +207,10 @@ Destination LayoutAssigner::getOrMakeDestination(Value value) {
 
 void LayoutAssigner::placeResults(Operation *terminator) {
   DenseMap<int64_t, unsigned> shared;
+  for (unsigned i = 0; i < function.getNumArguments(); ++i)
+    if (auto storage =
+            function.getArgAttrOfType<DenseI64ArrayAttr>(i, kStorageAttr))
+      shared[storage[0]] = i;
   SmallVector<Layout> wanted;
   for (auto [i, type] : llvm::enumerate(function.getResultTypes())) {
     Sizes strides = getPortStrides(
@@ -180,15 +219,15 @@ void LayoutAssigner::placeResults(Operation *terminator) {
     auto storage =
         function.getResultAttrOfType<DenseI64ArrayAttr>(i, kStorageAttr);
     if (!storage) {
-      wanted.push_back(
-          {addBuffer(Buffer::Kind::Output, type, extent), 0, strides});
+      wanted.push_back({addBuffer(type, extent), 0, strides});
       continue;
     }
     auto [entry, isNew] = shared.try_emplace(storage[0]);
     if (isNew)
-      entry->second = addBuffer(Buffer::Kind::Output, type, 0);
+      entry->second = addBuffer(type, 0);
     Size &count = layouts.buffers[entry->second].count;
-    count = count.max(extent + storage[1]);
+    if (entry->second >= function.getNumArguments())
+      count = count.max(extent + storage[1]);
     sharedOffsets[entry->second].push_back(storage[1]);
     wanted.push_back({entry->second, storage[1], strides});
   }
@@ -222,11 +261,15 @@ bool LayoutAssigner::isSideBySide(ValueRange results) {
     // Padding travels with the bucket, so nothing else may lie in it.
     auto offsets = sharedOffsets.find(first.buffer);
     std::optional<int64_t> gap = end.getConstant();
-    if (offsets == sharedOffsets.end() || !gap ||
-        second.offset != alignInBucket(end, before.getType()) ||
-        llvm::any_of(offsets->second, [&](int64_t offset) {
-          return offset >= *gap && offset < *second.offset.getConstant();
-        }))
+    int64_t padding = (second.offset - end).getConstant().value_or(-1) *
+                      getElementBytes(before.getType());
+    if (offsets == sharedOffsets.end() || !gap || padding < 0 ||
+        padding >= kBucketAlignment ||
+        llvm::any_of(
+            offsets->second,
+            [&](int64_t offset) {
+              return offset >= *gap && offset < *second.offset.getConstant();
+            }))
       return false;
   }
   return true;
@@ -235,7 +278,7 @@ bool LayoutAssigner::isSideBySide(ValueRange results) {
 /// Gives `results` a new buffer to share. A result of the function moves into
 /// its slot; any other destination is filled by a copy.
 void LayoutAssigner::packBucket(ValueRange results) {
-  unsigned bucket = addBuffer(Buffer::Kind::Temporary, results[0].getType(), 0);
+  unsigned bucket = addBuffer(results[0].getType(), 0);
   Size end;
   for (Value result : results) {
     Sizes sizes = getSizes(result);
@@ -243,12 +286,9 @@ void LayoutAssigner::packBucket(ValueRange results) {
     end = offset + product(sizes);
     if (auto found = destinations.find(result); found != destinations.end()) {
       Destination old = found->second;
-      const Buffer &buffer = layouts.buffers[old.layout.buffer];
-      if (buffer.kind == Buffer::Kind::Output &&
-          isa<func::ReturnOp>(old.use->getOwner()) &&
+      if (isa<func::ReturnOp>(old.use->getOwner()) &&
           !sharedOffsets.contains(old.layout.buffer)) {
         absorbed[old.layout.buffer] = {bucket, offset};
-        layouts.buffers[bucket].kind = Buffer::Kind::Output;
       } else {
         destinations[copy(*old.use)] = {old.requested, old.overwritten};
       }
@@ -262,11 +302,6 @@ void LayoutAssigner::placeBucket(Operation *start) {
   ValueRange results = start->getResult(0).user_begin()->getResults();
   if (!isSideBySide(results))
     packBucket(results);
-  Layout first = destinations[results.front()].layout;
-  Size end = destinations[results.back()].layout.offset +
-             product(getSizes(results.back()));
-  layouts.buckets[start] = {{first.buffer, first.offset, {1}},
-                            end - first.offset};
   for (auto [use, result] : llvm::zip(start->getOpOperands(), results))
     request(use, Layout(destinations[result].layout), true);
 }
@@ -288,11 +323,7 @@ void LayoutAssigner::layOut(Operation *op) {
     layouts.tensors[copied] = allocate(copied, &use);
   }
   if (auto view = dyn_cast<ViewOpInterface>(op)) {
-    Layout layout = layouts.tensors.at(view.getSource());
-    if (auto slice = dyn_cast<SliceOp>(op))
-      layout.offset +=
-          slice.getStart().getValue() * layout.strides[slice.getDim()];
-    layout.strides = *getViewStrides(view, layout.strides);
+    Layout layout = *getViewLayout(view, layouts.tensors.at(view.getSource()));
     layouts.tensors[op->getResult(0)] = layout;
     return;
   }
@@ -310,15 +341,10 @@ void LayoutAssigner::layOut(Operation *op) {
 }
 
 Layouts LayoutAssigner::run() {
-  for (auto [i, argument] : llvm::enumerate(function.getArguments())) {
-    Sizes strides =
-        getPortStrides(argument.getType(),
-                       function.getArgAttrOfType<SizesAttr>(i, kStridesAttr));
-    unsigned buffer = addBuffer(Buffer::Kind::Input, argument.getType(),
-                                getExtent(getSizes(argument), strides));
-    layouts.buffers[buffer].donated =
-        function.getArgAttr(i, kDonatedAttr) != nullptr;
-    layouts.tensors[argument] = {buffer, 0, strides};
+  for (BlockArgument argument : function.getArguments()) {
+    Layout layout = layouts.tensors[argument] = getArgumentLayout(argument);
+    addBuffer(argument.getType(),
+              getExtent(getSizes(argument), layout.strides));
   }
 
   Block &block = function.front();
@@ -330,6 +356,10 @@ Layouts LayoutAssigner::run() {
     else if (auto scatter = dyn_cast<ScatterOp>(op))
       request(scatter.getBaseMutable(), getOrMakeDestination(scatter).layout,
               true);
+    else if (auto matmul = dyn_cast<MatmulOp>(op);
+             matmul && matmul.getAccumulate())
+      request(matmul.getBiasMutable()[0], getOrMakeDestination(matmul).layout,
+              true);
     else if (auto wait = dyn_cast<WaitOp>(op)) {
       Operation *start = wait.getFuture().getDefiningOp();
       if (isa<AllReduceStartOp, BroadcastStartOp>(start))
@@ -338,12 +368,10 @@ Layouts LayoutAssigner::run() {
   }
   for (Operation &op : block)
     layOut(&op);
-  for (auto &[start, range] : layouts.buckets)
-    range.first = resolve(range.first);
   return std::move(layouts);
 }
 
-Layouts shiplap::assignLayouts(func::FuncOp function) {
+Layouts shiplap::chooseLayouts(func::FuncOp function) {
   return LayoutAssigner(function).run();
 }
 
@@ -352,7 +380,7 @@ struct FoldLayouts : shiplap::impl::FoldLayoutsBase<FoldLayouts> {
   void runOnOperation() override {
     if (failed(normaliseInput(getOperation())))
       return signalPassFailure();
-    assignLayouts(getOperation());
+    chooseLayouts(getOperation());
   }
 };
 } // namespace

@@ -10,17 +10,17 @@ namespace shiplap {
 
 /// Counts and offsets are in elements.
 struct Buffer {
-  enum class Kind { Input, Output, Temporary };
-  Kind kind;
   mlir::Type element;
   Size count;
-  bool donated = false;
 };
 
 struct Layout {
   unsigned buffer;
   Size offset;
   Sizes strides;
+
+  /// Whether a tensor of these sizes has its elements where `other` has them.
+  bool coincides(const Layout &other, llvm::ArrayRef<Size> sizes) const;
 };
 
 struct Layouts {
@@ -28,16 +28,27 @@ struct Layouts {
   std::vector<Buffer> buffers;
   /// For each tensor in the function's block.
   llvm::DenseMap<mlir::Value, Layout> tensors;
-  /// For each start of a collective that works in place, the dense range that
-  /// holds its operands and its results: its first element and its length.
-  llvm::DenseMap<mlir::Operation *, std::pair<Layout, Size>> buckets;
 };
 
 /// Lays out a normalised function, adding a copy wherever no layout suits both
 /// the producer and a reader. Afterwards a concatenation's parts already lie in
-/// its result, a scatter's base in its result, and the operands of the return
-/// where the function's attributes want them.
-Layouts assignLayouts(mlir::func::FuncOp function);
+/// its result, the base of a scatter or of an accumulating matmul in its
+/// result, a bucket's operands side by side where its results will be, and the
+/// operands of the return where the function's attributes want them.
+Layouts chooseLayouts(mlir::func::FuncOp function);
+
+/// Checks that nothing reads an argument's element once a result lies there.
+mlir::LogicalResult verifyInPlaceUpdates(mlir::func::FuncOp function,
+                                         const Layouts &layouts);
+
+/// What -lap-assign-layouts does: it writes the layouts into the IR.
+mlir::LogicalResult assignLayouts(mlir::func::FuncOp function);
+
+/// Reads them back. Fails with a diagnostic if they do not fit the function.
+mlir::FailureOr<Layouts> readLayouts(mlir::func::FuncOp function);
+
+/// The layout of an argument, which its attributes fix.
+Layout getArgumentLayout(mlir::BlockArgument argument);
 
 } // namespace shiplap
 

@@ -30,6 +30,9 @@ mlir::LogicalResult normaliseInput(mlir::func::FuncOp function);
 /// Erases the ops of `block` whose results nothing needs.
 void eraseDeadOps(mlir::Block &block);
 
+/// What -lap-fold-scaled-sums does, to a normalised function.
+void foldScaledSums(mlir::func::FuncOp function);
+
 /// What -lap-fuse does, to a normalised function.
 void fuse(mlir::func::FuncOp function);
 

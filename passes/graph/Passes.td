@@ -32,6 +32,20 @@ def Simplify : GraphPass<"lap-simplify"> {
   }];
 }
 
+def FoldScaledSums : GraphPass<"lap-fold-scaled-sums"> {
+  let summary = "Makes each `lap.scaled_sum` part of the op that computes its term";
+  let description = [{
+    A matmul takes the addend and the divisor itself, which the library applies
+    as it writes the result. A scatter's base and updates take them. Anything
+    else gets a `linalg.generic`, which fuses with a pointwise op or a
+    reduction. So averaging, accumulating and compressing a gradient need no
+    pass of their own over memory.
+
+    They do need one after attention, a call or a collective, and where a matmul
+    or a scatter would have to change the element type.
+  }];
+}
+
 def FoldLayouts : GraphPass<"lap-fold-layouts"> {
   let summary = "Turns views into strides, and adds the copies that must remain";
   let description = [{
@@ -50,5 +64,17 @@ def Fuse : GraphPass<"lap-fuse"> {
     into its readers. The rest join a kernel that loops over the same domain if
     they read its results in place, or share a large input with it. So a layer
     norm or a softmax is one kernel, with the pointwise ops around it.
+  }];
+}
+
+def AssignLayouts : GraphPass<"lap-assign-layouts"> {
+  let summary = "Gives each tensor a buffer, an offset and strides";
+  let description = [{
+    The function gets `lap.buffers`, and each op `lap.layouts`. The choices are
+    those of `-lap-fold-layouts`, made again on the scheduled function, where a
+    bucket's gradients lie side by side. Generics that remain are fused.
+
+    Where results overwrite an argument, an op may read that part of it only
+    before they do, or element by element as it writes them.
   }];
 }

@@ -190,7 +190,10 @@ LogicalResult shiplap::normaliseInput(func::FuncOp function) {
   if (failed(verifyInput(function)))
     return failure();
   IRRewriter rewriter(function.getContext());
+  // Layouts do not survive a change to the function.
+  function->removeAttr(kBuffersAttr);
   forEachOp(function, rewriter, [&](Operation *op) {
+    op->removeAttr(kLayoutsAttr);
     auto linalgOp = dyn_cast<linalg::LinalgOp>(op);
     if (linalgOp && !isa<linalg::FillOp>(op))
       normalise(rewriter, linalgOp);

@@ -6,6 +6,12 @@ using namespace mlir;
 using namespace shiplap;
 using namespace shiplap::lap;
 
+Value shiplap::skipViews(Value value) {
+  while (auto view = value.getDefiningOp<ViewOpInterface>())
+    value = view.getSource();
+  return value;
+}
+
 Sizes shiplap::getDenseStrides(ArrayRef<Size> sizes, ArrayRef<int64_t> order) {
   Sizes strides(sizes.size());
   Size next = 1;
@@ -34,6 +40,29 @@ Size shiplap::getExtent(ArrayRef<Size> sizes, ArrayRef<Size> strides) {
     extent += (size - 1) * stride;
   // The second factor makes it 0 when a symbol leaves the tensor empty.
   return extent == count ? count : extent * count.min(1);
+}
+
+Span::Span(const Size &offset, ArrayRef<Size> sizes, ArrayRef<Size> strides)
+    : begin(offset), end(offset + 1) {
+  for (auto [size, stride] : llvm::zip(sizes, strides))
+    end += (size - 1) * stride;
+  if (product(sizes) == 0)
+    begin = end = 0;
+  if (begin.isConstant() && end.isConstant())
+    fixed = {*begin.getConstant(), *end.getConstant()};
+}
+
+bool Span::isApartFrom(const Span &other, ArrayRef<Size> facts) const {
+  if (fixed && other.fixed)
+    return std::max(fixed->first, other.fixed->first) >=
+           std::min(fixed->second, other.fixed->second);
+  auto holds = [&](const Size &gap) {
+    return gap.isNonNegative() || llvm::any_of(facts, [&](const Size &fact) {
+             return (gap - fact).isNonNegative();
+           });
+  };
+  return begin == end || other.begin == other.end || holds(begin - other.end) ||
+         holds(other.begin - end);
 }
 
 /// Each run of dimensions that is dense within itself may be split anew, but no
@@ -160,7 +189,7 @@ bool shiplap::canWrite(OpResult result, ArrayRef<Size> strides) {
     return false;
   if (auto matmul = dyn_cast<MatmulOp>(op))
     return getMatrixStrides(sizes, strides, getTypicalSymbols(op),
-                            /*byRows=*/bool(matmul.getBias()))
+                            /*byRows=*/matmul.hasRowBias())
         .has_value();
   if (isa<WaitOp>(op))
     return isRowMajor(sizes, strides);

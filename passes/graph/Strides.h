@@ -7,6 +7,9 @@
 
 namespace shiplap {
 
+/// The tensor whose memory `value` is a view of; itself if it is no view.
+mlir::Value skipViews(mlir::Value value);
+
 /// The strides of a dense tensor whose dimensions, slowest first, are `order`.
 Sizes getDenseStrides(llvm::ArrayRef<Size> sizes,
                       llvm::ArrayRef<int64_t> order);
@@ -37,6 +40,20 @@ bool canRead(mlir::OpOperand &use, llvm::ArrayRef<Size> strides);
 
 /// Whether the op that makes `result` can write it with these strides.
 bool canWrite(mlir::OpResult result, llvm::ArrayRef<Size> strides);
+
+/// The elements of a buffer from a strided tensor's first to its last.
+struct Span {
+  Span(const Size &offset, llvm::ArrayRef<Size> sizes,
+       llvm::ArrayRef<Size> strides);
+  /// Whether the two are sure to share no element, for all the values of the
+  /// symbols that make none of the `facts` negative.
+  bool isApartFrom(const Span &other, llvm::ArrayRef<Size> facts = {}) const;
+
+  Size begin, end;
+
+private:
+  std::optional<std::pair<int64_t, int64_t>> fixed;
+};
 
 } // namespace shiplap
 

@@ -75,9 +75,8 @@ static LogicalResult verifyPort(func::FuncOp function, const Twine &port,
   if (!attrs)
     return success();
   Sizes sizes = getSizes(type);
-  if (Attribute attr = attrs.get(kStridesAttr)) {
-    auto strides = dyn_cast<SizesAttr>(attr);
-    if (!strides || strides.getValues().size() != sizes.size())
+  if (auto strides = attrs.getAs<SizesAttr>(kStridesAttr)) {
+    if (strides.getValues().size() != sizes.size())
       return error() << "needs " << kStridesAttr << " = #lap.sizes<...> with "
                      << sizes.size() << " entries";
     bool isEmpty = product(sizes) == 0;
@@ -88,34 +87,35 @@ static LogicalResult verifyPort(func::FuncOp function, const Twine &port,
         return error() << "has a stride of 0, so its elements would overlap";
     }
   }
-  if (Attribute attr = attrs.get(kStorageAttr)) {
-    auto storage = dyn_cast<DenseI64ArrayAttr>(attr);
-    if (!isResult || !storage || storage.size() != 2 || storage[0] < 0 ||
-        storage[1] < 0)
-      return error() << "has a bad " << kStorageAttr
-                     << ": a result takes array<i64: buffer, offset>";
-  }
-  for (StringRef name : {kNameAttr, kGradientAttr})
-    if (Attribute attr = attrs.get(name); attr && !isa<StringAttr>(attr))
-      return error() << "needs a string for " << name;
+  auto storage = attrs.getAs<DenseI64ArrayAttr>(kStorageAttr);
+  if (storage && !isResult &&
+      (storage[1] || attrs.contains(kStridesAttr) ||
+       attrs.contains(kDonatedAttr)))
+    return error() << "is a shared buffer, so it has no offset and no strides, "
+                      "and is not donated";
   return success();
 }
 
 static LogicalResult verifyBoundary(func::FuncOp function) {
   if (!function.getBody().hasOneBlock())
     return function.emitError("a program must have a body of one block");
-  if (Attribute attr = function->getAttr(kSymbolsAttr)) {
-    auto symbols = dyn_cast<DenseI64ArrayAttr>(attr);
-    if (!symbols || llvm::any_of(symbols.asArrayRef(),
-                                 [](int64_t value) { return value < 0; }))
-      return function.emitError()
-             << kSymbolsAttr << " must be array<i64: ...>, with no negatives";
-  }
-  for (auto [i, type] : llvm::enumerate(function.getArgumentTypes()))
+  DenseSet<Attribute> names;
+  DenseMap<int64_t, Type> storageTypes;
+  for (auto [i, type] : llvm::enumerate(function.getArgumentTypes())) {
     if (failed(verifyPort(function, "argument " + Twine(i), type,
                           function.getArgAttrDict(i), false)))
       return failure();
-  DenseMap<int64_t, Type> storageTypes;
+    Location loc = function.getArgument(i).getLoc();
+    if (Attribute name = function.getArgAttr(i, kNameAttr);
+        name && !names.insert(name).second)
+      return emitError(loc, "two arguments have the name ") << name;
+    auto storage =
+        function.getArgAttrOfType<DenseI64ArrayAttr>(i, kStorageAttr);
+    if (storage &&
+        !storageTypes.try_emplace(storage[0], getElementTypeOrSelf(type))
+             .second)
+      return emitError(loc, "two arguments are storage ") << storage[0];
+  }
   for (auto [i, type] : llvm::enumerate(function.getResultTypes())) {
     if (failed(verifyPort(function, "result " + Twine(i), type,
                           function.getResultAttrDict(i), true)))

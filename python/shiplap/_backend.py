@@ -81,14 +81,15 @@ class Backend:
             one_hot.rewrite(module)
             sharded_random.rewrite(module)
             module.recompile()
-        return in_order(self._split(graph, inputs))
+        return in_order(self.split(graph, inputs))
 
-    def _split(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def split(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         backwards: list[BackwardGraph] = []
         donated: set[str] = set()
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
-            forward, backward = aot.min_cut(_rewritten(joint), joint_inputs, **options)
+            self.joined(_rewritten(joint))
+            forward, backward = aot.min_cut(joint, joint_inputs, **options)
             donated.update(_unshared_activations(forward, options["num_fwd_outputs"]))
             return forward, backward
 
@@ -121,6 +122,9 @@ class Backend:
             return outputs
 
         return run_and_label
+
+    def joined(self, joint: fx.GraphModule) -> None:
+        """Sees forward and backward as one graph, before that is cut in two."""
 
     def made(self, graph: Graph) -> Callable[[list[Any]], list[Any]]:
         """What AOTAutograd is to call for a graph."""

@@ -103,11 +103,13 @@ def _compiled_module(model: nn.Module, backend: Backend, strict: bool) -> nn.Mod
 class Captured:
     """Runs a callable through Dynamo and a backend, with its batch and lengths symbolic."""
 
-    def __init__(self, model: Callable[..., Any], backend: Backend) -> None:
+    def __init__(self, model: Callable[..., Any], backend: Backend, whole: bool = False) -> None:
+        """With `whole`, a graph break is an error."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             return model(*args, **kwargs)
 
-        self._run = dynamo.capture(call, backend)
+        self._run = dynamo.capture(call, backend, whole)
         self._backend = backend
         self._graphs_watched = -1
 

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,22 +59,23 @@ class Compiled:
 
 def compile_ir(ir: str, target: str, label: str = "graph") -> Compiled:
     """The module and the report for `ir`. `label` says what it is in progress and errors."""
-    return _cached(ir, target, label, buckets_only=False)
+    return _cached(ir, target, label)
 
 
-def plan_buckets(ir: str, label: str) -> dict[str, Any]:
-    """`buckets`, as lists of a name and its elements; `compute` and `finish`, in nanoseconds."""
-    return json.loads(_cached(ir, "sm_80", label, buckets_only=True).module)
+def lay_out_buckets(graphs: Sequence[str]) -> dict[str, Any]:
+    """What `BucketLayout::describe` gives for these graphs, which run in this order."""
+    return json.loads(_cached("\n// -----\n".join(graphs), "", "buckets").module)
 
 
-def _cached(ir: str, target: str, label: str, buckets_only: bool) -> Compiled:
-    key = hashlib.sha256(f"{_identity(target)} {buckets_only}\0{ir}".encode()).hexdigest()
+def _cached(ir: str, target: str, label: str) -> Compiled:
+    """Without a target, the answer is the layout of the buckets."""
+    key = hashlib.sha256(f"{_identity(target)}\0{ir}".encode()).hexdigest()
     stored = _cache.read(key)
     if stored is None:
         with _cache.turn(key):
             stored = _cache.read(key)
             if stored is None:
-                compiled = _run(ir, target, label, key, buckets_only)
+                compiled = _run(ir, target, label, key)
                 _cache.write(key, compiled.to_bytes())
                 return compiled
     STATS.cache_hits += 1
@@ -106,14 +108,16 @@ def _host_processor() -> str:
     return "\n".join(line for line in first.splitlines() if line.split(":")[0].strip() in fields)
 
 
-def _run(ir: str, target: str, label: str, key: str, buckets_only: bool) -> Compiled:
+def _mode(target: str) -> str:
+    return f"--target={target}" if target else "--buckets-only"
+
+
+def _run(ir: str, target: str, label: str, key: str) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="shiplap-") as name:
         source, module, report = (Path(name) / f"graph.{end}" for end in ("mlir", "slap", "json"))
         source.write_text(ir, encoding="utf-8")
-        options = ["-o", str(module), f"--target={target}", f"--report={report}"]
-        if buckets_only:
-            options.append("--buckets-only")
-            report.touch()
+        options = ["-o", str(module), _mode(target), f"--report={report}"]
+        report.touch()
         started = time.monotonic()
         status, diagnostics = _wait_for([str(_compiler()), str(source), *options], label)
         STATS.compiles += 1
@@ -155,7 +159,8 @@ def _failure(ir: str, target: str, label: str, key: str, status: int, diagnostic
             folder.mkdir(parents=True, exist_ok=True)
             path.write_text(ir, encoding="utf-8")
             passes = [str(_TOOLS / "shiplap-opt"), str(path), "--lap-compile"]
-            whole = [str(_compiler()), str(path), "-o", "/dev/null", f"--target={target}"]
+            passes += [] if target else ["--split-input-file"]
+            whole = [str(_compiler()), str(path), "-o", "/dev/null", _mode(target)]
             return (
                 f"{message}\nThe IR is saved. To run the passes again, or the whole compiler:\n"
                 f"  {shlex.join(passes)}\n  {shlex.join(whole)}"

@@ -17,5 +17,9 @@ class FallbackWarning(UserWarning):
     """Part of a model runs on PyTorch's kernels."""
 
 
+class OverlapWarning(UserWarning):
+    """A gradient's all-reduce starts later than it could."""
+
+
 class Unsupported(Exception):
     """Raised by a lowering to hand its node to PyTorch. The message says why."""

@@ -50,7 +50,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     with core.real_tensors():
         programs = [graph.program for graph in forwards]
         step = Step(model, forwards, backwards[::-1], wrapper._reducer if wrapper else None)
-        programs += step.backward_programs()
+        programs += step.backward_programs
     graph_breaks = [Fallback("graph break", why, Location("", file, n)) for why, file, n in breaks]
     return Report._of(programs, [*backend.in_pytorch, *outside], graph_breaks, step)
 
@@ -100,8 +100,7 @@ class _Explainer(Backend):
                 program = graph.program
             return program.run(args) if _can_run(program, args) else program.blank_outputs(args)
 
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+        return core.takes_list(run)
 
 
 def _can_run(program: Program, args: Sequence[Any]) -> bool:

@@ -49,9 +49,7 @@ class Graph:
         self.module = module
         self.name = name
         self._announcer = announcer
-        # AOTAutograd passes one list, which the callee may clear. Its wrappers copy only an
-        # instance's attributes.
-        self._boxed_call = True
+        core.takes_list(self)
 
     @functools.cached_property
     def program(self) -> Program:
@@ -118,6 +116,8 @@ class BackwardGraph(Graph):
             if index is not None and isinstance(self.outputs[position], torch.Tensor)
         }
         placeholders = module.graph.find_nodes(op="placeholder")
+        self.argument_count = len(placeholders)
+        self.has_effects = any(core.is_ordered(node.target) for node in module.graph.nodes)
         self.tangents = [i for i, node in enumerate(placeholders) if aot.is_tangent(node)]
         self._donated_names = donated
         self._donated = {i for i, node in enumerate(placeholders) if node.name in donated}

@@ -46,12 +46,6 @@ class Program:
         self.device = lowered.device
         self.fallbacks: list[Fallback] = lowered.fallbacks
         self._compiled = compile_ir(lowered.text(), target, f"{self.name} graph")
-        # For each output of the graph that is a whole result of the module, that result's position.
-        self.result_of = {
-            position: output.slot.index
-            for position, output in enumerate(lowered.outputs)
-            if output.slot and output.slot.kind == "result" and not output.view
-        }
         self._lowered = lowered
         self._sources = lowered.function.builder.symbols.sources
         lowered.function.builder.lines.clear()
@@ -97,7 +91,7 @@ class Program:
                 for name in module.groups
             }
         if self.name == "backward":  # A forward graph's caller holds on to its inputs.
-            options.update(donate=not core.keeps_graph(), consume=True)
+            options = {"donate": not core.keeps_graph(), "consume": True, **options}
         slots["argument"] = {index: args[index] for index in self._passed_on}
         args.clear()
         calls = bound.calls

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -66,22 +66,22 @@ class Report:
         step: Step,
     ) -> Report:
         kernels: list[Kernel] = []
-        # For each gradient, or piece of one, the number of kernels that have run when it is ready.
-        ready: dict[str, list[int]] = defaultdict(list)
+        starts: list[int] = []  # for each bucket, how many kernels have run when it starts
         for program in programs:
-            starts = iter(step.starts_of(program))
+            if program in step.started_by:
+                starts += [len(kernels)] * (step.started_before - len(starts))
             for command in program.report["commands"]:
                 if command["kind"] in ("launch", "matmul"):
                     fields = (command[key] for key in ("name", "variant", "source"))
                     kernels.append(Kernel(program.name, *fields))
                 elif command["kind"] == "start" and command["group"] == GROUP:
-                    for name in next(starts):
-                        ready[name].append(len(kernels))
-        buckets, first = [], 0
-        for bucket in step.buckets:
-            names = [part.name for part in bucket.parts]
-            first = max(first, *(ready[n].pop(0) if ready[n] else len(kernels) for n in names))
-            buckets.append(Bucket(bucket.label, names, bucket.bytes, kernels[first:]))
+                    starts.append(len(kernels))
+            starts += [len(kernels)] * (step.started_by.get(program, 0) - len(starts))
+        starts += [len(kernels)] * (len(step.buckets) - len(starts))
+        buckets = [
+            Bucket(bucket.label, list(bucket.parameters), bucket.bytes, kernels[first:])
+            for bucket, first in zip(step.buckets, starts)
+        ]
         inside = [fallback for program in programs for fallback in program.fallbacks]
         return cls(
             programs[0].report["target"] if programs else _runtime.target_for("cpu"),
@@ -108,12 +108,17 @@ class Report:
             (b.name, _size(b.bytes), _listed(b.parameters), _listed(k.name for k in b.overlaps))
             for b in self.buckets
         ]
+        late = [
+            (_listed(name for name, own in self._step.late.items() if own == cause), cause)
+            for cause in dict.fromkeys(self._step.late.values())
+        ]
         fallbacks = [(f.op, _short(f.source), f.reason) for f in self.fallbacks]
         breaks = [(_short(f.source), f.reason) for f in self.graph_breaks]
         sections = [
             f"Shiplap for {self.target}: {', '.join(counts)}",
             _table(("Graph", "Runs", "Kernel", "Variant", "Source"), kernels),
             _table(("Bucket", "Size", "Parameters", "Overlaps"), buckets),
+            _table(("Sent after its graph", "Reason"), late if self.buckets else []),
             _table(("Fallback", "Source", "Reason"), fallbacks),
             _table(("Graph break", "Reason"), breaks),
         ]

@@ -1,6 +1,8 @@
 // The C API. No exception gets past this file.
 #include "runtime/core/Error.h"
 #include "runtime/core/Executor.h"
+#include "runtime/core/Internal.h"
+#include "runtime/cuda/Gpu.h"
 #include "shiplap/runtime.h"
 
 #include <algorithm>
@@ -104,7 +106,7 @@ shiplap_status shiplap_bind(const shiplap_module *module,
     required(binding, "binding") = nullptr;
     const BindingCache &cache = required(module, "module").bindings;
     const shiplap_signature &signature = cache.module->signature;
-    checkFlags(flags, SHIPLAP_BIND_KEEP_INPUTS);
+    checkFlags(flags, SHIPLAP_BIND_KEEP_INPUTS | kBindWithoutCollectives);
     if (symbols && symbolCount != signature.symbol_count)
       fail(SHIPLAP_INVALID_ARGUMENT, "the module has ", signature.symbol_count,
            " symbols, but got ", symbolCount);
@@ -206,4 +208,21 @@ shiplap_status shiplap_synchronize(int32_t number, void *stream) {
     Device::Scope scope(device);
     device.synchronize(stream);
   });
+}
+
+const char *
+shiplap_internal_oldest_unfinished(shiplap_communicator *communicator) {
+  thread_local std::string name;
+  name.clear();
+  guarded([&] {
+    Communicator &engine = *required(communicator, "communicator").engine;
+    Device::Scope scope(engine.device);
+    name = engine.getOldestUnfinished();
+  });
+  return name.c_str();
+}
+
+shiplap_status shiplap_internal_set_collective_processors(int32_t gpu,
+                                                          int32_t count) {
+  return guarded([&] { cuda::Gpu::get(gpu).collectiveProcessors = count; });
 }

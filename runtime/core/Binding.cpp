@@ -1,6 +1,7 @@
 #include "runtime/core/Binding.h"
 #include "runtime/core/Error.h"
 #include "runtime/core/Expressions.h"
+#include "runtime/core/Internal.h"
 #include "runtime/core/Packing.h"
 
 #include <algorithm>
@@ -269,10 +270,16 @@ private:
     return step;
   }
 
+  bool isBesideCollective(const format::Command &command) const {
+    return command.beside_collective() &&
+           !(binding.flags & kBindWithoutCollectives);
+  }
+
   std::unique_ptr<Operation> bindLaunch(const format::Command &command) {
     const format::Launch &launch = *command.action_as_Launch();
     BoundLaunch bound{
         uint32_t(binding.steps.size()), &command, &launch, {1, 1, 1}};
+    bound.besideCollective = isBesideCollective(command);
     for (unsigned d = 0; d < (binding.module->isGpu ? 3 : 1); ++d)
       if (!(bound.grid[d] = extent(launch.grid()->Get(d))))
         return nullptr;
@@ -330,7 +337,12 @@ private:
       touch(bound.scratch.buffer);
     bound.name = command.name()->c_str();
     bound.allowTf32 = matmul.allow_tf32();
-    bound.besideCollective = command.beside_collective();
+    bound.besideCollective = isBesideCollective(command);
+    if (flatbuffers::Optional<uint32_t> divisor = matmul.divisor()) {
+      require(value(*divisor) > 0, "a divisor must be positive");
+      bound.alpha = 1 / double(value(*divisor));
+    }
+    bound.beta = matmul.accumulate() ? bound.alpha : 0;
     if (matmul.bias()) {
       Tensor bias = bindView(*matmul.bias());
       require(bias.elements == n && bias.isContiguous() &&

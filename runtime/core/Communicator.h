@@ -48,6 +48,8 @@ public:
   virtual void finish(Ticket ticket) { wait(ticket, nullptr); }
   /// Lets go of an owner's collectives, once their memory is safe to reuse.
   virtual void abandon(const void *owner, void *stream) noexcept = 0;
+  /// Where waits do not block, this tells which collective is stuck.
+  virtual std::string getOldestUnfinished() { return ""; }
 
   Device &device;
 

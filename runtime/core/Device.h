@@ -26,6 +26,7 @@ struct BoundLaunch {
   const format::Launch *format;
   std::array<int64_t, 3> grid;
   std::vector<Argument> arguments;
+  bool besideCollective = false;
 };
 
 /// One operand of a product, as BLAS libraries want it described.
@@ -36,8 +37,8 @@ struct Matrix {
   int64_t batchStride;
 };
 
-/// result[m, n] = lhs[m, k] x rhs[k, n] + bias[n]. The result is row-major and
-/// not empty, but k may be 0.
+/// result[m, n] = alpha lhs[m, k] x rhs[k, n] + beta result, or else the plain
+/// product + bias[n]. The result is row-major and not empty, but k may be 0.
 struct BoundMatmul {
   shiplap_dtype dtype;
   int64_t batch, m, n, k;
@@ -46,6 +47,7 @@ struct BoundMatmul {
   Address scratch; // Program::matmulScratchBytes of it
   bool allowTf32, besideCollective;
   const char *name;
+  double alpha = 1, beta = 0; // If beta is 0, the result is not read.
 };
 
 /// A command that is ready to run, on any memory and from any thread.

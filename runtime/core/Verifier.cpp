@@ -135,6 +135,9 @@ private:
       inputBuffers += buffer->kind() == BufferKind::Input;
       require(!buffer->donated() || buffer->kind() == BufferKind::Input,
               "only an input can be donated");
+      require(!buffer->written() ||
+                  (buffer->kind() == BufferKind::Input && !buffer->donated()),
+              "only an input that is not donated can be written");
     }
     require(inputBuffers == module.inputs()->size(),
             "its inputs and their buffers differ in number");
@@ -145,9 +148,12 @@ private:
               "input '", port->name()->c_str(), "' has no buffer of its own");
       taken[port->view()->buffer()] = true;
     }
-    for (const Port *port : *module.outputs())
-      require(checkView(port->view()).kind() == BufferKind::Output, "output '",
-              port->name()->c_str(), "' is not in an output buffer");
+    for (const Port *port : *module.outputs()) {
+      const Buffer &buffer = checkView(port->view());
+      require(buffer.kind() == BufferKind::Output || buffer.written(),
+              "output '", port->name()->c_str(),
+              "' is not in an output buffer");
+    }
   }
 
   void checkCommand() {
@@ -226,6 +232,10 @@ private:
       checkOperand(view, rank);
     if (matmul.bias())
       checkOperand(matmul.bias(), 1);
+    if (flatbuffers::Optional<uint32_t> divisor = matmul.divisor())
+      checkExpression(*divisor);
+    require(!matmul.bias() || !(matmul.accumulate() || matmul.divisor()),
+            "a matmul with a bias neither accumulates nor divides");
     require(isFloat(shiplap_dtype(result.dtype())), "a matmul cannot take ",
             dtypeName(shiplap_dtype(result.dtype())));
   }

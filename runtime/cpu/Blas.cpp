@@ -60,7 +60,7 @@ static void multiply(const Gemm<T> &gemm, int threads) {
   int m = asInt(gemm.n), n = asInt(gemm.m), k = asInt(gemm.k);
   int lda = asInt(gemm.rhs.leading), ldb = asInt(gemm.lhs.leading);
   int ldc = asInt(gemm.resultLeading);
-  T alpha = 1, beta = gemm.accumulate;
+  auto alpha = T(gemm.alpha), beta = T(gemm.beta);
   ThreadLimit limit(threads);
   int previous = blas.setMklThreads ? blas.setMklThreads(threads) : 0;
   (blas.*function)(gemm.rhs.columnMajor ? "T" : "N",

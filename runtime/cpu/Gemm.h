@@ -18,15 +18,15 @@ struct Operand {
   }
 };
 
-/// result = lhs x rhs, or += if `accumulate`. The result is row-major, and no
-/// size is 0.
+/// result = alpha lhs x rhs + beta result. The result is row-major, and no size
+/// is 0.
 template <typename T>
 struct Gemm {
   int64_t m, n, k;
   Operand<T> lhs, rhs;
   T *result;
   int64_t resultLeading;
-  bool accumulate;
+  double alpha, beta;
 };
 
 template <typename T>

@@ -62,16 +62,21 @@ private:
         {locate(matmul.rhs), matmul.rhs.columnMajor, matmul.rhs.leading},
         locate(matmul.result),
         matmul.result.leading,
-        matmul.bias.has_value()};
+        matmul.alpha,
+        matmul.bias ? 1 : matmul.beta};
     const T *bias =
         matmul.bias ? reinterpret_cast<T *>(matmul.bias->in(buffers)) : nullptr;
-    if (gemm.k == 0 || (bias && std::is_same_v<T, Wide>))
+    std::vector<T> zeros;
+    if (gemm.k == 0) { // An empty sum is one product of zeros.
+      zeros.resize(std::max(gemm.m, gemm.n));
+      gemm.k = 1;
+      gemm.lhs = {zeros.data(), false, 1};
+      gemm.rhs = {zeros.data(), false, gemm.n};
+    }
+    if (bias && std::is_same_v<T, Wide>)
       forRows(threads, gemm.m, gemm.n, [&](int64_t row) {
-        T *to = gemm.result + row * gemm.resultLeading;
-        bias ? std::copy_n(bias, gemm.n, to) : std::fill_n(to, gemm.n, 0);
+        std::copy_n(bias, gemm.n, gemm.result + row * gemm.resultLeading);
       });
-    if (gemm.k == 0)
-      return;
     if constexpr (std::is_same_v<T, Wide>)
       multiply(gemm, threads);
     else
@@ -106,11 +111,13 @@ private:
                 n = std::min(tileN, gemm.n - j);
         if (bias)
           widenTile({bias, false, 0}, 0, j, m, n, sums);
+        else if (gemm.beta != 0)
+          widenTile({gemm.result, false, gemm.resultLeading}, i, j, m, n, sums);
         for (int64_t p = 0; p < gemm.k; p += tileK) {
           int64_t k = std::min(tileK, gemm.k - p);
           multiply({m, n, k, widenTile(gemm.lhs, i, p, m, k, lhs),
-                    widenTile(gemm.rhs, p, j, k, n, rhs), sums, n,
-                    bias || p > 0},
+                    widenTile(gemm.rhs, p, j, k, n, rhs), sums, n, gemm.alpha,
+                    p > 0 ? 1 : gemm.beta},
                    threads);
         }
         forRows(threads, m, n, [&](int64_t row) {

@@ -26,6 +26,12 @@ using namespace shiplap::runtime::cpu;
   X(dnnl_memory_set_data_handle)                                               \
   X(dnnl_matmul_desc_init)                                                     \
   X(dnnl_primitive_attr_create)                                                \
+  X(dnnl_primitive_attr_destroy)                                               \
+  X(dnnl_primitive_attr_set_output_scales)                                     \
+  X(dnnl_primitive_attr_set_post_ops)                                          \
+  X(dnnl_post_ops_create)                                                      \
+  X(dnnl_post_ops_append_sum)                                                  \
+  X(dnnl_post_ops_destroy)                                                     \
   X(dnnl_primitive_attr_set_scratchpad_mode)                                   \
   X(dnnl_primitive_desc_create)                                                \
   X(dnnl_primitive_desc_destroy)                                               \
@@ -55,9 +61,6 @@ struct OneDnn {
         "install libdnnl2");
     ONEDNN_FUNCTIONS(SHIPLAP_RESOLVE)
     check(dnnl_engine_create(&engine, dnnl_cpu, 0));
-    check(dnnl_primitive_attr_create(&attributes));
-    check(dnnl_primitive_attr_set_scratchpad_mode(attributes,
-                                                  dnnl_scratchpad_mode_user));
   }
 
   static const OneDnn &get() {
@@ -67,7 +70,6 @@ struct OneDnn {
 
   ONEDNN_FUNCTIONS(SHIPLAP_DECLARE)
   dnnl_engine_t engine;
-  dnnl_primitive_attr_t attributes;
 };
 
 /// A primitive for one number of threads, with all that one run of it needs.
@@ -87,6 +89,8 @@ public:
     api.dnnl_primitive_destroy(primitive);
     api.dnnl_primitive_desc_destroy(choice);
     api.dnnl_stream_destroy(stream);
+    api.dnnl_primitive_attr_destroy(attributes);
+    api.dnnl_post_ops_destroy(postOps);
   }
 
   void run(const BoundMatmul &matmul, void *const *buffers) {
@@ -103,7 +107,22 @@ public:
 private:
   Primitive() = default;
 
+  void setAttributes(float alpha, float beta) {
+    check(api.dnnl_primitive_attr_create(&attributes));
+    check(api.dnnl_primitive_attr_set_scratchpad_mode(
+        attributes, dnnl_scratchpad_mode_user));
+    if (alpha != 1)
+      check(
+          api.dnnl_primitive_attr_set_output_scales(attributes, 1, 0, &alpha));
+    if (beta == 0)
+      return;
+    check(api.dnnl_post_ops_create(&postOps));
+    check(api.dnnl_post_ops_append_sum(postOps, beta));
+    check(api.dnnl_primitive_attr_set_post_ops(attributes, postOps));
+  }
+
   bool build(const BoundMatmul &matmul) {
+    setAttributes(float(matmul.alpha), float(matmul.beta));
     auto describe = [&](const Matrix &matrix, int64_t rows, int64_t columns) {
       int64_t span = matrix.leading * (matrix.columnMajor ? columns : rows);
       dnnl_dims_t sizes = {matrix.batchStride ? matmul.batch : 1, rows,
@@ -127,7 +146,7 @@ private:
     if (!valid ||
         api.dnnl_matmul_desc_init(&operation, &lhs, &rhs,
                                   matmul.bias ? &bias : nullptr, &result) ||
-        api.dnnl_primitive_desc_create(&choice, &operation, api.attributes,
+        api.dnnl_primitive_desc_create(&choice, &operation, attributes,
                                        api.engine, nullptr) ||
         api.dnnl_primitive_desc_query(choice, dnnl_query_impl_info_str, 0,
                                       static_cast<void *>(&implementation)) ||
@@ -157,6 +176,8 @@ private:
 
   const OneDnn &api = OneDnn::get();
   bool valid = true;
+  dnnl_primitive_attr_t attributes = nullptr;
+  dnnl_post_ops_t postOps = nullptr;
   dnnl_primitive_desc_t choice = nullptr;
   dnnl_primitive_t primitive = nullptr;
   dnnl_stream_t stream = nullptr;
@@ -201,8 +222,9 @@ static void multiply(const Gemm<float> &gemm, int threads) {
   ThreadLimit limit(threads);
   check(OneDnn::get().dnnl_sgemm(
       gemm.lhs.columnMajor ? 'T' : 'N', gemm.rhs.columnMajor ? 'T' : 'N',
-      gemm.m, gemm.n, gemm.k, 1, gemm.lhs.data, gemm.lhs.leading, gemm.rhs.data,
-      gemm.rhs.leading, gemm.accumulate, gemm.result, gemm.resultLeading));
+      gemm.m, gemm.n, gemm.k, float(gemm.alpha), gemm.lhs.data,
+      gemm.lhs.leading, gemm.rhs.data, gemm.rhs.leading, float(gemm.beta),
+      gemm.result, gemm.resultLeading));
 }
 
 GemmFunction<float> *cpu::findOneDnnGemm(std::string &reason) try {

@@ -87,8 +87,8 @@ public:
       cuda::check(driver().cuMemsetD8Async(onDevice(lhs = rhs = workspace), 0,
                                            zeroBytes, CUstream(state.stream)),
                   "clear a buffer");
-    static constexpr float singles[] = {0, 1};
-    static constexpr double doubles[] = {0, 1};
+    const double doubles[] = {matmul.alpha, biasWriter ? 1 : matmul.beta};
+    const float singles[] = {float(doubles[0]), float(doubles[1])};
     auto scalar = [&](int i) -> const void * {
       if (matmul.dtype == SHIPLAP_F64)
         return doubles + i;
@@ -100,9 +100,9 @@ public:
                        CUstream(state.stream));
     else if (matmul.bias)
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, matmul.bias->in(state.buffers));
-    check(api.cublasLtMatmul(handle, descriptor.get(), scalar(1), rhs, a.get(),
-                             lhs, b.get(), scalar(biasWriter ? 1 : 0), result,
-                             d.get(), result, d.get(), &algorithm,
+    check(api.cublasLtMatmul(handle, descriptor.get(), scalar(0), rhs, a.get(),
+                             lhs, b.get(), scalar(1), result, d.get(), result,
+                             d.get(), &algorithm,
                              workspaceBytes ? workspace : nullptr,
                              workspaceBytes, cudaStream_t(state.stream)));
   }

@@ -68,6 +68,7 @@ Gpu::Gpu(int ordinal) : ordinal(ordinal), process(getpid()) {
   capability = 10 * read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   processorCount = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  collectiveProcessors = std::min(16, (processorCount + 3) / 4);
   maxSharedBytes = read(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
 }
 

@@ -5,6 +5,7 @@
 #include "runtime/core/Communicator.h"
 #include "runtime/cuda/Driver.h"
 
+#include <atomic>
 #include <list>
 #include <mutex>
 #include <nvtx3/nvToolsExt.h>
@@ -27,13 +28,12 @@ public:
   void withdraw(const Error &error);
 
   /// A collective's blocks each take a whole SM, and this many at most.
-  int collectiveProcessors() const {
-    return std::min(16, (processorCount + 3) / 4);
-  }
+  std::atomic<int> collectiveProcessors = 0;
   /// How many SMs a command should occupy.
   int processors(bool besideCollective) const {
-    return std::max(1, processorCount -
-                           (besideCollective ? collectiveProcessors() : 0));
+    return std::max(1,
+                    processorCount -
+                        (besideCollective ? collectiveProcessors.load() : 0));
   }
 
   /// True in a forked child, which has neither the context nor pinned memory.

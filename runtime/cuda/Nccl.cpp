@@ -142,6 +142,17 @@ public:
       gpu.withdraw(*failure);
   }
 
+  std::string getOldestUnfinished() override {
+    std::lock_guard lock(mutex);
+    if (failure)
+      return failedName;
+    for (const Flight &flight : flights)
+      if (!flight.ended &&
+          driver().cuEventQuery(flight.done.handle) != CUDA_SUCCESS)
+        return flight.name;
+    return "";
+  }
+
 private:
   void check(ncclResult_t result) const {
     if (result != ncclSuccess && result != ncclInProgress)
@@ -197,7 +208,7 @@ private:
   void initialise(const ncclUniqueId &id) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0; // Only such a communicator can be aborted safely.
-    config.maxCTAs = gpu.collectiveProcessors();
+    config.maxCTAs = gpu.collectiveProcessors;
     complete(api.ncclCommInitRankConfig(&comm, size, id, rank, &config));
   }
 
@@ -210,7 +221,7 @@ private:
            describe(collective.kind, collective.name, collective.peer),
            ": NCCL cannot reduce int16");
     std::lock_guard calling(calls);
-    Flight &flight = board(collective, after, ticket);
+    Flight &flight = track(collective, after, ticket);
     try {
       NvtxRange range(collective.name);
       flight.ready.holdBack(stream);
@@ -231,7 +242,7 @@ private:
   }
 
   /// The watchdog knows of a collective before NCCL does, whose call may hang.
-  Flight &board(const Collective &collective, void *after, Ticket ticket) {
+  Flight &track(const Collective &collective, void *after, Ticket ticket) {
     std::lock_guard lock(mutex);
     if (failure)
       throw *failure;
@@ -334,6 +345,7 @@ private:
         SHIPLAP_COMMUNICATION_ERROR,
         concat(describe(flight.kind, flight.name.c_str(), flight.peer),
                " failed: ", reason));
+    failedName = flight.name;
     gpu.post(*failure);
     changed.notify_all();
   }
@@ -417,6 +429,7 @@ private:
   std::condition_variable changed;
   std::list<Flight> flights, spare;
   std::optional<Error> failure;
+  std::string failedName;
   bool idle = false, closing = false;
 };
 

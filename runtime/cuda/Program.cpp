@@ -81,7 +81,7 @@ public:
          CUdeviceptr fault)
       : name(launch.command->name()->c_str()), format(*launch.format),
         function(function), grid(launch.grid) {
-    int64_t processors = gpu.processors(launch.command->beside_collective());
+    int64_t processors = gpu.processors(launch.besideCollective);
     if (format.persistent())
       grid[0] = std::min(grid[0], processors);
     if (grid[0] > INT_MAX || std::max(grid[1], grid[2]) > UINT16_MAX)

@@ -157,9 +157,11 @@ TEST(BucketPlanner, AFastLinkGetsFewBuckets) {
 
 TEST(BucketPlanner, ABucketClosesOnceItsLatencyIsNegligible) {
   std::vector<Transfer> transfers(5, {0, 4400});
-  EXPECT_EQ(partBuckets(transfers, {4, 5}, {1e-2, 1e6}), (BucketEnds{4, 5}));
-  EXPECT_EQ(partBuckets(transfers, {3, 5}, {8e-5, 1e6}), (BucketEnds{2, 3, 5}));
-  EXPECT_EQ(partBuckets(transfers, {5}, {0, 1e6}), (BucketEnds{1, 2, 3, 4, 5}));
+  EXPECT_EQ(splitBuckets(transfers, {4, 5}, {1e-2, 1e6}), (BucketEnds{4, 5}));
+  EXPECT_EQ(splitBuckets(transfers, {3, 5}, {8e-5, 1e6}),
+            (BucketEnds{2, 3, 5}));
+  EXPECT_EQ(splitBuckets(transfers, {5}, {0, 1e6}),
+            (BucketEnds{1, 2, 3, 4, 5}));
 }
 
 } // namespace

@@ -1,12 +1,13 @@
 // shiplap-compile: turns an IR file into a module file.
-#include "lowering/kernels/Kernel.h"
+#include "lowering/kernels/GenerateCode.h"
 #include "lowering/module/ModuleWriter.h"
 #include "lowering/plan/Passes.h"
-#include "passes/distributed/GradientSync.h"
+#include "passes/distributed/BucketLayout.h"
 #include "tools/compiler/Tools.h"
 
 #include "mlir/Parser/Parser.h"
 #include "mlir/Support/Timing.h"
+#include "mlir/Support/ToolUtilities.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/FileSystem.h"
@@ -26,8 +27,8 @@ struct Options {
                               cl::value_desc("file"), cl::cat(category)};
   cl::opt<std::string> target{
       "target",
-      cl::desc("cpu (this machine's; the default), cpu-avx2, cpu-avx512, sm_80 "
-               "or sm_90a"),
+      cl::desc("cpu (this machine's), cpu-avx2, cpu-avx512, sm_80 or sm_90a. "
+               "The default is the IR's lap.target, or else cpu"),
       cl::init("cpu"), cl::cat(category)};
   cl::opt<std::string> report{
       "report", cl::desc("Also write the schedule and the buckets, as JSON"),
@@ -35,10 +36,15 @@ struct Options {
   cl::opt<std::string> code{"emit-code",
                             cl::desc("Also write the PTX or the shared object"),
                             cl::value_desc("file"), cl::cat(category)};
+  cl::opt<std::string> emit{
+      "emit",
+      cl::desc("Stop there, and write that as text: scheduled, layouts, plan, "
+               "kernels or llvm"),
+      cl::value_desc("stage"), cl::cat(category)};
   // For the Python package, whose ranks agree on buckets before they compile.
   cl::opt<bool> bucketsOnly{
       "buckets-only", cl::Hidden,
-      cl::desc("Write the planned buckets and modelled times instead, as JSON"),
+      cl::desc("Lay out the buckets of several graphs, split by '// -----'"),
       cl::cat(category)};
   cl::opt<bool> printTarget{
       "print-target", cl::desc("Print what the target means here, and exit"),
@@ -46,55 +52,101 @@ struct Options {
 };
 } // namespace
 
-static FailureOr<WrittenModule> compile(ModuleOp module, const Target &target,
-                                        bool wantsReport) {
+static constexpr StringLiteral kLlvmStage = "llvm";
+/// Attention's bitcode is far larger, and --emit=llvm shows it.
+static constexpr int64_t kMostPrintedElements = 4096;
+
+static std::string print(ModuleOp module) {
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  module.print(stream,
+               OpPrintingFlags().assumeVerified().elideLargeElementsAttrs(
+                   kMostPrintedElements));
+  return text;
+}
+
+static int compile(ModuleOp module, const Options &options) {
   DefaultTimingManager timing;
   applyDefaultTimingManagerCLOptions(timing);
   TimingScope total = timing.getRootScope();
-  auto runPasses = [&](void (*buildPipeline)(OpPassManager &)) {
+  FailureOr<func::FuncOp> program = findProgram(module);
+  if (failed(program))
+    return 1;
+  if (options.target.getNumOccurrences()) {
+    module.getContext()->loadDialect<lap::LapDialect>();
+    (*program)->setAttr(
+        lap::kTargetAttr,
+        lap::TargetAttr::get(module.getContext(), options.target));
+  }
+  FailureOr<Target> target = getTarget(*program);
+  if (failed(target))
+    return 1;
+
+  std::string scheduled;
+  for (const Stage &stage : getStages()) {
     PassManager passes(module.getContext());
     passes.enableTiming(total);
-    buildPipeline(passes);
-    return passes.run(module);
-  };
-
-  if (failed(findProgram(module)) || failed(runPasses(buildSchedulingPipeline)))
-    return failure();
-  std::string scheduled;
-  if (llvm::raw_string_ostream stream(scheduled); wantsReport)
-    module.print(stream, OpPrintingFlags().assumeVerified());
-  if (failed(runPasses(buildPlanningPipeline)))
-    return failure();
+    stage.build(passes);
+    if (failed(passes.run(module)))
+      return 1;
+    if (stage.name == options.emit)
+      return writeFile(options.output, print(module));
+    if (stage.build == buildSchedulingPipeline && !options.report.empty())
+      scheduled = print(module);
+  }
 
   TimingScope generation = total.nest("Code generation");
-  loadKernelDialects(*module.getContext());
-  FailureOr<WrittenModule> written = writeModule(*findProgram(module), target);
-  if (succeeded(written))
-    written->report["ir"] = std::move(scheduled);
-  return written;
+  bool stopsAtLlvm = options.emit == kLlvmStage;
+  FailureOr<std::string> code = generateCode(
+      module, *target, stopsAtLlvm ? CodeForm::Llvm : CodeForm::Native);
+  if (failed(code))
+    return 1;
+  if (stopsAtLlvm)
+    return writeFile(options.output, *code);
+
+  func::FuncOp plan = *findProgram(module);
+  llvm::json::Object report = describePlan(plan);
+  report["target"] = target->getName();
+  report["ir"] = std::move(scheduled);
+  return writeFile(options.output, writeModule(plan, *target, *code)) ||
+         (!options.report.empty() &&
+          writeFile(
+              options.report,
+              llvm::formatv("{0:2}\n", llvm::json::Value(std::move(report)))
+                  .str())) ||
+         (!options.code.empty() &&
+          writeFile(options.code, StringRef(*code).drop_back(target->isGpu() &&
+                                                             !code->empty())));
 }
 
-static FailureOr<llvm::json::Object> summariseBuckets(ModuleOp module) {
-  PassManager passes(module.getContext());
-  buildSchedulingPipeline(passes);
-  if (failed(findProgram(module)) || failed(passes.run(module)))
-    return failure();
-  func::FuncOp function = *findProgram(module);
-  ArrayRef<int64_t> symbols = lap::getTypicalSymbols(function);
-  llvm::json::Array buckets;
-  for (lap::AllReduceStartOp start : getGradientStarts(function)) {
-    llvm::json::Array members;
-    for (auto [index, gradient] : llvm::enumerate(start.getInputs()))
-      members.push_back(llvm::json::Array{
-          llvm::json::fixUTF8(getParameter(start, index).getValue()),
-          product(lap::getSizes(gradient)).evaluate(symbols)});
-    buckets.push_back(std::move(members));
-  }
-  llvm::json::Object summary{{"buckets", std::move(buckets)}};
-  for (NamedAttribute time :
-       function->getAttrOfType<DictionaryAttr>("lap.modelled"))
-    summary[time.getName().str()] = cast<IntegerAttr>(time.getValue()).getInt();
-  return summary;
+/// Parses the source, and reports errors in it for as long as `use` runs.
+static int withModule(std::unique_ptr<llvm::MemoryBuffer> source,
+                      MLIRContext &context, function_ref<int(ModuleOp)> use) {
+  llvm::SourceMgr sources;
+  sources.AddNewSourceBuffer(std::move(source), SMLoc());
+  SourceMgrDiagnosticHandler diagnostics(sources, &context);
+  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
+  return module ? use(*module) : 1;
+}
+
+static int layOutBuckets(std::unique_ptr<llvm::MemoryBuffer> source,
+                         MLIRContext &context, StringRef output) {
+  BucketLayout layout;
+  auto append = [&](ModuleOp module) -> int {
+    PassManager passes(&context);
+    buildSchedulingPipeline(passes);
+    FailureOr<func::FuncOp> program = findProgram(module);
+    return failed(program) || failed(passes.run(module)) ||
+           failed(layout.append(*program));
+  };
+  auto read = [&](std::unique_ptr<llvm::MemoryBuffer> graph, raw_ostream &) {
+    return failure(withModule(std::move(graph), context, append));
+  };
+  return failed(
+             splitAndProcessBuffer(std::move(source), read, llvm::nulls())) ||
+         writeFile(
+             output,
+             llvm::formatv("{0}", llvm::json::Value(layout.describe())).str());
 }
 
 int shiplap::runCompile(int argc, char **argv) {
@@ -109,6 +161,17 @@ int shiplap::runCompile(int argc, char **argv) {
     llvm::outs() << target->getName() << ' ' << target->processor << ' '
                  << llvm::join(target->cpuFeatures, ",") << '\n';
     return 0;
+  }
+  if (!options.emit.empty()) {
+    auto names = llvm::map_to_vector(
+        getStages(), [](const Stage &stage) { return stage.name; });
+    if (options.emit != kLlvmStage && !llvm::is_contained(names, options.emit))
+      return reportError("unknown stage '" + options.emit + "': expected " +
+                         llvm::join(names, ", ") + " or " + kLlvmStage);
+    if (!options.report.empty() || !options.code.empty())
+      return reportError("--emit stops before --report and --emit-code");
+    if (options.output.empty())
+      options.output = "-";
   }
   if (options.output.empty())
     return reportError("name the module file to write with -o");
@@ -125,31 +188,8 @@ int shiplap::runCompile(int argc, char **argv) {
   registerAllDialects(registry);
   MLIRContext context(registry, MLIRContext::Threading::DISABLED);
   context.printOpOnDiagnostic(false);
-  llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(std::move(source), SMLoc());
-  SourceMgrDiagnosticHandler diagnostics(sources, &context);
-  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
-  if (!module)
-    return 1;
-  if (options.bucketsOnly) {
-    FailureOr<llvm::json::Object> summary = summariseBuckets(*module);
-    return failed(summary) ||
-           writeFile(
-               options.output,
-               llvm::formatv("{0}", llvm::json::Value(std::move(*summary)))
-                   .str());
-  }
-  FailureOr<WrittenModule> written =
-      compile(*module, *target, !options.report.empty());
-  if (failed(written))
-    return 1;
-
-  StringRef code = written->code;
-  if (target->isGpu())
-    code = code.rtrim('\0');
-  std::string report =
-      llvm::formatv("{0:2}\n", llvm::json::Value(std::move(written->report)));
-  return writeFile(options.output, written->file) ||
-         (!options.report.empty() && writeFile(options.report, report)) ||
-         (!options.code.empty() && writeFile(options.code, code));
+  if (options.bucketsOnly)
+    return layOutBuckets(std::move(source), context, options.output);
+  return withModule(std::move(source), context,
+                    [&](ModuleOp module) { return compile(module, options); });
 }

@@ -1,5 +1,6 @@
 // shiplap-run: runs a module on tensors from safetensors files.
 #include "runtime/core/Error.h"
+#include "tools/run/Describe.h"
 #include "tools/run/Memory.h"
 #include "tools/run/Safetensors.h"
 
@@ -22,7 +23,8 @@ static constexpr char kUsage[] = R"(usage: shiplap-run MODULE [options]
 
   -i, --input FILE   A safetensors file with inputs, by name. May be repeated
   -o, --output FILE  Where to write the outputs
-  --describe         Print the module's target, inputs, outputs and groups
+  --describe         Print the target, the groups, and each input and output
+                     with its dtype and shape
   --device N         The GPU of a GPU module ($LOCAL_RANK, or 0)
   --symbols A,B,...  The symbols' values, if the inputs' shapes do not tell
   --rank N           This process's rank ($RANK, or 0)
@@ -164,18 +166,6 @@ static Handle<shiplap_module> load(const Options &options,
   return {module, shiplap_module_release};
 }
 
-static void describe(const shiplap_signature &signature) {
-  std::cout << "target " << signature.target << "\nsymbols "
-            << signature.symbol_count << '\n';
-  auto list = [](const char *kind, const char *const *names, size_t count) {
-    for (size_t i = 0; i < count; ++i)
-      std::cout << kind << ' ' << names[i] << '\n';
-  };
-  list("input", signature.input_names, signature.input_count);
-  list("output", signature.output_names, signature.output_count);
-  list("group", signature.group_names, signature.group_count);
-}
-
 /// In the order of the module's inputs. They borrow from `files`.
 static std::vector<StoredTensor> readInputs(const Options &options,
                                             const shiplap_signature &signature,
@@ -228,7 +218,7 @@ static void run(const Options &options) {
   Handle<shiplap_module> described = load(options, bytes, SHIPLAP_DEVICE_NONE);
   const shiplap_signature &signature = *shiplap_module_signature(&*described);
   if (options.describes)
-    return describe(signature);
+    return describe(bytes, std::cout);
   if (options.output.empty())
     refuse("name the file for the outputs with -o");
   std::vector<std::string> read = options.inputs;

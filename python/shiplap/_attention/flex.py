@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from .._torch import attention
 from . import op, sdpa
@@ -70,6 +70,22 @@ def map_lists(lists: Sequence[Any], keys: Any, block: int) -> Tensor:
             columns = torch.where(listed, indices.long().clamp(max=spare), spare)
             marks = marks.scatter(-1, columns, mark)
     return marks[(None,) * (4 - marks.dim())]
+
+
+def without_blocks(mask: BlockMask) -> BlockMask:
+    """A mask for any lengths, if this one's blocks say no more than its function does."""
+    if not has_blocks(mask):
+        return mask
+    batch, heads = (1, 1, *mask.kv_num_blocks.shape[:-1])[-2:]
+    device, (_, keys), block = mask.kv_indices.device, mask.seq_lengths, mask.BLOCK_SIZE
+    again = create_block_mask(mask.mask_mod, batch, heads, *mask.seq_lengths, device, block)
+    given, implied = (map_lists(lists_of(m), keys, block[1])[..., :-1] for m in (mask, again))
+    if not torch.equal(given, implied):
+        return mask
+    one = torch.ones(1, 1, 1, dtype=torch.int32, device=device)
+    return BlockMask.from_kv_blocks(
+        one, (one - 1)[..., None], BLOCK_SIZE=attention.NO_BLOCKS, mask_mod=mask.mask_mod
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

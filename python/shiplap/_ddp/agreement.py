@@ -10,8 +10,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import ShiplapError
-from .._runtime.collectives import wait_in_slices
 from .control import Control
+
+# The topics of the two exchanges in each pass.
+AT_THE_START, AT_THE_END = 0, 1
 
 
 class DisagreementError(ShiplapError):
@@ -45,9 +47,7 @@ def _by_value(control: Control, values: dict[int, Hashable], verb: str) -> str:
 
 def check_same(control: Control, what: str, entries: Sequence[str]) -> None:
     """A collective. `entries` describe this rank's `what`."""
-    table, work = control.start_gather([digest(entries)])
-    wait_in_slices(work)
-    if table.unique().numel() > 1:
+    if len({number for (number,) in control.table([digest(entries)])}) > 1:
         _explain(control, what, dict(enumerate(control.gather(entries))))
 
 
@@ -58,7 +58,21 @@ def _explain(control: Control, what: str, entries: dict[int, Sequence[str]]) -> 
             raise DisagreementError(f"the ranks have different {what}: {details}")
 
 
-def check_headers(control: Control, headers: Sequence[Header], trainable: Sequence[str]) -> None:
+def agree(control: Control, own: Header, trainable: Sequence[str]) -> list[Header]:
+    """A collective. Gives every rank's header, or raises an error that says how they differ."""
+    # Where a step is called from matters only beside a rank that has passed one by.
+    extremes = control.maximum([*own, *(~number for number in own)], AT_THE_START)
+    most, least = Header(*extremes[: len(own)]), Header(*(~n for n in extremes[len(own) :]))
+    if not most.passed_place and not least.passed_place:
+        least = least._replace(place=most.place)
+    if most == least:
+        return [own] * control.size
+    headers = [Header(*row) for row in control.table(own)]
+    _check_headers(control, headers, trainable)
+    return headers
+
+
+def _check_headers(control: Control, headers: Sequence[Header], trainable: Sequence[str]) -> None:
     active = {rank: header for rank, header in enumerate(headers) if not header.joined}
     if len({header.wrapper for header in headers}) > 1:
         wrappers: Any = {rank: f"number {h.wrapper}" for rank, h in enumerate(headers)}

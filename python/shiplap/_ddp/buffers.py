@@ -33,13 +33,18 @@ class Buffers:
             fresh = _runtime.memory.allocate(count * dtype.itemsize, device)
             self.memory[dtype] = fresh.view(dtype).zero_().data
 
-    def starting_at(self, name: str) -> torch.Tensor:
-        return self.memory[self._parameters[name].dtype][self._offsets[name] :]
-
-    def slot(self, name: str) -> torch.Tensor:
+    def slot(self, name: str, memory: Memory | None = None) -> torch.Tensor:
         """To autograd it is no view, so it keeps no other tensor alive."""
         local = core.local_of(self._parameters[name])
-        return self.starting_at(name).as_strided(local.shape, _dense_strides(local)).data
+        whole = (memory or self.memory)[local.dtype]
+        return whole.as_strided(local.shape, _dense_strides(local), self._offsets[name]).data
+
+    def compressed(self, dtype: torch.dtype | None) -> Memory:
+        """Buffers with the same elements in that dtype, for the buckets to travel in."""
+        return {
+            own: memory if dtype in (None, own) else torch.empty_like(memory, dtype=dtype)
+            for own, memory in self.memory.items()
+        }
 
     def holds(self, name: str) -> bool:
         """Whether the parameter's gradient lies in its slot."""
@@ -55,7 +60,7 @@ class Buffers:
         return bool(
             has_order
             and (gradient.shape, gradient.dtype) == (local.shape, local.dtype)
-            and autograd.storage_of(gradient) == autograd.storage_of(memory)
+            and autograd.storage_id(gradient) == autograd.storage_id(memory)
             and gradient.storage_offset() == self._offsets[name]
         )
 
@@ -63,11 +68,11 @@ class Buffers:
         """The gradients that lie elsewhere, in memory that nothing but gradients uses."""
         gradients = {name: self._parameters[name].grad for name in self._offsets}
         gradients = {name: g for name, g in gradients.items() if is_plain(g)}
-        users = Counter(map(autograd.storage_of, gradients.values()))
+        users = Counter(map(autograd.storage_id, gradients.values()))
         return {
             name
             for name, gradient in gradients.items()
-            if autograd.users_of(gradient) == users[autograd.storage_of(gradient)]
+            if autograd.users_of(gradient) == users[autograd.storage_id(gradient)]
             and not self.holds(name)
         }
 

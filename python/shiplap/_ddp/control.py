@@ -10,15 +10,15 @@ import contextlib
 import json
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .. import _gloo
-from .._runtime.collectives import wait_in_slices
-from .._torch import autograd
+from .._runtime.collectives import interruptibly, wait_in_slices
+from .._torch import groups
 
 # How long a rank that has met an error waits for the others to say that they live.
 _ROLL_CALL_SECONDS = 1.0
@@ -28,32 +28,63 @@ class Control:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank, self.size = group.rank(), group.size()
         self.ranks = dist.get_process_group_ranks(group)  # their global numbers
-        self.timeout = autograd.timeout_of(group, device)
+        self.timeout = groups.timeout_of(group, device)
         self.wrappers = 0  # how many have been made on this group
         self.link: Any = None  # what `costs.measure_link` found
-        self.burden = 0.0  # the share of a rank's compute that a busy link takes away
-        self._store = dist.PrefixStore("shiplap", autograd.store_of(group))
+        self.link_cpu_share = 0.0  # of a rank's compute, which a busy link takes away
+        self._store = dist.PrefixStore("shiplap", groups.store_of(group))
         self._gloo: Any = _gloo.connect(self._store, self.rank, self.size, self.timeout)
 
-    def start_sum(self, numbers: torch.Tensor) -> Any:
-        return self._gloo.allreduce([numbers])
+    def maximum(self, numbers: Sequence[int], topic: int) -> list[int]:
+        """The largest of each number over the ranks, in log2(ranks) rounds.
 
-    def start_gather(self, numbers: Sequence[int]) -> tuple[torch.Tensor, Any]:
-        """A table with a row for each rank, and the work that fills it."""
+        In round k a rank tells the one 2**k ahead all that it has heard. One that cannot reach a
+        neighbour passes that on too, so all the ranks fail at once. Calls with different topics
+        never take each other's messages.
+        """
+        known = torch.tensor([0, *numbers], dtype=torch.int64, device="cpu")
+        errors: list[RuntimeError] = []
+
+        def attempt(action: Callable[..., Any], *args: Any) -> Any:
+            try:
+                return action(*args)
+            except RuntimeError as error:
+                errors.append(error)
+
+        def spread() -> None:
+            for k in range((self.size - 1).bit_length()):
+                heard, tag = known.clone(), 64 * topic + k
+                works = (
+                    attempt(self._gloo.recv, [heard], (self.rank - 2**k) % self.size, tag),
+                    attempt(self._gloo.send, [known], (self.rank + 2**k) % self.size, tag),
+                )
+                for work in filter(None, works):
+                    attempt(work.wait)
+                torch.maximum(known, heard, out=known)
+                if errors:
+                    known[0] = 1
+
+        interruptibly(spread)
+        failed, *largest = known.tolist()
+        if failed:
+            raise errors[0] if errors else RuntimeError("another rank has lost a connection")
+        return largest
+
+    def table(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Each rank's numbers. Its time grows with the ranks, so a steady step does without."""
         table = torch.zeros(self.size, len(numbers), dtype=torch.int64, device="cpu")
         table[self.rank] = torch.tensor(numbers, device="cpu")
-        return table, self.start_sum(table)
+        wait_in_slices(self._gloo.allreduce([table]))
+        return table.tolist()
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, which JSON must be able to hold."""
         data = bytearray(json.dumps(value).encode())
-        table, work = self.start_gather([len(data)])
-        wait_in_slices(work)
-        lengths = table.flatten().tolist()
+        lengths = [length for (length,) in self.table([len(data)])]
         joined = torch.zeros(sum(lengths), dtype=torch.uint8, device="cpu")
         parts = joined.split(lengths)
         parts[self.rank].copy_(torch.frombuffer(data, dtype=torch.uint8))
-        wait_in_slices(self.start_sum(joined))
+        wait_in_slices(self._gloo.allreduce([joined]))
         return [json.loads(bytes(part.tolist())) for part in parts]
 
     def name(self, members: Sequence[int]) -> str:

@@ -31,7 +31,7 @@ class Costs:
     link: dict[str, float]
     machine: dict[str, float]
 
-    def steadied(self) -> Costs:
+    def snapped_to_cache(self) -> Costs:
         """Each measurement that is close to an earlier one is replaced by it. A plan then stays
         the same from one run to the next, and so its modules are in the cache."""
         link = {
@@ -46,12 +46,13 @@ class Costs:
         rates = {name: rate / factor for name, rate in self.machine.items() if name != "launch"}
         return Costs(self.link, {**self.machine, **rates})
 
-    def attributes(self) -> dict[str, Raw]:
-        def text(entries: dict[str, float]) -> Raw:
+    def attributes(self, backlog: float = 0.0) -> dict[str, Raw]:
+        def text(kind: str, entries: dict[str, float]) -> Raw:
             pairs = (f"{name} = {float_literal(value, 'f64')}" for name, value in entries.items())
-            return Raw("{" + ", ".join(pairs) + "}")
+            return Raw(f"#lap.{kind}<{', '.join(pairs)}>")
 
-        return {"lap.link": text(self.link), "lap.machine": text(self.machine)}
+        link = text("link", {**self.link, "backlog": backlog})
+        return {"lap.link": link, "lap.machine": text("machine", self.machine)}
 
 
 def _remembered(name: str, value: float, tolerance: float) -> float:
@@ -65,7 +66,7 @@ def _remembered(name: str, value: float, tolerance: float) -> float:
 
 
 def measure_link(control: Control, group: dist.ProcessGroup, device: torch.device) -> None:
-    """A collective, which sets `control.link` and `control.burden`."""
+    """A collective, which sets `control.link` and `control.link_cpu_share`."""
 
     largest = (64 if device.type == "cuda" else 16) << 20
     memory = torch.zeros(largest // 4, dtype=torch.float32, device=device)
@@ -93,4 +94,6 @@ def measure_link(control: Control, group: dist.ProcessGroup, device: torch.devic
     has_spare_cores = len(os.sched_getaffinity(0)) >= hosts.count(hosts[control.rank]) * (
         threads + 1
     )
-    control.burden = 0.0 if device.type == "cuda" or has_spare_cores else max(shares) / threads
+    control.link_cpu_share = (
+        0.0 if device.type == "cuda" or has_spare_cores else max(shares) / threads
+    )

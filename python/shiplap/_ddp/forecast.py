@@ -11,9 +11,12 @@ import torch
 
 from .._graphs import BackwardGraph, Graph
 from .._program import Program
+from .._torch import core
 from . import costs, machine, plan
+from .progress import Progress
 from .reducer import Reducer
-from .survey import fits
+from .sources import obstacle
+from .variant import program_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Step:
         self._parameters = {name: p for name, p in named if p.requires_grad}
         if reducer:
             self._parameters = reducer.trainable()
+        self._parameters = {n: p for n, p in self._parameters.items() if core.local_of(p).numel()}
         names = {id(parameter): name for name, parameter in self._parameters.items()}
         given = [
             {
@@ -55,42 +59,63 @@ class Step:
             }
             for graph in backwards
         ]
-        terms = Counter(name for gradients in given for name in gradients.values())
-        self._backwards: list[plan.Direct] = []
+        self._terms = Counter(name for gradients in given for name in gradients.values())
+        # Only a pass that has run can tell of terms from outside the model.
+        seen = {n: why for n, why in reducer.late.items() if "hook" not in why} if reducer else {}
+        self.late: dict[str, str] = {}
         for graph, gradients in zip(backwards, given):
-            is_direct = lambda at, n, g=graph: (
-                terms[n] == 1 and fits(g.outputs[at], self._parameters[n])
-            )
-            direct = {at: name for at, name in gradients.items() if is_direct(at, name)}
-            self._backwards.append((graph, direct))
+            for at, name in gradients.items():
+                hooked, terms = bool(reducer and reducer.is_hooked(name)), self._terms[name]
+                cause = obstacle(self._parameters[name], graph.outputs[at], hooked, terms)
+                if cause := cause or seen.get(name, ""):
+                    self.late[name] = cause
+        self._backwards = list(zip(backwards, given))
         self._plan = reducer.plan if reducer else None
         if reducer and (self._plan is None or self._plan.offsets.keys() != self._parameters.keys()):
-            self._plan = self._lay_out(reducer.costs().steadied())
-        self._starts: dict[Program, list[list[str]]] = {}
+            measured = reducer.costs().snapped_to_cache()
+            self._plan = plan.Plan(self._lay_out([], measured), measured, self._parameters)
+        self.backward_programs: list[Program] = []
+        self.started_before = 0  # how many buckets, before the first of them
+        self.started_by: dict[Program, int] = {}  # how many buckets, once each has ended
+        self._play()
 
-    def _lay_out(self, measured: costs.Costs) -> plan.Plan:
+    def _direct(self, gradients: dict[int, str]) -> dict[int, str]:
+        return {at: name for at, name in gradients.items() if name not in self.late}
+
+    def _lay_out(self, forwards: Sequence[Graph], measured: Any) -> dict[str, Any]:
+        events: list[Any] = [(graph, {}) for graph in forwards]
+        missing = self._terms.copy()
+        for graph, gradients in self._backwards:
+            missing.subtract(gradients.values())
+            last = {at: name for at, name in gradients.items() if not missing[name]}
+            events += [(graph, self._direct(last)), *last.values()]
         cap = self._reducer.cap if self._reducer else None
-        layout = plan.lay_out(self._backwards, self._parameters, measured, cap)
-        return plan.Plan(layout, measured, self._parameters)
+        return plan.lay_out(events, self._parameters, measured, cap)
+
+    def _play(self) -> None:
+        """Goes through the backward pass as the wrapper would."""
+        if not (self._plan and self._reducer):
+            self.backward_programs = [graph.program for graph, _ in self._backwards]
+            return
+        progress = Progress(self._plan, self._terms, self._reducer.reduce_dtype)
+        progress.finished.update(name for name in self._plan.offsets if not self._terms[name])
+        progress.start_ready()
+        self.started_before = progress.started
+        for graph, gradients in self._backwards:
+            if direct := self._direct(gradients):
+                adds = [n for n in direct.values() if progress.missing[n] < self._terms[n]]
+                program = program_for(self._plan, graph, progress.assign(direct, adds))
+            else:
+                program = graph.program
+            progress.missing.subtract(name for name in gradients.values() if name in self.late)
+            progress.finished.update(n for n in gradients.values() if not progress.missing[n])
+            progress.start_ready()
+            self.backward_programs.append(program)
+            self.started_by[program] = progress.started
 
     @property
     def buckets(self) -> list[plan.Bucket]:
         return self._plan.buckets if self._plan else []
-
-    def backward_programs(self) -> list[Program]:
-        programs = []
-        for graph, direct in self._backwards:
-            if self._plan and direct:
-                variant = self._plan.variant(graph, direct)
-                self._starts[variant.program] = variant.runs
-                programs.append(variant.program)
-            else:
-                programs.append(graph.program)
-        return programs
-
-    def starts_of(self, program: Program) -> list[list[str]]:
-        """The gradients that each of a program's all-reduces announces."""
-        return self._starts.get(program, [])
 
     def predict(
         self, ranks: int | None, bandwidth: float | None, latency: float | None
@@ -99,7 +124,7 @@ class Step:
             raise ValueError("only a module with trainable parameters has a data-parallel step")
         if (ranks, bandwidth, latency) == (None, None, None) and self._reducer:
             measured = self._reducer.costs(machine.FOR_A_PREDICTION)
-            burden = self._reducer.control.burden
+            share = self._reducer.control.link_cpu_share
         elif ranks is None or bandwidth is None or latency is None:
             raise ValueError("describe the cluster with all of ranks, bandwidth and latency")
         elif ranks < 2 or not bandwidth > 0 or not latency >= 0:
@@ -113,24 +138,10 @@ class Step:
             device = next(iter(self._parameters.values())).device
             device = torch.device("cpu") if device.type == "meta" else device
             rates = machine.measure(device, machine.FOR_A_PREDICTION)
-            measured, burden = costs.Costs(link, rates), 0.0
-        cap = self._reducer.cap if self._reducer else None
-        compute = finish = 0.0
-        for graph, direct in [*((graph, {}) for graph in self._forwards), *self._backwards]:
-            times = plan.schedule(graph, direct, measured, cap)
-            sending = sum(self._seconds(members, measured) for members in times["buckets"])
-            if burden and sending:
-                busy = min(1.0, sending / max(times["compute"] / 1e9, 1e-9))
-                times = plan.schedule(graph, direct, measured.slowed(1 + burden * busy), cap)
-            finish = max(finish + sending, compute + times["finish"] / 1e9)
-            compute += times["compute"] / 1e9
-        buckets = self._lay_out(measured).buckets
-        direct_names = {name for _, direct in self._backwards for name in direct.values()}
-        for bucket in buckets:
-            loose = [(p.name, p.end - p.begin) for p in bucket.parts if p.name not in direct_names]
-            finish += self._seconds(loose, measured) if loose else 0
-        return Prediction(finish, compute, len(buckets))
-
-    def _seconds(self, members: Sequence[tuple[str, int]], measured: costs.Costs) -> float:
-        size = sum(count * self._parameters[name].element_size() for name, count in members)
-        return measured.link["latency"] + size / measured.link["bandwidth"]
+            measured, share = costs.Costs(link, rates), 0.0
+        layout = self._lay_out(self._forwards, measured)
+        if share:
+            busy = [min(1.0, g["sending"] / max(g["compute"], 1e-9)) for g in layout["graphs"]]
+            layout = self._lay_out(self._forwards, [measured.slowed(1 + share * b) for b in busy])
+        compute = sum(graph["compute"] for graph in layout["graphs"])
+        return Prediction(layout["finish"], compute, len(layout["buckets"]))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,26 +15,31 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import _runtime
-from .._errors import ShiplapError
+from .._errors import OverlapWarning, ShiplapError
 from .._graphs import BACKWARD_HOOKS, BackwardGraph
 from .._torch import autograd, core
-from . import costs, machine, plan
+from . import costs, machine, plan, state
 from .agreement import Header, check_same, digest
+from .backward import Backward
 from .buffers import Buffers, Memory
 from .control import Control, control_of
-from .local import LocalPass
-from .session import Session
+from .sources import GradientSources
 from .steps import Steps
-from .survey import Survey
+from .synced import SyncedBackward
 
 _FORWARD_LABEL = "shiplap.forward"
-_BROADCAST_BYTES = 64 << 20
 
 
 class Reducer:
+    """Tells a synchronised backward pass from any other, and hands each its graphs and gradients.
+
+    A pass is synchronised from the moment that it reaches the outputs of a synchronised forward
+    pass, or any parameter while the latest forward pass was one.
+    """
+
     def __init__(self, module: nn.Module, group: dist.ProcessGroup, cap: int | None) -> None:
         self.module, self.group, self.cap = module, group, cap
-        self.ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        self.ignored = autograd.ignored_by_ddp(module)
         self.parameters = self._named(module.named_parameters())
         devices = {parameter.device for parameter in self.parameters.values()}
         if len(devices) != 1:
@@ -42,27 +48,27 @@ class Reducer:
         (self.device,) = devices
         if self.device.type == "cuda":  # Later, the probe's memory would add to a step's peak.
             machine.measure(self.device)
-        self.communicator = _runtime.ProcessGroupCommunicator(group)
         self.syncs_buffers, self.divides_by_all = True, True
         self.moves_gradients = False  # whether one that lies elsewhere may move into its bucket
         self.reduce_dtype: torch.dtype | None = None
-        # The benchmarks compare plans with buckets of one size.
-        self.fixed_bytes: int | None = None
+        self.fixed_buckets: list[list[str]] | None = None  # for benchmarks, in place of a plan
         self.before_sync: Callable[[], object] = lambda: None
         self.plan: plan.Plan | None = None
         self.spare_buffers: Memory = {}
         self.described: list[str] = []  # the trainable parameters
         self.buckets_started = 0
+        self.late: dict[str, str] = {}  # that of the latest synchronised pass
         self.steps = Steps()
 
-        self._session: Session | None = None
-        self._local: LocalPass | None = None
+        self._synced: SyncedBackward | None = None
+        self._local: Backward | None = None
+        self._told: set[str] = set()  # causes of lost overlap
         self._signature: list[Any] = []
         self._planned = self._digest = 0
         self._hooks: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._arrivals: dict[str, int] = {}  # the pass in which each gradient last grew
-        self._early_streams: dict[int, Any] = {}  # on which one grew before a session began
+        self._early_streams: dict[int, Any] = {}  # on which one grew before a pass knew
         self._armed = False
         _REDUCERS.add(self)
 
@@ -106,40 +112,15 @@ class Reducer:
         return {name: p for name, p in self.parameters.items() if p.requires_grad}
 
     def broadcast_state(self, root: int) -> None:
-        for batch in _batches([*self.parameters.values(), *self._buffers()]):
-            self._start_broadcast(batch, root)()
+        communicator, is_root = (
+            _runtime.ProcessGroupCommunicator(self.group),
+            self.control.rank == root,
+        )
+        for batch in state.batches([*self.parameters.values(), *self.buffers()]):
+            state.Broadcast(communicator, self.device, batch, root, is_root).finish()
 
-    def _buffers(self) -> list[torch.Tensor]:
+    def buffers(self) -> list[torch.Tensor]:
         return list(self._named(self.module.named_buffers()).values()) if self.syncs_buffers else []
-
-    def start_buffer_broadcast(self, root: int) -> Callable[[], None]:
-        buffers = self._buffers()
-        return self._start_broadcast(buffers, root) if buffers else lambda: None
-
-    @torch.no_grad()
-    def _start_broadcast(self, tensors: list[torch.Tensor], root: int) -> Callable[[], None]:
-        """Gives the function that finishes it. Autograd does not see the tensors change."""
-        targets = [core.local_of(tensor).data for tensor in tensors]
-        ends = list(itertools.accumulate(-(-target.nbytes // 16) * 16 for target in targets))
-        packed = torch.zeros(ends[-1], dtype=torch.uint8, device=self.device)
-        parts = [
-            packed[begin : begin + target.nbytes].view(target.dtype).view(target.shape)
-            for begin, target in zip([0, *ends], targets)
-        ]
-        is_root = self.control.rank == root
-        for part, target in zip(parts, targets if is_root else ()):
-            part.copy_(target)
-        message = _runtime.Collective("broadcast", "module state", packed, packed, peer=root)
-        handle = self.communicator.start(message)
-
-        def finish() -> None:
-            self.communicator.wait(handle)
-            for part, target in zip(parts, () if is_root else targets):
-                # A dimension that only repeats is written once.
-                once = tuple(slice(None if stride else 1) for stride in target.stride())
-                target[once].copy_(part[once])
-
-        return finish
 
     def _watch_parameters(self) -> None:
         """Follows the trainable set, which may change from one step to the next."""
@@ -166,12 +147,13 @@ class Reducer:
                 self._hooks[name] = parameter.register_post_accumulate_grad_hook(arrived)
 
     def is_hooked(self, name: str) -> bool:
-        return autograd.has_hooks(self.parameters[name], self._hooks[name].id)
+        own = self._hooks.get(name)
+        return autograd.has_hooks(self.parameters[name], own.id if own else -1)
 
     def before_forward(self) -> None:
         if autograd.current_task() < 0:
-            self._local = None
-            self._abandon(self._session)
+            self._finish_local()
+            self._abandon(self._synced)
         self._watch_parameters()
 
     def after_forward(self, outputs: Iterable[torch.Tensor], synchronised: bool) -> None:
@@ -189,8 +171,10 @@ class Reducer:
 
     def _arrived(self, name: str) -> None:
         self._arrivals[name] = autograd.current_task()
-        if self._session:
-            return self._session.arrived(name)
+        if self._synced:
+            return self._synced.arrived(name)
+        if self._local:
+            self._local.arrived(name)
         if self.device.type == "cuda":
             handle = _runtime.devices.current_stream(self.device.index)
             if handle not in self._early_streams:
@@ -199,29 +183,37 @@ class Reducer:
             self._begin()
 
     def run_graph(self, graph: BackwardGraph, args: list[Any]) -> list[Any] | None:
-        if self._session:
-            return self._session.run(graph, args)
+        if self._synced:
+            return self._synced.run(graph, args)
         children = (getattr(n, "variable", None) for n, _ in autograd.current_node().next_functions)
         if self._armed or self.needs_plan or not any(id(c) in self._names for c in children):
             return None
         if self._local is None or self._local.task != autograd.current_task():
-            self._local = None
+            self._finish_local()
             task = autograd.describe_task()
             if not (self.plan and task and task.accumulates):
                 return None
-            survey, buffers = Survey(task, self._names, self.is_hooked), self.take_buffers()
+            sources = GradientSources(task, self._names, self.is_hooked)
+            buffers = self.take_buffers()
             self.spare_buffers = dict(buffers.memory)
-            self._local = LocalPass(self.plan, self.parameters, survey, buffers)
+            self._local = Backward(self, sources, buffers)
+            self._local.begin(self._arrived_so_far(), Counter())
             autograd.after_backward(self._finish_local)
         return self._local.run(graph, args)
 
+    def _arrived_so_far(self) -> set[str]:
+        """In this pass. The current stream waits for them."""
+        while self._early_streams:
+            torch.cuda.current_stream(self.device).wait_stream(self._early_streams.popitem()[1])
+        return {name for name, task in self._arrivals.items() if task == autograd.current_task()}
+
     def _finish_local(self) -> None:
         if self._local:
-            self._local.streams.gather()
+            self._local.finish()
         self._local = None
 
     def _begin(self, _: None = None) -> None:
-        if self._session:
+        if self._synced:
             return
         task = autograd.describe_task()
         if task and not task.accumulates:
@@ -229,22 +221,21 @@ class Reducer:
         if task and task.inputs and not any(id(tensor) in self._names for tensor in task.inputs):
             return
         self._armed = False
-        survey = Survey(task, self._names, self.is_hooked)
-        forwards = [node.metadata.get((_FORWARD_LABEL, id(self))) for node in survey.inner]
+        sources = GradientSources(task, self._names, self.is_hooked)
+        forwards = [node.metadata.get((_FORWARD_LABEL, id(self))) for node in sources.inner]
         self.steps.answer([forward for forward in forwards if forward])
         self.before_sync()
-        arrived = {name for name, at in self._arrivals.items() if at == autograd.current_task()}
+        written: Counter[str] = Counter()
         if self._local and self._local.task == autograd.current_task():
-            arrived |= self._local.finished
+            written = self._local.written
         self._finish_local()
-        while self._early_streams:
-            torch.cuda.current_stream(self.device).wait_stream(self._early_streams.popitem()[1])
-        session = self._session = Session(self, self._next_header(joined=False), survey)
+        arrived = self._arrived_so_far()
+        synced = self._synced = SyncedBackward(self, self._next_header(joined=False), sources)
         # The engine drops this callback as soon as the pass ends, even by an error.
         finish = functools.partial(self._finish)
-        weakref.finalize(finish, self._abandon, session).atexit = False
+        weakref.finalize(finish, self._abandon, synced).atexit = False
         autograd.after_backward(finish)
-        session.start_known(arrived)
+        synced.begin(arrived, written)
 
     def _next_header(self, joined: bool) -> Header:
         assert self.control
@@ -256,29 +247,31 @@ class Reducer:
         )
 
     def _finish(self) -> None:
-        assert self._session
-        self._session.finish()
-        self._session = None
+        assert self._synced
+        self._synced.finish()
+        self.late, self._synced = self._synced.late, None
+        for cause in sorted(set(self.late.values()) - self._told):
+            self._told.add(cause)
+            warnings.warn(describe_loss(self.late, cause), OverlapWarning, stacklevel=1)
 
-    def _abandon(self, session: Session | None) -> None:
-        if session and session is self._session:
-            self._session = None
-            session.abandon()
+    def _abandon(self, synced: SyncedBackward | None) -> None:
+        if synced and synced is self._synced:
+            self._synced = None
+            synced.abandon()
 
     def shadow(self) -> None:
         """On a rank that has joined: takes part in one backward pass of the others."""
-        Session(self, self._next_header(joined=True), None).finish()
+        nothing = GradientSources(None, {}, self.is_hooked)
+        SyncedBackward(self, self._next_header(joined=True), nothing).finish()
 
-    def agree_on_plan(self, planner: int, survey: Survey | None) -> None:
+    def agree_on_plan(self, planner: int, sources: GradientSources) -> None:
         if self.control.link is None:
             costs.measure_link(self.control, self.group, self.device)
         proposal = None
         if self.control.rank == planner:
-            assert survey
-            measured = self.costs().steadied()
-            layout = plan.lay_out(survey.events(), self.trainable(), measured, self.cap)
-            if self.fixed_bytes:
-                layout = plan.regroup(layout, self.parameters, self.fixed_bytes)
+            measured, fixed = self.costs().snapped_to_cache(), self.fixed_buckets
+            events: Any = [name for names in fixed for name in names] if fixed else sources.events()
+            layout = plan.lay_out(events, self.trainable(), measured, self.cap, fixed)
             proposal = layout, dataclasses.astuple(measured), self._digest
         layout, numbers, self._planned = self.control.gather(proposal)[planner]
         self.plan = plan.Plan(layout, costs.Costs(*numbers), self.parameters)
@@ -301,10 +294,13 @@ def _describe(name: str, tensor: torch.Tensor) -> str:
     return f"'{name}' of {dtype} {shape}"
 
 
-def _batches(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    totals = itertools.accumulate(core.local_of(tensor).nbytes for tensor in tensors)
-    for _, pairs in itertools.groupby(zip(totals, tensors), lambda p: p[0] // _BROADCAST_BYTES):
-        yield [tensor for _, tensor in pairs]
+def describe_loss(late: dict[str, str], cause: str) -> str:
+    first, *others = (name for name in late if late[name] == cause)
+    also = f" The same holds for {len(others)} more." if others else ""
+    return (
+        f"the all-reduce of '{first}' cannot overlap the graph that computes its gradient, and "
+        f"later buckets wait for it: {cause}.{also}"
+    )
 
 
 def _call(method: weakref.WeakMethod[Any], argument: Any, _: Any) -> None:

@@ -63,7 +63,7 @@ class Steps:
             else:
                 self.passed_place = oldest.place
 
-    def forgive(self) -> None:
+    def reset_skips(self) -> None:
         """After uneven inputs, all ranks count alike again."""
         self.skipped = 0
         while self._pending:

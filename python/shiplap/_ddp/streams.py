@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ class Streams:
         self._device = device
         self._seen: dict[int, Any] = {}
         self._prepared: Any = None
+        self._guards: list[Any] = []
         if device.type == "cuda":
             stream = torch.cuda.current_stream(device)
             self._seen[stream.cuda_stream], self._prepared = stream, stream.record_event()
@@ -33,8 +36,23 @@ class Streams:
         for other in self._others():
             torch.cuda.current_stream(self._device).wait_stream(other)
 
+    def guard(self, nodes: Iterable[Any]) -> None:
+        """Each node will wait too: autograd orders it only after the terms that it gets."""
+        if self._seen:
+            self._guards += [node.register_prehook(lambda _: self.gather()) for node in nodes]
+
+    def bookmark(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Gives a context that returns to the current stream."""
+        self.enter()
+        if not self._seen:
+            return contextlib.nullcontext
+        stream = torch.cuda.current_stream(self._device)
+        return lambda: torch.cuda.stream(stream)
+
     def release(self) -> None:
         """The others wait for the current stream, so each may reuse memory that this has read."""
+        while self._guards:
+            self._guards.pop().remove()
         for other in self._others():
             other.wait_stream(torch.cuda.current_stream(self._device))
 

@@ -1,102 +1,84 @@
-"""A backward graph that announces its parameters' gradients as it finishes them."""
+"""Compiles a backward graph to update its gradients in their buckets, and to start those."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+import math
+from typing import Any, NamedTuple
 
 import torch
 
 from .._graphs import BackwardGraph
-from .._ir import Attribute, i64_array
-from .._runtime import Collective
-from .costs import Costs
+from .._ir import Location, Raw, TensorType, Value, i64_array
+from .._lower.boundary import Slot
+from .._program import Program
+from .plan import Plan, fixed_buckets, gradient_mark
 
 GROUP = "shiplap.data"
 
-# Takes a parameter's name, and how many of its gradient's elements are now in place.
-Listener = Callable[[str, int], None]
+
+class Duty(NamedTuple):
+    """What one run of a graph does for its backward pass."""
+
+    outputs: tuple[tuple[int, str], ...]  # the position and parameter of each term that it writes
+    adds: frozenset[str]  # gradients whose slots already hold a value
+    finishes: frozenset[str]  # those of which it has the last term, and so divides
+    buckets: range  # those that it starts
+    reduce_dtype: torch.dtype | None
 
 
-class Variant:
-    """Each of the `runs` names gradients that lie side by side, or one that gives its next piece.
-
-    A run is an output buffer of its own, so one module can write it in place or hand it over.
-    """
-
-    def __init__(
-        self,
-        graph: BackwardGraph,
-        direct: Mapping[int, str],
-        runs: list[list[str]],
-        offsets: Mapping[str, int],
-        costs: Costs,
-    ) -> None:
-        self.runs, self._graph = runs, graph
-        self._positions = {name: at for at, name in direct.items()}
-        self._places = {
-            name: (number, offsets[name] - offsets[run[0]])
-            for number, run in enumerate(runs)
-            for name in run
-        }
-
-        def attributes(name: str) -> dict[str, Attribute]:
-            return {"lap.gradient": name, "lap.storage": i64_array(self._places[name])}
-
-        lowered = graph.lower_with({at: attributes(name) for at, name in direct.items()})
-        lowered.function.attributes.update({**costs.attributes(), "lap.buckets": runs})  # type: ignore[dict-item]
-        self.program = graph.compile(lowered)
-        self._sizes = {name: int(graph.outputs[at].numel()) for at, name in direct.items()}  # type: ignore[union-attr]
-
-    def write(
-        self, args: list[Any], memory_from: Callable[[str], torch.Tensor], listener: Listener
-    ) -> list[Any]:
-        """Runs the graph so that it overwrites its gradients' places, which its outputs view."""
-        results = self.program.result_of
-        out = {results[self._positions[first]]: memory_from(first) for first, *_ in self.runs}
-        return self._run(args, lambda name, begin, new: listener(name, begin + len(new)), out=out)
-
-    def add(
-        self, args: list[Any], sums: Mapping[str, torch.Tensor], listener: Listener
-    ) -> list[Any]:
-        """Runs the graph so that it adds to these contiguous tensors, and gives None for them.
-
-        A run's new values last only until they have been added.
-        """
-
-        @torch.no_grad()
-        def add(name: str, begin: int, new: torch.Tensor) -> None:
-            sums[name].view(-1)[begin : begin + len(new)].add_(new)
-            listener(name, begin + len(new))
-
-        return self._run(args, add, taker=GROUP)
-
-    def _run(
-        self, args: list[Any], receive: Callable[[str, int, torch.Tensor], None], **options: Any
-    ) -> list[Any]:
-        runs, given = iter(self.runs), dict.fromkeys(self._sizes, 0)
-
-        def announce(data: torch.Tensor) -> None:
-            for name in next(runs):
-                begin, offset = given[name], self._places[name][1]
-                new = data[offset : offset + self._sizes[name] - begin]
-                given[name] += len(new)
-                receive(name, begin, new)
-
-        self._graph.announce(self.program.fallbacks)
-        return self.program.run(args, communicators={GROUP: _Announcer(announce)}, **options)
+def program_for(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
+    """After the graph's own arguments it takes the number to divide by, a buffer for each dtype of
+    the plan, and then those in which the buckets travel. It gives None for the duty's outputs."""
+    if (graph, duty) not in plan.programs:
+        plan.programs[graph, duty] = _compile(plan, graph, duty)
+    return plan.programs[graph, duty]
 
 
-class _Announcer:
-    """What a module takes for its communicator. The pass, not the graph, waits for the buckets, so
-    they go on travelling beside whatever runs next."""
+def _compile(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
+    lowered = graph.lower_with({position: {} for position, _ in duty.outputs})
+    function, builder = lowered.function, lowered.function.builder
+    builder.location = Location("scaled_sum")
+    ranks = lowered.symbols.add(graph.argument_count, "ranks", hint=2)
 
-    def __init__(self, announce: Callable[[torch.Tensor], None]) -> None:
-        self._announce = announce
+    @functools.cache
+    def buffer(own: torch.dtype, dtype: torch.dtype) -> tuple[int, Value]:
+        number = list(plan.elements).index(own) + (dtype != own) * len(plan.elements)
+        type = TensorType([plan.elements[own]], dtype)
+        argument = function.add_argument(type, f"buckets.{number}")
+        argument.attributes["lap.storage"] = i64_array([number, 0])
+        lowered.inputs.append(Slot("argument", graph.argument_count + 1 + number))
+        return number, argument.value
 
-    def start(self, collective: Collective) -> None:
-        assert collective.input is not None
-        self._announce(collective.input)
+    def slot(name: str, travels: bool) -> tuple[TensorType, Raw]:
+        own = plan.types[name]
+        type = TensorType(own.shape, travels and duty.reduce_dtype or own.dtype)
+        return type, i64_array([buffer(own.dtype, type.dtype)[0], plan.offsets[name]])
 
-    def wait(self, handle: None) -> None:
-        pass
+    def contents(name: str, type: TensorType) -> Value:
+        whole = buffer(plan.types[name].dtype, type.dtype)[1]
+        flat = builder.slice(whole, 0, plan.offsets[name], math.prod(type.shape))
+        return builder.op1("lap.reshape", [flat], type)
+
+    results: dict[str, Any] = {}
+    for position, name in duty.outputs:
+        result = results[name] = function.results[lowered.outputs[position].slot.index]  # type: ignore[union-attr]
+        type, result.attributes["lap.storage"] = slot(name, name in duty.finishes)
+        terms = [result.value, *([contents(name, plan.types[name])] if name in duty.adds else [])]
+        divisor = Raw(f"#lap.size<{builder.symbols.text(ranks)}>")
+        options = {"divisor": divisor if name in duty.finishes else None}
+        result.value = builder.op1("lap.scaled_sum", terms, type, options)
+
+    buckets = [plan.buckets[index].parameters for index in duty.buckets]
+    for name in dict.fromkeys(name for names in buckets for name in names):
+        if name not in results:  # Something else has finished it, so it only travels.
+            type, storage = slot(name, travels=True)
+            results[name] = function.add_result(contents(name, type))
+            results[name].attributes["lap.storage"] = storage
+        results[name].attributes["lap.gradient"] = gradient_mark(name, "sum")
+    # The bucket before these may have started just now.
+    earlier = plan.buckets[: duty.buckets.start][-1:]
+    backlog = sum(bucket.bytes for bucket in earlier) / plan.costs.link["bandwidth"]
+    function.attributes.update(plan.costs.attributes(backlog))
+    function.attributes["lap.buckets"] = fixed_buckets(buckets)
+    return graph.compile(lowered)

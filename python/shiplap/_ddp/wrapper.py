@@ -216,7 +216,7 @@ class _Shadow(JoinHook):
     def post_hook(self, is_last_joiner: bool) -> None:
         """Every rank gets the state of one that took every step."""
         self._reducer.broadcast_state(self._reducer.control.gather(is_last_joiner).index(True))
-        self._reducer.steps.forgive()
+        self._reducer.steps.reset_skips()
 
 
 def _group_of(group: dist.ProcessGroup | None, mesh: Any) -> Any:

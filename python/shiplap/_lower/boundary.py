@@ -199,6 +199,14 @@ class SymbolValues:
         if isinstance(value, torch.SymInt) and core.least_value(value, symbol) < 0:
             self.signed.add(symbol)
 
+    def add(self, position: int, name: str, hint: int) -> sympy.Symbol:
+        """A symbol whose value is one more argument, a positive integer."""
+        symbol = sympy.Symbol(name, integer=True, positive=True)
+        self._readers.append((position, int))
+        self._expressions.append(symbol)
+        self.hints[symbol] = sympy.Integer(hint)
+        return symbol
+
     @staticmethod
     def _solve(values: dict[sympy.Symbol, Any], expression: sympy.Expr, number: Any) -> None:
         if expression.is_Symbol:
@@ -225,6 +233,10 @@ class SymbolValues:
         if isinstance(condition, sympy.Basic) and condition.free_symbols:
             return core.is_guaranteed(self._guards, condition)
         return bool(condition)
+
+    def assumptions(self) -> list[Any]:
+        """The conditions on the symbols under which the graph holds."""
+        return core.conditions_of(self._guards) if self._guards else []
 
     def typical(self, expression: sympy.Expr) -> int:
         """The traced value, rounded up to a power of two so that near shapes share a module."""

@@ -67,16 +67,19 @@ def lower_graph(
     *,
     separate: Collection[int] = (),
     donated: Collection[int] = (),
+    keeps_unread: bool = False,
 ) -> Lowered:
     """Each output in `separate` becomes a row-major result of its own, even if it is a view.
 
-    The arguments in `donated` may be overwritten.
+    The arguments in `donated` may be overwritten. Those that nothing reads are left out, unless
+    `keeps_unread`.
     """
     device, nodes = _device_of(graph), list(graph.graph.nodes)
     on_host = host_nodes(graph.graph) if device.type != "cpu" else set()
     handed_on = [node for node in nodes if node in on_host and node.users.keys() - on_host]
     lowering = _GraphLowering(graph, name, device, handed_on)
     lowered = lowering.run([n for n in nodes if n not in on_host], output_nodes(graph), separate)
+    lowering.settle_arguments(keeps_unread)
     kept = {output.slot for output in lowered.outputs}
     for argument, slot in zip(lowered.function.arguments, lowered.inputs):
         if slot.kind == "argument" and slot.index in donated and slot not in kept:
@@ -85,7 +88,9 @@ def lower_graph(
         is_number = lambda node: isinstance(core.fake_of(node), (*core.SYMBOLIC, int, float))
         is_given = lambda node: node.op != "call_function" and is_on_cpu(node)
         nodes = [node for node in nodes if node in on_host or is_given(node) or is_number(node)]
-        lowered.host = _GraphLowering(graph, "host", torch.device("cpu")).run(nodes, handed_on)
+        host = _GraphLowering(graph, "host", torch.device("cpu"))
+        lowered.host = host.run(nodes, handed_on)
+        host.settle_arguments(keeps_unread=False)
         lowered.fallbacks += lowered.host.fallbacks
     return lowered
 
@@ -123,7 +128,6 @@ class _GraphLowering:
         self.lowered.layouts = [
             Layout.of(core.fake_of(node)) if _is_tensor(node) else None for node in outputs
         ]
-        self._drop_unread_arguments()
         return self.lowered
 
     def _value(self, node: fx.Node) -> Any:
@@ -161,11 +165,15 @@ class _GraphLowering:
     def _is_native(self, fake: torch.Tensor) -> bool:
         return fake.dtype in ELEMENTS and fake.device == self.lowered.device
 
-    def _drop_unread_arguments(self) -> None:
+    def settle_arguments(self, keeps_unread: bool) -> None:
         read = self.function.read_values()
         fakes = {slot: core.fake_of(node) for node, slot in self.slots.items()}
         pairs = zip(self.function.arguments, self.lowered.inputs)
-        kept = [(argument, slot) for argument, slot in pairs if argument.value.name in read]
+        kept = [
+            (argument, slot)
+            for argument, slot in pairs
+            if keeps_unread or argument.value.name in read
+        ]
         self.function.arguments = [argument for argument, _ in kept]
         self.lowered.inputs = [slot for _, slot in kept]
         self.lowered.converted = [

@@ -23,8 +23,8 @@ import torch.distributed as dist
 
 from .._runtime import CommunicationError, collectives_issued
 from . import standstill
+from .connection import Header, PeerConnection
 from .payload import Payload
-from .wire import Header, Wire
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Link:
         # What the peer is blocked on, and how many collectives it had issued by then.
         self._wanted: tuple[int, int] | None = None
         self._end = ""
-        self._wire = Wire(group, peer, device, self)
+        self._connection = PeerConnection(group, peer, device, self)
 
     def send(self, tensor: torch.Tensor, placements: str, differentiable: bool) -> Transfer:
         payload = Payload.copy_of(tensor)
@@ -89,12 +89,12 @@ class Link:
             if differentiable:
                 self._awaited[transfer.number] = transfer
             details = {"placements": placements, "differentiable": differentiable}
-            self._wire.post({"kind": "tensor", "number": transfer.number, **details}, payload)
+            self._connection.post({"kind": "tensor", "number": transfer.number, **details}, payload)
         return transfer
 
     def see_off(self) -> None:
         """Must follow `send` and `answer` before the program goes on to anything that may block."""
-        self._wire.see_off()
+        self._connection.see_off()
 
     def recv(self, expected: Description) -> tuple[torch.Tensor, Transfer]:
         def has_arrived() -> bool:
@@ -110,7 +110,9 @@ class Link:
             if not sent.matches(expected):
                 cause = f"rank {self.rank} expected {expected} from rank {self.peer}"
                 cause += f", which sent {sent}"
-                self._wire.post_urgently({"kind": "answer", "number": number, "refusal": cause})
+                self._connection.post_urgently(
+                    {"kind": "answer", "number": number, "refusal": cause}
+                )
                 raise CommunicationError(cause)
             transfer = Transfer(self, number, False, settled=not header["differentiable"])
             if not transfer.settled:
@@ -123,7 +125,9 @@ class Link:
             if not transfer.settled:
                 transfer.gradient, transfer.settled = Payload.copy_of(gradient), True
                 del self._owed[transfer.number]
-                self._wire.post({"kind": "answer", "number": transfer.number}, transfer.gradient)
+                self._connection.post(
+                    {"kind": "answer", "number": transfer.number}, transfer.gradient
+                )
                 return
         if transfer.answered_none:
             raise self._error(
@@ -142,7 +146,7 @@ class Link:
         with standstill.waiting(), self._changed:
             if not transfer.settled:
                 issued = collectives_issued(dist.group.WORLD)
-                self._wire.post({"kind": "want", "number": transfer.number, "issued": issued})
+                self._connection.post({"kind": "want", "number": transfer.number, "issued": issued})
                 self._wait(lambda: transfer.settled, "received no gradient from")
         if transfer.refusal:
             raise CommunicationError(transfer.refusal)
@@ -187,10 +191,10 @@ class Link:
     def _answer_none(self, number: int) -> None:
         if transfer := self._owed.pop(number, None):
             transfer.settled = transfer.answered_none = True
-            self._wire.post_urgently({"kind": "answer", "number": number})
+            self._connection.post_urgently({"kind": "answer", "number": number})
 
     def _wait(self, is_ready: Callable[[], bool], failure: str) -> None:
-        seconds = self._wire.timeout.total_seconds()
+        seconds = self._connection.timeout.total_seconds()
         if not self._changed.wait_for(lambda: is_ready() or self._end, seconds):
             raise self._error(failure, f"the group's timeout of {seconds:g} s has passed")
         if not is_ready():

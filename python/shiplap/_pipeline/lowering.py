@@ -18,8 +18,8 @@ from .._lower.boundary import Drawn, Slot
 from .._lower.collectives import communicate
 from .._lower.context import Context
 from .._lower.registry import LOWERINGS, lowers
-from .._runtime import Collective
-from .._torch import pipeline
+from .._runtime import Collective, Communicator
+from .._torch import core
 from . import ops, tickets  # noqa: F401
 from .link import Description, Link, link_to
 
@@ -49,7 +49,7 @@ class _Transfers:
         )
 
 
-class _Communicator:
+class _Communicator(Communicator):
     """For one run. What is received arrives in the background, so all its work is in the wait."""
 
     def __init__(self, steps: list[tuple[torch.Tensor, TensorType, Action]]) -> None:
@@ -98,7 +98,7 @@ def _slot_of(ctx: Context, ticket: Value | Slot) -> Slot:
     return ctx.lowered.inputs[[a.value for a in ctx.function.arguments].index(ticket)]
 
 
-@lowers(pipeline.ordered_call())
+@lowers(core.ordered_call())
 def _in_order(ctx: Context, token: Value, op: Any, *args: Any, **kwargs: Any) -> list[Any]:
     """The IR keeps communication in order by itself, so the token only passes through."""
     if getattr(op, "namespace", None) != "shiplap" or op not in LOWERINGS:

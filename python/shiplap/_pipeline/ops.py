@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import pipeline
+from .._torch import autograd, core
 from . import tickets
 from .link import Description, link_to
 
@@ -127,7 +127,7 @@ def answer_when_taken_by_hand(tensor: Tensor, ticket: Tensor, local: Callable[..
             if gradient is not None and not transfer.settled:
                 transfer.answer(local(gradient))
 
-        pipeline.after_backward(answer_if_owed)
+        autograd.after_backward(answer_if_owed)
 
     tensor.register_hook(at_gradient)
 
@@ -135,4 +135,4 @@ def answer_when_taken_by_hand(tensor: Tensor, ticket: Tensor, local: Callable[..
 send.register_autograd(_send_backward, setup_context=_note_send)
 recv.register_autograd(_recv_backward, setup_context=_note_recv)
 for _op in (send, recv, send_gradient, recv_gradient):
-    pipeline.keep_in_order(_op)
+    core.keep_in_order(_op)

@@ -1,20 +1,16 @@
 """Runs compiled modules on torch tensors, through libshiplap_runtime.so."""
 
-from .collectives import (
-    Collective,
-    Communicator,
-    ProcessGroupCommunicator,
-    collectives_issued,
-    communicator_for,
-)
+from .collectives import ProcessGroupCommunicator, collectives_issued, communicator_for
+from .communicator import Alone, Collective, Communicator
 from .devices import target_for
-from .execution import HostCall
+from .execution import HostCall, Run
 from .library import CommunicationError, ModuleError
 from .module import Module
 from .nccl import NcclCommunicator
 from .recording import Recording, record
 
 __all__ = [
+    "Alone",
     "Collective",
     "CommunicationError",
     "Communicator",
@@ -24,6 +20,7 @@ __all__ = [
     "NcclCommunicator",
     "ProcessGroupCommunicator",
     "Recording",
+    "Run",
     "collectives_issued",
     "communicator_for",
     "record",

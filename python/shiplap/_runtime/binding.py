@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -121,7 +121,6 @@ class Binding:
         layout = runtime.shiplap_binding_layout(handle).contents
         self._command_count = signature.command_count
         self._commands: dict[int, Command] = {}
-        self._stages: dict[int | None, tuple[list[Stage], Collection[int]]] = {}
         self.bytes: list[int] = layout.buffer_bytes[: layout.buffer_count]
         self.alignments: list[int] = layout.buffer_alignments[: layout.buffer_count]
         self.inputs = [View.read(layout.inputs[i]) for i in range(signature.input_count)]
@@ -139,20 +138,18 @@ class Binding:
                 self.whole[index] = views_of[0]
         self.one_stage = [Stage([], list(range(len(self.inputs), layout.buffer_count - 1)), 0)]
 
-    def stages(self, taker: int | None) -> tuple[list[Stage], Collection[int]]:
-        """Also gives the output buffers that end with their last start on the group `taker`."""
-        if taker not in self._stages:
-            layout = library.load().shiplap_binding_layout(self.handle).contents
-            spans = [Lifetime(x.begin, x.end) for x in layout.buffer_lifetimes[: len(self.bytes)]]
-            outputs, dropped = {view.buffer for view in self.outputs}, set()
-            for position, command in enumerate(() if taker is None else self.commands):
-                if command.kind == "start" and command.group == taker:
-                    for index in outputs.intersection(view.buffer for view in command.inputs):
-                        spans[index] = spans[index]._replace(end=position + 1)
-                        dropped.add(index)
-            stages = plan_stages(spans, self.bytes, len(self.inputs), self._command_count, dropped)
-            self._stages[taker] = stages, dropped
-        return self._stages[taker]
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        layout = library.load().shiplap_binding_layout(self.handle).contents
+        spans = [Lifetime(x.begin, x.end) for x in layout.buffer_lifetimes[: len(self.bytes)]]
+        return plan_stages(spans, self.bytes, len(self.inputs), self._command_count)
+
+    def closing_waits(self, group: int) -> int:
+        """The position from which every command is a wait on that group, or 0 if none is."""
+        position = self._command_count
+        while (last := self.command(position - 1)).kind == "wait" and last.group == group:
+            position -= 1
+        return position % self._command_count
 
     def command(self, index: int) -> Command:
         if index not in self._commands:

@@ -6,43 +6,19 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .._torch import autograd, pipeline
+from .._torch import groups
 from . import devices
+from .communicator import Collective, GroupCommunicator
 from .library import CommunicationError
 from .nccl import NcclCommunicator
 
 # A blocked wait wakes this often, to let Python handle a signal.
 _SIGNAL_INTERVAL = datetime.timedelta(seconds=0.25)
-
-
-class Collective(NamedTuple):
-    """A collective on dense tensors, which stay valid until it has been waited for."""
-
-    kind: str  # one of library.COLLECTIVES
-    name: str
-    input: torch.Tensor | None  # None for recv
-    output: torch.Tensor | None  # None for send; the input's memory for all_reduce and broadcast
-    reduction: str = "sum"  # one of library.REDUCTIONS
-    peer: int = 0  # a rank within the group
-    input_splits: list[int] | None = None  # all_to_all, in elements
-    output_splits: list[int] | None = None
-
-
-class Communicator(Protocol):
-    """Performs collectives in Python. On a GPU both methods are ordered by the current stream.
-
-    A run that fails does not wait for what it has started.
-    """
-
-    def start(self, collective: Collective) -> Any:
-        """Gives a handle for `wait`. If that has a `get_future`, a recording uses it."""
-
-    def wait(self, handle: Any) -> None: ...
 
 
 @dataclasses.dataclass
@@ -59,24 +35,33 @@ def _flat(tensor: torch.Tensor | None) -> torch.Tensor:
     return torch.empty(0) if tensor is None else tensor.as_strided((tensor.numel(),), (1,))
 
 
-class ProcessGroupCommunicator:
+class ProcessGroupCommunicator(GroupCommunicator):
     """Performs every kind of collective on a torch process group; None is the default one."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group: Any = dist.group.WORLD if group is None else group
         if self.group is None:
             raise RuntimeError("collectives need torch.distributed.init_process_group first")
+        self._failed = ""
+        self._queued: list[_Started] = []  # on a GPU, where a wait does not show the end
 
     def start(self, collective: Collective) -> _Started:
         try:
-            if collective.kind in ("all_reduce", "reduce_scatter"):
-                return self._reduce(collective)
-            return _Started(collective, self._move(collective))
+            reduces = collective.kind in ("all_reduce", "reduce_scatter")
+            started = (
+                self._reduce(collective)
+                if reduces
+                else _Started(collective, self._move(collective))
+            )
         except RuntimeError as error:
             raise self._failure(collective, error) from error
+        self.started += 1
+        if collective.input is not None and collective.input.is_cuda:
+            self._queued.append(started)
+        return started
 
-    def wait(self, handle: _Started) -> None:
-        collective, work = handle.collective, handle.work
+    def wait(self, started: _Started) -> None:
+        collective, work = started.collective, started.work
         tensor = collective.output if collective.input is None else collective.input
         try:
             if tensor is not None and tensor.is_cuda:
@@ -84,21 +69,22 @@ class ProcessGroupCommunicator:
             elif collective.kind in ("all_reduce", "broadcast", "all_to_all"):
                 wait_in_slices(work)
             else:
-                _wait_on_thread(work)
+                interruptibly(work.wait)
         except RuntimeError as error:
             raise self._failure(collective, error) from error
-        if handle.finish:
-            handle.finish()
+        if started.finish:
+            started.finish()
 
-    def has_ended(self, handle: _Started) -> bool:
-        return bool(handle.work.is_completed())
+    def oldest_unfinished(self) -> str:
+        stuck = (s.collective.name for s in self._queued if not s.work.is_completed())
+        return self._failed or next(stuck, "")
 
     def abort(self, device: torch.device) -> None:
-        """Frees a GPU from collectives that will never end, so that the process can exit."""
         if device.type == "cuda":
-            self.group._get_backend(device).abort()
+            groups.aborter(self.group, device)()
 
     def _failure(self, collective: Collective, error: Exception) -> CommunicationError:
+        self._failed = self._failed or collective.name
         return CommunicationError(
             f"{collective.kind} '{collective.name}' failed on rank {self.group.rank()} of "
             f"{self.group.size()}: {error}"
@@ -169,13 +155,13 @@ def wait_in_slices(work: Any) -> None:
     work.wait()
 
 
-def _wait_on_thread(work: Any) -> None:
+def interruptibly(block: Callable[[], object]) -> None:
     """The same, for work that a wait with a timeout would break or that ignores the timeout."""
     errors: list[Exception] = []
 
     def wait() -> None:
         try:
-            work.wait()
+            block()
         except Exception as error:
             errors.append(error)
 
@@ -193,7 +179,7 @@ _BORROWED: weakref.WeakKeyDictionary[Any, dict[torch.device, NcclCommunicator | 
 
 def communicator_for(
     group: dist.ProcessGroup | None, device: torch.device | str
-) -> Communicator | NcclCommunicator:
+) -> GroupCommunicator:
     """The fastest way to use a process group for this device's tensors.
 
     It borrows the group's NCCL communicator if a collective has already made one. The first answer
@@ -205,7 +191,7 @@ def communicator_for(
     if device not in borrowed:
         borrowed[device] = _borrow(general.group, device)
     lent = borrowed[device]
-    if lent and lent.borrowed != pipeline.nccl_handle(general.group, device):
+    if lent and lent.borrowed != groups.nccl_handle(general.group, device):
         raise CommunicationError(
             f"the process group of rank {general.group.rank()} has been aborted or destroyed"
         )
@@ -215,13 +201,15 @@ def communicator_for(
 def collectives_issued(group: Any) -> int:
     """Equal on two ranks exactly when neither is in a collective that the other has yet to join."""
     borrowed = list(_BORROWED.get(group, {}).values())
-    return pipeline.sequence_number(group) + sum(lent.started for lent in borrowed if lent)
+    return groups.sequence_number(group) + sum(lent.started for lent in borrowed if lent)
 
 
 def _borrow(group: Any, device: torch.device) -> NcclCommunicator | None:
-    comm = pipeline.nccl_handle(group, device) if device.type == "cuda" else 0
+    comm = groups.nccl_handle(group, device) if device.type == "cuda" else 0
     # PyTorch's watchdog polls at any time, which is safe only beside blocking calls.
-    if not (comm and pipeline.is_nccl_blocking(group, device) and pipeline.has_shared_nccl()):
+    if not (comm and groups.is_nccl_blocking(group, device) and groups.has_shared_nccl()):
         return None
-    timeout = autograd.timeout_of(group, device).total_seconds()
-    return NcclCommunicator.borrow(comm, device, timeout, group._get_backend(device).abort)
+    timeout = groups.timeout_of(group, device).total_seconds()
+    if blocks := groups.most_nccl_blocks(group, device):
+        devices.reserve_for_collectives(device, blocks)
+    return NcclCommunicator.borrow(comm, device, timeout, groups.aborter(group, device))

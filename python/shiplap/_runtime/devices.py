@@ -6,6 +6,7 @@ import functools
 import torch
 
 from .. import _settings
+from .._torch import streams
 from . import library
 
 
@@ -42,7 +43,12 @@ def _best_target(number: int) -> str:
     return library.text(target.value or b"")
 
 
+def reserve_for_collectives(device: torch.device, processors: int) -> None:
+    """Kernels that run beside a collective leave it this many SMs."""
+    library.check(
+        library.load().shiplap_internal_set_collective_processors(device.index, processors)
+    )
+
+
 def current_stream(index: int) -> int:
-    # The private function is thirty times cheaper than building a Stream.
-    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    return raw(index) if raw else torch.cuda.current_stream(index).cuda_stream
+    return streams.current_handle(index)

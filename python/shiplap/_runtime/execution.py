@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
+from .._torch import core
 from . import library, recording
 from .binding import Binding, Command
-from .collectives import Collective, Communicator
-from .nccl import NcclCommunicator
+from .communicator import Collective, Communicator
 
 HostCall = Callable[[list[torch.Tensor], list[torch.Tensor]], object]
 """Fills the second list from the first. Both are views that last only for the call."""
@@ -32,23 +32,22 @@ class Run:
         buffers: list[Any],
         addresses: "ctypes.Array[ctypes.c_void_p]",
         calls: HostCalls,
-        engines: list[Communicator | NcclCommunicator],
+        engines: list[Communicator],
         flags: int,
     ) -> None:
         self._binding, self._buffers, self._calls, self._engines = binding, buffers, calls, engines
+        self._addresses = addresses  # The state points at them.
         self._started: dict[int, Any] = {}
         self._uncounted = binding.starts[::-1] if engines else []
         self._timer: recording.Timer | None = None
-        self._profiling = profiler._is_profiler_enabled
+        self._profiling = core.is_profiling()
         self.state = state = library.RunState(_STATE_SIZE, ctypes.addressof(addresses))
         state.flags = flags | library.RUN_STEP if self._profiling else flags
         if engines:
-            self._handles = (ctypes.c_void_p * len(engines))(
-                *[e.handle if isinstance(e, NcclCommunicator) else None for e in engines]
-            )
+            self._handles = (ctypes.c_void_p * len(engines))(*[e.handle for e in engines])
             state.communicators = ctypes.addressof(self._handles)
         if recording.active:
-            self._timer = recording.Timer(binding.commands, watch_collectives=buffers[-1].is_cpu)
+            self._timer = recording.Timer(binding.commands, on_cpu=buffers[-1].is_cpu)
             state.timings = ctypes.addressof(self._timer.intervals)
 
     def proceed(self, until: int) -> None:
@@ -69,13 +68,19 @@ class Run:
         if self._timer:
             self._timer.publish()
 
+    def finish(self) -> None:
+        """Performs the waits of a run that has left its collectives in flight."""
+        if self._timer:
+            self._timer.restart(self.state.command)
+        self.proceed(0)
+
     def cancel(self) -> None:
         library.load().shiplap_cancel(self._binding.handle, self.state)
 
     def _count_starts(self, end: int) -> None:
         while self._uncounted and self._uncounted[-1][0] < end:
             engine = self._engines[self._uncounted.pop()[1]]
-            if isinstance(engine, NcclCommunicator):
+            if engine.handle:
                 engine.started += 1
 
     def _resume(self) -> int:
@@ -92,9 +97,11 @@ class Run:
         """Performs a command, unless it is the runtime's own."""
         if command.kind == "wait":
             engine = self._engines[command.group]
-            if not isinstance(engine, NcclCommunicator):
+            if not engine.handle:
                 engine.wait(self._started.pop(command.id))
-        if command.kind not in ("call", "start"):
+        if command.kind != "call" and (
+            command.kind != "start" or self._engines[command.group].handle
+        ):
             return
         inputs = [view.within(self._buffers[view.buffer]) for view in command.inputs]
         outputs = [view.within(self._buffers[view.buffer]) for view in command.outputs]
@@ -106,10 +113,7 @@ class Run:
                 raise ValueError(message) from None
             call(inputs, outputs)
             return
-        engine = self._engines[command.group]
-        if isinstance(engine, NcclCommunicator):
-            return
-        self._started[index] = engine.start(
+        self._started[index] = self._engines[command.group].start(
             Collective(
                 command.collective,
                 command.name,

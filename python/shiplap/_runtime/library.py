@@ -1,4 +1,4 @@
-"""The declarations of shiplap/runtime.h, for ctypes."""
+"""The declarations of shiplap/runtime.h and runtime/core/Internal.h, for ctypes."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ PATH = Path(__file__).parent.parent / "_native" / "lib" / "libshiplap_runtime.so
 PAUSED = 1
 DEVICE_CPU = -1
 INFER = -(2**63)
-BIND_KEEP_INPUTS = 1
+BIND_KEEP_INPUTS, BIND_WITHOUT_COLLECTIVES = 1, 1 << 30
 RUN_SYNCHRONIZE, RUN_STEP = 1, 2
 
 # Each is in the order of its C enumeration.
@@ -173,12 +173,15 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "binding_command": (POINTER(Command), [Pointer, c_size_t]),
     "communicator_create": (c_int, [Pointer, Pointer]),
     "communicator_start": (c_int, [Pointer, POINTER(Command), Pointer, Pointer, Pointer]),
+    "communicator_wait": (c_int, [Pointer, ctypes.c_uint64, Pointer]),
     "communicator_finish": (c_int, [Pointer, ctypes.c_uint64]),
     "communicator_release": (None, [Pointer]),
     "run": (c_int, [Pointer, POINTER(RunState)]),
     "resume": (c_int, [Pointer, POINTER(RunState)]),
     "cancel": (None, [Pointer, POINTER(RunState)]),
     "synchronize": (c_int, [c_int32, Pointer]),
+    "internal_oldest_unfinished": (c_char_p, [Pointer]),
+    "internal_set_collective_processors": (c_int, [c_int32, c_int32]),
 }
 
 

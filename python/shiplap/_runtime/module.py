@@ -4,16 +4,15 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from . import devices, faults, library, memory
 from .binding import Binding, View
-from .collectives import Communicator
+from .communicator import Alone, Communicator
 from .execution import HostCalls, Run
-from .nccl import NcclCommunicator
 
 _MAX_BINDINGS = 64
 
@@ -57,44 +56,43 @@ class Module:
         symbols: Sequence[int | None] | None = None,
         *,
         calls: HostCalls = (),
-        communicators: Mapping[str, Communicator | NcclCommunicator] | None = None,
-        out: Mapping[int, torch.Tensor] | None = None,
+        communicators: Mapping[str, Communicator] | None = None,
         donate: bool = True,
         consume: bool = False,
-        taker: str | None = None,
+        in_flight: tuple[str, list[Run]] | None = None,
     ) -> list[Any]:
-        """Gives the outputs, which know nothing of autograd.
+        """Gives the outputs, which know nothing of autograd. One that lies in an input is None.
 
         An input with other strides than the compiled ones, or misaligned, is copied first.
 
         symbols: the value of each symbol. None, for one or for all, infers from the inputs.
         calls: the function of each host call, by its number.
         communicators: what performs the collectives of each of `groups`.
-        out: for the position of an output, a contiguous tensor to serve as the whole buffer
-            in which that output lies, and any others that share it.
         donate: False keeps even the inputs that were compiled as donated intact.
         consume: empties the list of inputs, and lets go of each one soon after its last use.
-        taker: with `consume`, a group whose communicator is done with an input once `start`
-            returns. The outputs that it is given are let go too, and come back as None.
+        in_flight: a group and a list. If the module ends by waiting for collectives of that
+            group, the run stops before that and joins the list. Finish or cancel it later.
         """
+        engines = [self._engine(group, communicators) for group in self.groups]
+        flags = 0 if donate else library.BIND_KEEP_INPUTS
+        if engines and all(type(engine) is Alone for engine in engines):
+            flags |= library.BIND_WITHOUT_COLLECTIVES
         if symbols is None or None in symbols:
             key: object = (
                 symbols and tuple(symbols),
-                donate,
+                flags,
                 *[(t.shape, t.stride()) for t in inputs],
             )
         else:
-            key = (donate, *symbols)
+            key = (flags, *symbols)
         binding = self._bindings.get(key)
         if binding is None or len(inputs) != len(binding.inputs):
-            binding = self._bind(key, symbols, inputs, donate)
+            binding = self._bind(key, symbols, inputs, flags)
 
-        engines = [self._engine(group, communicators) for group in self.groups]
         buffers: list[Any] = [None] * len(binding.bytes)
         addresses = binding.addresses()
         if not self._place_inputs(inputs, binding, buffers, addresses):
-            self._bind(key, symbols, inputs, donate)  # raises the error that explains it
-        given = self._given_buffers(out, binding) if out else {}
+            self._bind(key, symbols, inputs, flags)  # raises the error that explains it
         take = memory.cpu_workspace.take if self._on_cpu else memory.allocate
         buffers[-1] = workspace = take(binding.bytes[-1], self.device)
         addresses[-1] = workspace.data_ptr()
@@ -105,20 +103,20 @@ class Module:
         else:
             run.state.stream = devices.current_stream(self._ordinal)
         stages = binding.one_stage
-        dropped: Collection[int] = ()
         if consume:
             inputs.clear()
-            stages, dropped = binding.stages(self.groups.index(taker) if taker else None)
+            stages = binding.stages
+        stop = 0
+        if in_flight and in_flight[0] in self.groups:
+            stop = binding.closing_waits(self.groups.index(in_flight[0]))
         try:
             for released, allocated, end in stages:
                 for index in released:
-                    buffers[index] = None
-                    # The runtime wants an address for every output, though only waits remain.
-                    addresses[index] = addresses[index] if index in dropped else None
+                    buffers[index] = addresses[index] = None
                 for index in allocated:
-                    buffers[index] = given[index] if index in given else self._new(index, binding)
+                    buffers[index] = self._new(index, binding)
                     addresses[index] = buffers[index].data_ptr()
-                run.proceed(end)
+                run.proceed(end or stop)
         except BaseException:
             run.cancel()
             raise
@@ -126,15 +124,18 @@ class Module:
         if self._on_cpu:
             memory.cpu_workspace.kept = workspace
 
-        whole_buffers = binding.whole.keys() - given.keys() if given else binding.whole
-        return [
+        outputs = [
             None
-            if view.buffer in dropped
+            if view.buffer < len(binding.inputs)
             else buffers[view.buffer]
-            if view.buffer in whole_buffers
+            if view.buffer in binding.whole
             else view.within(buffers[view.buffer])
             for view in binding.outputs
         ]
+        if in_flight and stop:
+            buffers.clear()
+            in_flight[1].append(run)
+        return outputs
 
     def synchronize(self) -> None:
         """Waits for the current stream, and raises any error that a GPU has yet to report."""
@@ -146,7 +147,7 @@ class Module:
         key: object,
         symbols: Sequence[int | None] | None,
         inputs: Sequence[torch.Tensor],
-        donate: bool,
+        flags: int,
     ) -> Binding:
         if len(inputs) != len(self.inputs):
             raise ValueError(f"the module takes {len(self.inputs)} inputs, but got {len(inputs)}")
@@ -159,7 +160,7 @@ class Module:
                 raise ValueError(
                     f"input '{name}' is on {tensor.device}, but the module is on {self.device}"
                 )
-        binding = Binding(self._handle, symbols, inputs, 0 if donate else library.BIND_KEEP_INPUTS)
+        binding = Binding(self._handle, symbols, inputs, flags)
         with self._lock:
             if len(self._bindings) >= _MAX_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]
@@ -167,9 +168,7 @@ class Module:
         return binding
 
     @staticmethod
-    def _engine(
-        group: str, communicators: Mapping[str, Communicator | NcclCommunicator] | None
-    ) -> Communicator | NcclCommunicator:
+    def _engine(group: str, communicators: Mapping[str, Communicator] | None) -> Communicator:
         if not communicators or group not in communicators:
             raise ValueError(f"the module needs a communicator for the group '{group}'")
         return communicators[group]
@@ -224,20 +223,3 @@ class Module:
             reach += (size - 1) * stride
         view.within(buffer).copy_(source)
         return buffer
-
-    def _given_buffers(
-        self, out: Mapping[int, torch.Tensor], binding: Binding
-    ) -> dict[int, torch.Tensor]:
-        given: dict[int, torch.Tensor] = {}
-        for position, tensor in out.items():
-            index = binding.outputs[position].buffer
-            size, name = binding.bytes[index], self.outputs[position]
-            if tensor.device != self.device or not tensor.is_contiguous() or tensor.nbytes < size:
-                raise ValueError(
-                    f"the buffer of output '{name}' must be {size} contiguous bytes on "
-                    f"{self.device}, but got {tensor.nbytes} with strides {tensor.stride()} on "
-                    f"{tensor.device}"
-                )
-            if given.setdefault(index, tensor).data_ptr() != tensor.data_ptr():
-                raise ValueError(f"output '{name}' shares its buffer, but was given another one")
-        return given

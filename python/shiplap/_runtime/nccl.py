@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 import torch
 
 from . import devices, library
+from .communicator import Collective, GroupCommunicator
 
 
-class NcclCommunicator:
+class NcclCommunicator(GroupCommunicator):
     """After an error, or `timeout` seconds without an answer, a background thread aborts it, and
     the device's next run raises CommunicationError."""
 
@@ -24,7 +25,7 @@ class NcclCommunicator:
         )
         self.handle = handle.value
         self.borrowed: int | None = options.nccl
-        self.started = 0  # how many collectives runs have started on it
+        self._device, self._abort = options.device, options.abort
         # The finalizer holds the options' callbacks for as long as the runtime may call them.
         self._release = weakref.finalize(
             self, lambda _: runtime.shiplap_communicator_release(handle), options
@@ -78,38 +79,59 @@ class NcclCommunicator:
                 raise errors[0] from None
             raise
 
+    def start(self, collective: Collective) -> int:
+        tensors = [tensor for tensor in (collective.input, collective.output) if tensor is not None]
+        one = ctypes.pointer(ctypes.c_int64(1))
+        views = [
+            library.View(library.DTYPES.index(t.dtype), 1, ctypes.pointer(size), one, buffer)
+            for buffer, t in enumerate(tensors)
+            for size in [ctypes.c_int64(t.numel())]
+        ]
+        command = library.Command(
+            kind=library.COMMAND_KINDS.index("start"),
+            name=collective.name.encode(),
+            input_count=collective.input is not None,
+            inputs=ctypes.pointer(views[0]),
+            output_count=collective.output is not None,
+            outputs=ctypes.pointer(views[-1]),
+            collective=library.COLLECTIVES.index(collective.kind),
+            reduction=library.REDUCTIONS.index(collective.reduction),
+            peer=collective.peer,
+        )
+        for name in ("input_splits", "output_splits"):
+            if splits := getattr(collective, name):
+                command.split_count = len(splits)
+                setattr(command, name, (ctypes.c_int64 * len(splits))(*splits))
+        addresses = (ctypes.c_void_p * 2)(*(tensor.data_ptr() for tensor in tensors))
+        ticket, stream = ctypes.c_uint64(), devices.current_stream(self._device)
+        start = library.load().shiplap_communicator_start
+        library.check(start(self.handle, command, addresses, stream, ctypes.byref(ticket)))
+        self.started += 1
+        return ticket.value
+
+    def wait(self, started: int) -> None:
+        stream = devices.current_stream(self._device)
+        library.check(library.load().shiplap_communicator_wait(self.handle, started, stream))
+
+    def oldest_unfinished(self) -> str:
+        return library.text(library.load().shiplap_internal_oldest_unfinished(self.handle))
+
+    def abort(self, device: torch.device) -> None:
+        if self._abort:
+            self._abort(None)
+
     @contextlib.contextmanager
     def transfer(self, kind: str, name: str, data: torch.Tensor, peer: int) -> Iterator[None]:
         """Starts to "send" or "recv" a vector of bytes, after the work on the current stream.
 
         Leaving the context blocks until the transfer has succeeded, or raises.
         """
-        runtime, ticket = library.load(), ctypes.c_uint64()
-        size, stride = ctypes.c_int64(data.numel()), ctypes.c_int64(1)
-        view = library.View(
-            library.DTYPES.index(data.dtype), 1, ctypes.pointer(size), ctypes.pointer(stride)
-        )
-        command = library.Command(
-            kind=library.COMMAND_KINDS.index("start"),
-            name=name.encode(),
-            collective=library.COLLECTIVES.index(kind),
-            peer=peer,
-        )
-        if kind == "send":
-            command.input_count, command.inputs = 1, ctypes.pointer(view)
-        else:
-            command.output_count, command.outputs = 1, ctypes.pointer(view)
-        address = ctypes.c_void_p(data.data_ptr())
-        stream = devices.current_stream(data.device.index)
-        library.check(
-            runtime.shiplap_communicator_start(
-                self.handle, command, ctypes.byref(address), stream, ctypes.byref(ticket)
-            )
-        )
+        source, target = (data, None) if kind == "send" else (None, data)
+        ticket = self.start(Collective(kind, name, source, target, peer=peer))
         try:
             yield
         finally:
-            library.check(runtime.shiplap_communicator_finish(self.handle, ticket))
+            library.check(library.load().shiplap_communicator_finish(self.handle, ticket))
 
     def release(self) -> None:
         """Of a joined group, this is a collective."""

@@ -54,30 +54,36 @@ def note_collective(name: str, times: Sequence[int], waited_from: int) -> None:
 class Timer:
     """The times of one run."""
 
-    def __init__(self, commands: Sequence[Command], watch_collectives: bool) -> None:
+    def __init__(self, commands: Sequence[Command], on_cpu: bool) -> None:
         self.intervals = (ctypes.c_int64 * (2 * len(commands)))()
         self._commands = commands
-        self._watch_collectives = watch_collectives
+        self._on_cpu = on_cpu
         self._ended: dict[int, int] = {}
-        self._passed_on: set[int] = set()
+        self._begun: dict[int, int] = {}
+        self._unsent: set[int] = set()
 
     def watch(self, index: int, handle: Any) -> None:
         """Notes when a collective ends. Without this it seems to last until its wait does."""
-        if handle is None:  # Whoever took it over records it.
-            self._passed_on.add(index)
-        elif self._watch_collectives and hasattr(handle, "get_future"):
+        if handle is None:  # The group is this rank alone.
+            self._unsent.add(index)
+        elif self._on_cpu and hasattr(handle, "get_future"):
             with contextlib.suppress(RuntimeError):  # not every kind of work has a future
                 handle.get_future().add_done_callback(
                     lambda _: self._ended.setdefault(index, time.monotonic_ns())
                 )
 
+    def restart(self, index: int) -> None:
+        """The run has stood still before this command, which begins only now."""
+        if self._on_cpu:
+            self._begun[index] = time.monotonic_ns()
+
     def publish(self) -> None:
         thread, events = threading.get_native_id(), []
         for index, command in enumerate(self._commands):
-            if (command.id if command.kind == "wait" else index) in self._passed_on:
+            if (command.id if command.kind == "wait" else index) in self._unsent:
                 continue
             begin, end = self.intervals[2 * index], self.intervals[2 * index + 1]
-            end = min(end, self._ended.get(index, end))
+            begin, end = self._begun.get(index, begin), min(end, self._ended.get(index, end))
             events.append(Event(command.kind, command.name, command.source, begin, end, thread))
         for recording in active:
             recording.events += events

@@ -3,7 +3,7 @@
 A backward graph takes every activation and gives every gradient, but never needs all at once.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # Each pause costs a little, so a stage has at least this many bytes, and this share of all outputs.
@@ -29,15 +29,11 @@ def plan_stages(
     sizes: Sequence[int],
     inputs: int,
     commands: int,
-    dropped: Collection[int] = (),
 ) -> list[Stage]:
-    """The buffers are `inputs` inputs, then the outputs, and last the workspace.
-
-    The outputs in `dropped` are released as inputs are.
-    """
+    """The buffers are `inputs` inputs, then the outputs, and last the workspace."""
     outputs = sorted(range(inputs, len(sizes) - 1), key=lambda index: lifetimes[index].begin)
     enough = max(LEAST_STAGE_BYTES, sum(sizes[inputs:-1]) // _MOST_STAGES)
-    held = sorted([*range(inputs), *dropped], key=lambda index: -lifetimes[index].end)
+    held = sorted(range(inputs), key=lambda index: -lifetimes[index].end)
     stages, begin, filled = [Stage([], [], 0)], 0, 0
     for index in outputs:
         first = lifetimes[index].begin

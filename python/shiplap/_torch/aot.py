@@ -114,6 +114,21 @@ def is_tangent(placeholder: fx.Node) -> bool:
     return isinstance(placeholder.meta.get("desc"), descriptors.TangentAOTInput)
 
 
+def input_of(placeholder: fx.Node) -> int:
+    """The input of Dynamo's graph that a joint graph's input is."""
+    return placeholder.meta["desc"].idx
+
+
+def is_plain_output(description: Any) -> bool:
+    """Whether an output is one of Dynamo's graph."""
+    return isinstance(description, descriptors.PlainAOTOutput)
+
+
+def is_of_plain_output(tangent: fx.Node) -> bool:
+    """Whether it is the gradient of such an output, rather than of an input that is written."""
+    return is_plain_output(tangent.meta["desc"].output)
+
+
 def has_subclasses(graph: fx.GraphModule) -> bool:
     """Whether some input or output is a part of a tensor such as a DTensor."""
     inputs = [node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder")]

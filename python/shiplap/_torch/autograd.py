@@ -1,9 +1,8 @@
-"""PyTorch's private names for the autograd engine, and for process groups."""
+"""PyTorch's private names for the autograd engine."""
 
 from __future__ import annotations
 
 import dataclasses
-import datetime
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +10,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.autograd.graph import _engine_run_backward
 from torch.distributed.utils import _to_kwargs
 
@@ -60,14 +58,14 @@ def is_last_hook(tensor: torch.Tensor, own: int) -> bool:
     return next(reversed(tensor._post_accumulate_grad_hooks or ()), None) == own
 
 
-def storage_of(tensor: torch.Tensor) -> int:
+def storage_id(tensor: torch.Tensor) -> int:
     """The same number for tensors that share their memory."""
     return tensor.untyped_storage()._cdata
 
 
 def users_of(tensor: torch.Tensor) -> int:
     """How many tensors use this one's memory, itself included."""
-    return torch._C._storage_Use_Count(storage_of(tensor)) - 1
+    return torch._C._storage_Use_Count(storage_id(tensor)) - 1
 
 
 @dataclasses.dataclass
@@ -119,15 +117,12 @@ def _edge_of(tensor: torch.Tensor) -> Any:
     return torch.autograd.graph.get_gradient_edge(tensor)
 
 
-def timeout_of(group: Any, device: torch.device) -> datetime.timedelta:
-    return group._get_backend(device).options._timeout
-
-
-def store_of(group: Any) -> dist.Store:
-    return dist.distributed_c10d._get_process_group_store(group)
-
-
 def inputs_to(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Moves them as PyTorch's wrapper does."""
     moved_args, moved_kwargs = _to_kwargs(args, kwargs, device, True)
     return (moved_args[0], moved_kwargs[0]) if moved_args else ((), {})
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
+    """The names of the parameters and buffers that PyTorch's wrapper is told to leave alone."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))

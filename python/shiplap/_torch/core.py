@@ -26,6 +26,11 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, function, tree)
 
 
+def map_leaves(function: Callable[[Any], Any], tree: Any, whole: type) -> Any:
+    """An instance of `whole` counts as a leaf."""
+    return _pytree.tree_map(function, tree, is_leaf=lambda value: isinstance(value, whole))
+
+
 def functional_overloads(target: Any) -> list[Any]:
     """An op's overloads that write to none of their arguments; anything else stands for itself."""
     if not isinstance(target, torch._ops.OpOverloadPacket):
@@ -93,6 +98,34 @@ def least_value(value: torch.SymInt, symbol: Any) -> float:
 
 def guards_of(value: Any) -> Any:
     return value.node.shape_env
+
+
+def conditions_of(guards: Any) -> list[Any]:
+    """All that tracing has assumed of the symbols, as sympy conditions."""
+    conditions = [guard.expr for guard in guards.guards if not _only_picks_a_layout(guard)]
+    conditions += [
+        check.expr for checks in guards.deferred_runtime_asserts.values() for check in checks
+    ]
+    conditions = [guards.replace(condition) for condition in conditions]
+    for symbol, bounds in guards.var_to_range.items():
+        # sympy would take a size for positive, and so call the first of these true.
+        if isinstance(bounds.lower, sympy.Integer) and bounds.lower > 0:
+            conditions.append(sympy.Ge(symbol, bounds.lower, evaluate=False))
+        if isinstance(bounds.upper, sympy.Integer):
+            conditions.append(sympy.Le(symbol, bounds.upper))
+    return conditions
+
+
+def _only_picks_a_layout(guard: Any) -> bool:
+    """Ops ask whether a size is 1 to choose strides, or to spare a copy or a broadcast. Their
+    values are the same either way. Those of a branch in Python may not be."""
+    is_branch = getattr(guard.sloc.framework_loc, "name", "") == "evaluate_expr"
+    above_one = {s: sympy.Dummy(integer=True, positive=True) + 1 for s in guard.expr.free_symbols}
+    return (
+        isinstance(guard.expr, sympy.Ne)
+        and not is_branch
+        and guard.expr.xreplace(above_one) is sympy.true
+    )
 
 
 def is_guaranteed(guards: Any, condition: Any) -> bool:
@@ -193,3 +226,30 @@ def fake_mode_of(tree: Any) -> Any:
 def real_tensors() -> Any:
     """A context in which new tensors are real, whatever mode is active."""
     return _disable_current_modes()
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def takes_list(function: Any) -> Any:
+    """Tells AOTAutograd to pass one list of arguments, which the callee may clear.
+
+    Its wrappers copy only an instance's attributes, so a class cannot say this.
+    """
+    function._boxed_call = True
+    return function
+
+
+def keep_in_order(op: Any) -> None:
+    """Tracing then never drops, merges, repeats or reorders calls of the custom op."""
+    from torch._library.effects import EffectType
+
+    op.register_effect(EffectType.ORDERED)
+
+
+def ordered_call() -> Any:
+    """The node that wraps such a call in an ATen graph: `(token, op, *args) -> (token, ...)`."""
+    from torch._higher_order_ops.effects import with_effects
+
+    return with_effects

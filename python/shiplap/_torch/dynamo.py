@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import config, eval_frame, maybe_mark_dynamic, utils
+from torch._dynamo import config, eval_frame, exc, maybe_mark_dynamic, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx.experimental import _config as fx_config
 
 from . import core
 
@@ -24,11 +25,24 @@ RECOMPILE_LIMIT = 64
 _ISOLATES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 _SERIALS = itertools.count()
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
+GRAPH_BREAKS = exc.Unsupported, exc.UserError  # where they are errors
 
 
 def example_of(node: fx.Node) -> Any:
     """What a node of Dynamo's graph gave while tracing."""
     return node.meta.get("example_value")
+
+
+def sources_of(graph: fx.GraphModule) -> list[str]:
+    """Where each input comes from, such as "L['args'][0].weight"."""
+    sources = (node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder"))
+    names = (getattr(source, "name", "L['unknown']") for source in sources)
+    return [name() if callable(name) else name for name in names]
+
+
+def sizes_of_one_stay_symbolic() -> Any:
+    """A context in which tracing does not assume that a symbolic size is at least 2."""
+    return fx_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def capture(
@@ -90,8 +104,17 @@ def graph_breaks() -> Iterator[list[tuple[str, str, int]]]:
     before = len(utils.graph_break_reasons)
     yield found
     for entry in utils.graph_break_reasons[before:]:
-        frames = [(frame.filename, frame.lineno or 0) for frame in entry.user_stack]
-        found.append((entry.reason.strip().split("\n")[0], *core.innermost_user_line(frames)))
+        found.append(_describe(entry.reason, entry.user_stack))
+
+
+def describe_break(error: Exception) -> tuple[str, str, int]:
+    """The reason, file and line of one of `GRAPH_BREAKS`."""
+    return _describe(str(error), getattr(error, "real_stack", None) or ())
+
+
+def _describe(reason: str, stack: Iterable[Any]) -> tuple[str, str, int]:
+    frames = [(frame.filename, frame.lineno or 0) for frame in stack]
+    return reason.strip().split("\n")[0], *core.innermost_user_line(frames)
 
 
 def never_a_frame(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -140,7 +140,8 @@ typedef struct shiplap_lifetime {
 } shiplap_lifetime;
 
 /* The memory of a run: one buffer for each input, in order; then the buffers
- * of the outputs, which several may share; and last the workspace. May grow. */
+ * of the outputs, which several may share; and last the workspace. An output
+ * that updates an input in place lies in that input's buffer. May grow. */
 typedef struct shiplap_layout {
   size_t buffer_count;
   const size_t *buffer_bytes;

@@ -170,3 +170,35 @@ func.func @fusion_arguments(%x: tensor<2x3xf32>) {
   }
   return
 }
+
+// -----
+
+func.func @matmul_accumulates(%x: tensor<2x3xf32>, %w: tensor<3x3xf32>, %b: tensor<3xf32>) {
+  // expected-error @+1 {{accumulates onto a bias of the result's shape}}
+  %0 = lap.matmul %x, %w bias %b {accumulate} : (tensor<2x3xf32>, tensor<3x3xf32>, tensor<3xf32>) -> tensor<2x3xf32>
+  return
+}
+
+// -----
+
+func.func @matmul_divides(%x: tensor<2x3xf32>, %w: tensor<3x3xf32>, %b: tensor<3xf32>) {
+  // expected-error @+1 {{cannot have both a vector as its bias and a divisor}}
+  %0 = lap.matmul %x, %w bias %b over <2> : (tensor<2x3xf32>, tensor<3x3xf32>, tensor<3xf32>) -> tensor<2x3xf32>
+  return
+}
+
+// -----
+
+func.func @scaled_sum_shape(%x: tensor<2xf32>, %y: tensor<3xf32>) {
+  // expected-error @+1 {{result should have shape [3], but has [2]}}
+  %0 = lap.scaled_sum %x onto %y : (tensor<2xf32>, tensor<3xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @scaled_sum_elements(%x: tensor<2xi32>) {
+  // expected-error @+1 {{needs floating-point elements}}
+  %0 = lap.scaled_sum %x over <2> : (tensor<2xi32>) -> tensor<2xf32>
+  return
+}

@@ -48,3 +48,32 @@ func.func @write_to_input() {
   plan.call 0 "f" reads() writes(%v)
   return
 }
+
+// -----
+
+func.func @apart_only_at_the_typical_size() attributes {lap.symbols = array<i64: 4>} {
+  %b = plan.buffer output <s0 + 16> : <f32>
+  %first = plan.view %b at <0> sizes <s0> strides <1> : <f32>
+  %second = plan.view %b at <8> sizes <8> strides <1> : <f32>
+  // expected-note @+1 {{started here}}
+  %t = plan.start all_reduce "bucket" reads %first writes %first on "data"
+  // expected-error @+1 {{races with the collective 'bucket'}}
+  plan.zero %second
+  plan.wait %t
+  return
+}
+
+// -----
+
+func.func @apart_at_every_size_that_is_allowed() attributes {lap.symbols = array<i64: 4>} {
+  plan.require <8 - s0> "too long"
+  %b = plan.buffer output <2 * s0 + 16> : <f32>
+  %first = plan.view %b at <0> sizes <s0> strides <1> : <f32>
+  %second = plan.view %b at <8> sizes <8> strides <1> : <f32>
+  %third = plan.view %b at <s0 + 16> sizes <s0> strides <1> : <f32>
+  %t = plan.start all_reduce "bucket" reads %first writes %first on "data"
+  plan.zero %second
+  plan.zero %third
+  plan.wait %t
+  return
+}

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import time
 import weakref
+from unittest import mock
 
 import pytest
 import ranks
@@ -52,9 +53,10 @@ def one_copy(rank, size, set_to_none, microbatches):
     replicas = Replicas(mlp(*widths), gradient_as_bucket_view=True, bucket_cap_mb=1)
     model = replicas.model
     accumulate(replicas, microbatches)
-    storages, compiles = storages_of(model), shiplap.stats().compiles
+    storages = storages_of(model)
     assert len(storages) == 1
     for _ in range(2):
+        compiles = shiplap.stats().compiles  # One module overwrites gradients, and another adds.
         replicas.zero_grad(set_to_none)
         accumulate(replicas, microbatches)
         assert storages_of(model) == storages
@@ -167,11 +169,10 @@ def an_error_while_buckets_travel(rank, size):
     x = batch(rank).requires_grad_()
     x.register_hook(fail)
     loss = replicas.model(x).sum()
-    if rank == 1:  # Rank 0's buckets arrive only after it has cleared its gradients.
-        communicator = replicas.model._reducer.communicator
-        start = communicator.start
-        communicator.start = lambda collective: (time.sleep(0.2), start(collective))[1]
-    with pytest.raises(MemoryError):
+    run = shiplap._runtime.Module.run
+    # Rank 0's buckets arrive only after it has cleared its gradients.
+    late = lambda *args, **options: (time.sleep(0.2 * rank), run(*args, **options))[1]
+    with mock.patch.object(shiplap._runtime.Module, "run", late), pytest.raises(MemoryError):
         loss.backward()
     if x.is_cuda:  # Autograd's thread is done with the failed pass once it has run another.
         torch.ones(1, device=ranks.device, requires_grad=True).sin().backward()

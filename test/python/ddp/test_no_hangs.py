@@ -8,13 +8,14 @@ import random
 import signal
 import threading
 import time
+from unittest import mock
 
 import pytest
 import ranks
 import torch
 from compare import widen
 from replicas import Replicas, assert_identical, batch, mlp
-from shiplap import DistributedDataParallel
+from shiplap import DistributedDataParallel, _runtime
 from torch import nn
 
 
@@ -126,7 +127,7 @@ def test_a_lost_rank_is_an_error_that_names_the_bucket(how):
         assert "the bucket '2." in failure.message and "no answer from rank 1" in failure.message
 
 
-class StreamOrdered:
+class StreamOrdered(_runtime.Communicator):
     """Like a group on NCCL, whose waits return at once. Only its first collective ever ends."""
 
     def __init__(self):
@@ -134,13 +135,12 @@ class StreamOrdered:
 
     def start(self, collective):
         self.names.append(collective.name)
-        return len(self.names)
 
     def wait(self, handle):
         pass
 
-    def has_ended(self, handle):
-        return handle == 1 or self.aborted
+    def oldest_unfinished(self):
+        return "" if self.aborted else self.names[1]
 
     def abort(self, device):
         self.aborted = True
@@ -148,10 +148,11 @@ class StreamOrdered:
 
 def die_between_buckets(rank, size):
     step(model := DistributedDataParallel(mlp(6, 40, 40, 3), bucket_cap_mb=0.002))
-    engine = model._reducer.communicator = StreamOrdered()
+    engine = StreamOrdered()
     if rank == 1:
         engine.start = lambda _: (time.sleep(0.5), os._exit(1))
-    with pytest.raises(RuntimeError) as caught:
+    replaced = mock.patch.object(_runtime, "communicator_for", lambda *_: engine)
+    with replaced, pytest.raises(RuntimeError) as caught:
         step(model)
     return str(caught.value), engine.names, engine.aborted
 
@@ -160,6 +161,36 @@ def test_a_rank_lost_while_only_the_stream_waits_names_the_bucket_and_aborts():
     message, buckets, aborted = ranks.run(die_between_buckets, 2, check=False)[0]
     assert f"the bucket '{buckets[1]}'" in message and "no answer from rank 1" in message
     assert aborted
+
+
+def die_after_agreeing(rank, size):
+    step(model := DistributedDataParallel(mlp()))
+    loss = model(batch(0)).sum()
+    if rank == 1:
+        _runtime.Module.run = lambda *_, **__: (time.sleep(0.5), os._exit(1))
+    loss.backward()
+
+
+@pytest.mark.gpu
+def test_a_rank_that_dies_inside_the_pass_is_an_error_that_names_the_bucket():
+    failure = ranks.run(die_after_agreeing, 2, timeout=20, deadline=90, check=False)[0]
+    assert failure.kind == "CommunicationError", failure
+    assert "the bucket '2." in failure.message and "no answer from rank 1" in failure.message
+
+
+def steady_rounds(rank, size):
+    """Each call of Gloo in a step whose ranks agree."""
+    step(model := DistributedDataParallel(mlp()))
+    control = model._reducer.control
+    with mock.patch.object(control, "_gloo", mock.Mock(wraps=control._gloo)) as gloo:
+        step(model)
+    assert control.maximum([rank, -rank, 7 * (rank == 2)], 5) == [size - 1, 0, 7]
+    return [call[0] for call in gloo.method_calls]
+
+
+def test_a_steady_step_takes_a_logarithmic_number_of_rounds():
+    # Three rounds at each end of the pass.
+    assert ranks.run(steady_rounds, 5) == [["recv", "send"] * 6] * 5
 
 
 def test_ctrl_c_ends_a_wait():

@@ -11,7 +11,7 @@ import ranks
 import shiplap
 import torch
 from replicas import batch, mlp
-from shiplap._runtime import ProcessGroupCommunicator, devices, memory
+from shiplap._runtime import Run, devices, memory
 
 pytestmark = [pytest.mark.gpu, pytest.mark.needs_emulator]
 TRIALS = 5
@@ -86,7 +86,7 @@ def drop_the_wait_for_buckets(rank, size):
         optimizer.step()
 
     step()
-    with mock.patch.object(ProcessGroupCommunicator, "wait"):
+    with mock.patch.object(Run, "finish"):
         step()
     torch.cuda.synchronize()
 

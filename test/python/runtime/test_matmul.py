@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from modules import compile_ir, matmul_ir
+from modules import compile_ir, matmul_ir, tensor_type
 from shiplap._runtime import Module
 
 pytestmark = pytest.mark.gpu
@@ -74,3 +74,29 @@ def test_a_heuristic_that_refuses_everything_is_an_error_with_the_sizes(device, 
     monkeypatch.setenv("SHIPLAP_EMULATOR_MATMUL_REFUSES", "all")
     with pytest.raises(RuntimeError, match="cuBLASLt cannot compute .*1 x 17 x 33 x 9"):
         check(device, torch.float32, SHAPES)
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_divisor_and_a_sum_in_place(device, dtype, accumulates):
+    a, b, c = (tensor_type(symbols, dtype) for symbols in ([0, 1], [1, 2], [0, 2]))
+    text = f"""
+    func.func @f(%a: {a}, %b: {b}, %c: {c} {{lap.storage = array<i64: 0, 0>}})
+        -> ({c} {{lap.storage = array<i64: 0, 0>}})
+        attributes {{lap.symbols = array<i64: 64, 64, 64, 2>}} {{
+      %p = lap.matmul %a, %b : ({a}, {b}) -> {c}
+      %s = lap.scaled_sum %p {"onto %c" * accumulates} over <s3>
+          : ({c}{f", {c}" * accumulates}) -> {c}
+      return %s : {c}
+    }}"""
+    module = Module(compile_ir(text), device)
+    for m, k, n in [(17, 9, 33), (3, 0, 5), (1, 5, 1), (40, 1100, 24)]:
+        lhs, rhs, old = (torch.randn(s, device=device).to(dtype) for s in ((m, k), (k, n), (m, n)))
+        exact = (lhs.double() @ rhs.double() + old.double() * accumulates) / 3
+        result = old if accumulates else old.fill_(torch.nan)
+        assert module.run([lhs, rhs, result], [m, k, n, 3]) == [None]
+        sums = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        limits = {"rtol": 2 * torch.finfo(dtype).eps, "atol": 2 * sums * (k + 1)}
+        torch.testing.assert_close(result.double(), exact, **limits)
+    with pytest.raises(ValueError, match="divisor must be positive"):
+        module.run([lhs, rhs, result], [m, k, n, 0])

@@ -11,7 +11,7 @@ import ranks
 import shiplap
 import torch
 import torch.distributed as dist
-from shiplap._pipeline import lane, standstill, wire
+from shiplap._pipeline import connection, nccl_channel, standstill
 from shiplap._runtime import NcclCommunicator
 from shiplap.distributed import recv, send
 from torch.distributed import _functional_collectives as funcol
@@ -120,12 +120,12 @@ def beside_a_collective(rank, size, compiled, order):
                 results[step] = recv(x, 0) if rank else send(3 * x, 1)
         return results["T"], results["C"] + 0
 
-    def late_send(*args, real=lane.Lane.send):
+    def late_send(*args, real=nccl_channel.NcclChannel.send):
         time.sleep(0.2)
         return real(*args)
 
     program = shiplap.compile(program, strict=True) if compiled else program
-    with mock.patch.object(lane.Lane, "send", late_send):
+    with mock.patch.object(nccl_channel.NcclChannel, "send", late_send):
         for step in range(3):
             x = full(step + rank, requires_grad=True)
             passed, total = program(x)
@@ -161,14 +161,14 @@ def test_ranks_that_agree_on_the_order_stay_on_nccl(compiled):
 
 def always_late(rank, size):
     x = full(1)
-    with mock.patch.object(wire, "_MANY_DETOURS", 2), torch.no_grad():
+    with mock.patch.object(connection, "_MANY_DETOURS", 2), torch.no_grad():
         if rank == 1:
             return [(dist.barrier(), recv(x, 0).sum().item())[1] for _ in range(5)]
         with pytest.warns(UserWarning, match="rank 0 to rank 1 go through host memory") as caught:
             for step in range(5):
                 send(x * step, 1)
                 dist.barrier()
-    return len(caught)
+    return sum("host memory" in str(warning.message) for warning in caught)
 
 
 def test_many_detours_through_host_memory_give_one_warning():

@@ -7,39 +7,15 @@ from pathlib import Path
 
 import dense
 import pytest
-import ranks
 import torch
 from modules import NATIVE, compile_ir
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from shiplap import _runtime
+from tool_runs import launch
 
 ROOT = Path(__file__).parents[3]
 FIXTURE = ROOT / "test/fixtures/version1"
 pytestmark = pytest.mark.starts_program
-
-
-def launch(folder, module, inputs, *options, environment=lambda rank: {}):
-    """One process for each entry of `inputs`. Gives each one's outputs, or its error."""
-    folder = folder / "a földer 名"
-    folder.mkdir(exist_ok=True)
-    (folder / "m.slap").write_bytes(module)
-    command = [NATIVE / "bin/shiplap-run", "m.slap", "-i", "in{rank}", "-o", "out{rank}", *options]
-    processes = []
-    for rank, tensors in enumerate(inputs):
-        path = folder / f"in{rank}"
-        path.write_bytes(tensors) if isinstance(tensors, bytes) else save_file(tensors, path)
-        group = ["--rank", str(rank), "--world-size", str(len(inputs)), "--rendezvous", "meet"]
-        variables = {**os.environ, **environment(rank)}
-        if ranks.use_gpus:
-            group += ["--device", str(rank % torch.cuda.device_count())]
-            variables.update(ranks.sharing_gpus(rank))
-        settings = {"cwd": folder, "env": variables, "stderr": subprocess.PIPE, "text": True}
-        processes.append(subprocess.Popen([*command, *group], **settings))
-    errors = [process.communicate(timeout=120)[1] for process in processes]
-    assert all(process.returncode == bool(error) for process, error in zip(processes, errors)), (
-        errors
-    )
-    return [error or load_file(folder / f"out{rank}") for rank, error in enumerate(errors)]
 
 
 def fixture_inputs(length=9):
@@ -69,6 +45,16 @@ def test_the_ir_of_version_1(tmp_path, size):
 
 def test_the_module_of_version_1(tmp_path):
     check_fixture(tmp_path, FIXTURE.with_suffix(".slap").read_bytes(), 2)
+
+
+@pytest.mark.parametrize("graph", ["forward", "backward"])
+@pytest.mark.parametrize("stored", ["mlir", "slap"])
+def test_a_gpt_of_version_1(tmp_path, graph, stored):
+    """The wrapper's two graphs, and what that release gave for them."""
+    read = lambda end: ROOT / f"test/fixtures/version1-gpt/{graph}.{end}"
+    module = read("slap").read_bytes() if stored == "slap" else compile_ir(read("mlir").read_text())
+    outputs = launch(tmp_path, module, [load_file(read("inputs.safetensors"))])
+    torch.testing.assert_close(outputs, [load_file(read("outputs.safetensors"))])
 
 
 COLLECTIVES = """

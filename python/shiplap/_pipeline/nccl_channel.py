@@ -5,7 +5,7 @@ communicator. Three rules keep a transfer from waiting for ever:
 
 - It starts only once its data is there and its receiver has memory for it.
 - It has the same place among the collectives of both ranks. So it starts while both programs stand
-  still, having issued as many collectives together. If that does not come about, the lane declines.
+  still, having issued as many collectives together. Otherwise the channel declines.
 - Ranks start their transfers in one order. One starts while both processes hold their turn, and the
   lower rank takes its own first, so no cycle of ranks can wait for each other's turns.
 """
@@ -21,11 +21,11 @@ from typing import Any
 import torch
 
 from .._runtime import NcclCommunicator, collectives_issued
-from .._torch import pipeline
+from .._torch import groups
 from . import standstill
 from .payload import Payload, bytes_of
 
-# The wire's own tags come first. The two directions use these at the same time.
+# The connection's own tags come first. The two directions use these at the same time.
 _TAG_FROM_LOWER, _TAG_FROM_HIGHER = 2, 3
 # In place of a count of collectives, from a program that does not stand still.
 _MOVING = -1
@@ -33,7 +33,7 @@ _MOVING = -1
 _turn = threading.Lock()
 
 
-class Lane:
+class NcclChannel:
     """One thread may send while another receives. Both block until the transfer has succeeded."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Lane:
         self._nccl: NcclCommunicator | None = None
 
     def send(self, payload: Payload) -> bool:
-        """No stream is still writing it. False if the lane declines."""
+        """No stream is still writing it. False if the channel declines."""
         tag = self._send_tag
         with self._on_stream(), contextlib.ExitStack() as flight:
             tensor = payload.tensor.to(self._device)
@@ -63,7 +63,7 @@ class Lane:
         return True
 
     def recv(self, shape: list[int], dtype: torch.dtype) -> torch.Tensor | None:
-        """The memory belongs to the lane's stream, so other streams must record their use."""
+        """The memory belongs to the channel's stream, so other streams must record their use."""
         tag = self._recv_tag
         theirs = self._hear(tag)
         hold = standstill.held(lambda: self._shared_collectives() != theirs)
@@ -91,7 +91,7 @@ class Lane:
             yield
 
     def _shared_collectives(self) -> int:
-        return sum(map(collectives_issued, pipeline.groups_with(self._peer)))
+        return sum(map(collectives_issued, groups.groups_with(self._peer)))
 
     def _tell(self, number: int, tag: int) -> None:
         self._gloo.send([torch.tensor([number], device="cpu")], self._other, tag).wait(

@@ -1,4 +1,4 @@
-"""PyTorch's private names for transfers between ranks."""
+"""PyTorch's private names for process groups."""
 
 from __future__ import annotations
 
@@ -16,8 +16,13 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def timeout_of(group: Any) -> datetime.timedelta:
-    backends = (group._get_backend(device) for device in group._device_types)
+def store_of(group: Any) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def timeout_of(group: Any, device: torch.device | None = None) -> datetime.timedelta:
+    """Without a device, the shortest of any."""
+    backends = map(group._get_backend, [device] if device else group._device_types)
     timeouts = [backend.options._timeout for backend in backends if hasattr(backend, "options")]
     return min(timeouts, default=dist.default_pg_timeout)
 
@@ -59,19 +64,12 @@ def has_shared_nccl() -> bool:
         return False
 
 
-def keep_in_order(op: Any) -> None:
-    """Tracing then never drops, merges, repeats or reorders calls of the custom op."""
-    from torch._library.effects import EffectType
-
-    op.register_effect(EffectType.ORDERED)
-
-
-def ordered_call() -> Any:
-    """The node that wraps such a call in an ATen graph: `(token, op, *args) -> (token, ...)`."""
-    from torch._higher_order_ops.effects import with_effects
-
-    return with_effects
+def most_nccl_blocks(group: Any, device: torch.device) -> int | None:
+    """The user's limit on the blocks of the group's kernels. NCCL does not tell its own choice."""
+    configured = group._get_backend(device).options.config.max_ctas
+    limits = os.environ.get("NCCL_MAX_CTAS", configured), os.environ.get("NCCL_MAX_NCHANNELS")
+    return min((int(n) for n in map(str, limits) if n.isdecimal() and int(n)), default=None)
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def aborter(group: Any, device: torch.device) -> Callable[[], object]:
+    return group._get_backend(device).abort

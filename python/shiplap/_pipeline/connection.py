@@ -1,8 +1,8 @@
 """An ordered connection to one rank, on which neither sending nor arriving blocks the caller.
 
-It is a Gloo group of the two ranks, with a `lane` for tensors on a GPU. So nothing here can be
-mistaken for the user's own traffic. What the lane declines goes through host memory, which waits
-for no collective.
+It is a Gloo group of the two ranks, with an `NcclChannel` for tensors on a GPU. So nothing here can
+be mistaken for the user's own traffic. What the channel declines goes through host memory, which
+waits for no collective.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ import torch
 import torch.distributed as dist
 
 from .. import _gloo
-from .._torch import pipeline
+from .._torch import groups
 from . import standstill
-from .lane import Lane
+from .nccl_channel import NcclChannel
 from .payload import Payload, bytes_of
 
 Header = dict[str, Any]
@@ -38,7 +38,7 @@ Message = tuple[Header, Payload | None]
 
 
 class Listener(Protocol):
-    """Called on the wire's threads."""
+    """Called on the connection's threads."""
 
     def arrived(self, header: Header, payload: Payload | None) -> None: ...
 
@@ -50,7 +50,7 @@ class Listener(Protocol):
     def ended(self, reason: str) -> None: ...
 
 
-class Wire:
+class PeerConnection:
     """Closes when the main thread ends or the group is destroyed, once all has been delivered.
 
     Its threads set their device, since a new thread's is 0 and using that would make a context.
@@ -58,7 +58,7 @@ class Wire:
 
     def __init__(self, group: Any, peer: int, device: torch.device, listener: Listener) -> None:
         """Tensors that leave a GPU arrive on `device`."""
-        self.timeout = pipeline.timeout_of(group)
+        self.timeout = groups.timeout_of(group)
         self._group, self._peer, self._device, self._listener = group, peer, device, listener
         self._rank: int = group.rank()
         self._other = int(peer > self._rank)  # The peer's rank within the pair.
@@ -71,7 +71,7 @@ class Wire:
         self._is_connected = threading.Event()
         self._departures: list[Payload] = []  # on a GPU, and posted since the last `see_off`
         self._direct = self._detours = 0
-        store = pipeline.default_store()
+        store = groups.default_store()
         self._writer = threading.Thread(
             target=self._run, args=[store], name="shiplap-send", daemon=False
         )
@@ -144,7 +144,7 @@ class Wire:
         return True
 
     def _converse(self) -> None:
-        self._lane = Lane(self._gloo, self._rank, self._peer, self._device, self.timeout)
+        self._channel = NcclChannel(self._gloo, self._rank, self._peer, self._device, self.timeout)
         threading.Thread(target=self._await_payloads, name="shiplap-fill", daemon=True).start()
         self._reader.start()
         self._is_connected.set()
@@ -152,7 +152,7 @@ class Wire:
             self._write()
         finally:
             self._unfilled.put(None)
-            self._lane.close(together=self._peer_finished)
+            self._channel.close(together=self._peer_finished)
 
     def _await_payloads(self) -> None:
         try:
@@ -182,7 +182,7 @@ class Wire:
         except queue.Empty:
             raise RuntimeError("the GPU never filled a tensor that was sent") from None
         self._transmit({"kind": "bye"}, None)
-        # The peer's wire answers at once. A thread left inside Gloo would abort the exit.
+        # The peer's connection answers at once. A thread left inside Gloo would abort the exit.
         self._reader.join(self.timeout.total_seconds())
 
     def _transmit_next(self, seconds: float) -> bool:
@@ -196,10 +196,10 @@ class Wire:
         tensor = payload.tensor
         if tensor.is_cuda:
             torch.cuda.set_device(self._device)
-        tries_lane = tensor.is_cuda and tensor.numel() > 0 and payload.staged is None
+        tries_nccl = tensor.is_cuda and tensor.numel() > 0 and payload.staged is None
         described = tensor.shape, str(tensor.dtype).removeprefix("torch."), tensor.is_cuda
-        self._send_header({**header, "tensor": [*described, tries_lane]})
-        if tries_lane and self._lane.send(payload):
+        self._send_header({**header, "tensor": [*described, tries_nccl]})
+        if tries_nccl and self._channel.send(payload):
             self._direct += 1
         elif tensor.numel():
             self._detours += tensor.is_cuda
@@ -225,11 +225,11 @@ class Wire:
         except RuntimeError as error:
             self._listener.ended(f"the connection was lost: {error}")
 
-    def _fetch(self, shape: list[int], name: str, on_gpu: bool, tries_lane: bool) -> Payload:
+    def _fetch(self, shape: list[int], name: str, on_gpu: bool, tries_nccl: bool) -> Payload:
         dtype = getattr(torch, name)
-        if tries_lane:
+        if tries_nccl:
             torch.cuda.set_device(self._device)
-        if tries_lane and (tensor := self._lane.recv(shape, dtype)) is not None:
+        if tries_nccl and (tensor := self._channel.recv(shape, dtype)) is not None:
             return Payload(tensor)
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         if tensor.numel():

@@ -1,0 +1,255 @@
+// Verifies the lap.* attributes, and reads the spellings of format version 1.
+#include "dialects/lap/Lap.h"
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Interfaces/FunctionInterfaces.h"
+
+#include <cmath>
+
+using namespace mlir;
+using namespace shiplap::lap;
+
+using ErrorEmitter = function_ref<InFlightDiagnostic()>;
+
+LogicalResult TargetAttr::verify(ErrorEmitter emitError, StringRef name) {
+  if (llvm::is_contained({"cpu", "cpu-avx2", "cpu-avx512", "sm_80", "sm_90a"},
+                         name))
+    return success();
+  return emitError()
+         << "unknown target '" << name
+         << "': expected cpu, cpu-avx2, cpu-avx512, sm_80 or sm_90a";
+}
+
+namespace {
+struct Entry {
+  StringRef name;
+  FloatAttr value;
+  bool mayBeZero = false;
+};
+} // namespace
+
+static LogicalResult verifyEntries(ErrorEmitter emitError, StringRef owner,
+                                   ArrayRef<Entry> entries) {
+  for (auto [name, attr, mayBeZero] : entries) {
+    double value = attr ? attr.getValueAsDouble() : 1;
+    if (!std::isfinite(value) || value < 0 || (value == 0 && !mayBeZero))
+      return emitError() << "'" << name << "' of " << owner
+                         << " must be a positive float";
+  }
+  return success();
+}
+
+LogicalResult LinkAttr::verify(ErrorEmitter emitError, FloatAttr latency,
+                               FloatAttr bandwidth, FloatAttr backlog) {
+  return verifyEntries(emitError, kLinkAttr,
+                       {{"latency", latency, true},
+                        {"bandwidth", bandwidth},
+                        {"backlog", backlog, true}});
+}
+
+LogicalResult MachineAttr::verify(ErrorEmitter emitError, FloatAttr flops,
+                                  FloatAttr halfFlops, FloatAttr bandwidth,
+                                  FloatAttr launch) {
+  return verifyEntries(emitError, kMachineAttr,
+                       {{"flops", flops},
+                        {"half_flops", halfFlops},
+                        {"bandwidth", bandwidth},
+                        {"launch", launch, true}});
+}
+
+LogicalResult GradientAttr::verify(ErrorEmitter emitError, StringAttr,
+                                   Reduction reduction) {
+  if (reduction == Reduction::Mean || reduction == Reduction::Sum)
+    return success();
+  return emitError() << "a gradient's reduction is a mean or a sum";
+}
+
+template <typename Element>
+static bool isListOf(Attribute attr) {
+  auto list = dyn_cast<ArrayAttr>(attr);
+  return list && llvm::all_of(list, llvm::IsaPred<Element>);
+}
+
+LogicalResult BucketsAttr::verify(ErrorEmitter emitError, ArrayAttr buckets) {
+  if (!llvm::all_of(buckets, isListOf<StringAttr>))
+    return emitError() << "lap.buckets must be a list of lists of names";
+  DenseMap<Attribute, size_t> lastCompany;
+  for (auto names : buckets.getAsRange<ArrayAttr>())
+    for (Attribute name : names)
+      if (auto [known, isNew] = lastCompany.try_emplace(name, names.size());
+          !isNew && std::max(known->second, names.size()) > 1)
+        return emitError()
+               << "lap.buckets repeats " << name
+               << ", so each of its pieces needs a bucket of its own";
+  return success();
+}
+
+static FailureOr<SmallVector<FloatAttr>>
+readEntries(ErrorEmitter emitError, StringRef owner, DictionaryAttr entries,
+            ArrayRef<StringRef> names) {
+  SmallVector<FloatAttr> values(names.size());
+  for (NamedAttribute entry : entries) {
+    StringRef name = entry.getName();
+    const auto *found = llvm::find(names, name);
+    if (found == names.end())
+      return emitError() << owner << " has no entry '" << name << "'";
+    if (!isa<FloatAttr>(entry.getValue()))
+      return emitError() << "'" << name << "' of " << owner
+                         << " must be a positive float";
+    values[found - names.begin()] = cast<FloatAttr>(entry.getValue());
+  }
+  return values;
+}
+
+/// Gives null after an error.
+static Attribute respell(ErrorEmitter emitError, StringRef name,
+                         Attribute value) {
+  MLIRContext *context = value.getContext();
+  auto entries = dyn_cast<DictionaryAttr>(value);
+  if (name == kLinkAttr && entries) {
+    auto read = readEntries(emitError, name, entries, {"latency", "bandwidth"});
+    return failed(read) ? nullptr
+                        : LinkAttr::getChecked(emitError, context, (*read)[0],
+                                               (*read)[1], FloatAttr());
+  }
+  if (name == kMachineAttr && entries) {
+    auto read = readEntries(emitError, name, entries,
+                            {"flops", "half_flops", "bandwidth", "launch"});
+    return failed(read)
+               ? nullptr
+               : MachineAttr::getChecked(emitError, context, (*read)[0],
+                                         (*read)[1], (*read)[2], (*read)[3]);
+  }
+  if (name == kBucketsAttr && isa<ArrayAttr>(value))
+    return BucketsAttr::getChecked(emitError, context, cast<ArrayAttr>(value));
+  if (name == kGradientAttr && isa<StringAttr>(value))
+    return GradientAttr::get(context, cast<StringAttr>(value), Reduction::Mean);
+  return value;
+}
+
+Attribute shiplap::lap::getCurrentSpelling(StringRef name, Attribute value) {
+  auto error = [&] { return emitError(UnknownLoc::get(value.getContext())); };
+  return value ? respell(error, name, value) : nullptr;
+}
+
+template <typename Attr>
+static bool is(Attribute attr) {
+  return isa<Attr>(attr);
+}
+
+static bool isNaturals(Attribute attr) {
+  auto numbers = dyn_cast<DenseI64ArrayAttr>(attr);
+  return numbers && llvm::all_of(numbers.asArrayRef(),
+                                 [](int64_t number) { return number >= 0; });
+}
+
+static bool isStorage(Attribute attr) {
+  return isNaturals(attr) && cast<DenseI64ArrayAttr>(attr).size() == 2;
+}
+
+static bool isPositive(Attribute attr) {
+  auto number = dyn_cast<IntegerAttr>(attr);
+  return number && number.getValue().trySExtValue().value_or(0) > 0;
+}
+
+static bool isAnything(Attribute) { return true; }
+
+namespace {
+enum Place : unsigned {
+  Module = 1,
+  Function = 2,
+  Argument = 4,
+  Result = 8,
+  Inner = 16
+};
+
+struct Rule {
+  StringRef name;
+  unsigned places;
+  bool (*accepts)(Attribute);
+  StringRef expected;
+};
+} // namespace
+
+static constexpr Rule kRules[] = {
+    {kSymbolsAttr, Module | Function, isNaturals,
+     "array<i64: ...>, with no negatives"},
+    {kRequiresAttr, Function, isListOf<RequirementAttr>,
+     "a list of #lap.requirement<...>"},
+    {kTargetAttr, Function, is<TargetAttr>, "#lap.target<...>"},
+    {kLinkAttr, Function, is<LinkAttr>, "a dictionary or #lap.link<...>"},
+    {kMachineAttr, Function, is<MachineAttr>,
+     "a dictionary or #lap.machine<...>"},
+    {kBucketsAttr, Function, is<BucketsAttr>, "a list of lists of names"},
+    {kBucketCapAttr, Function, isPositive, "a positive integer"},
+    {kModelledAttr, Function, is<DictionaryAttr>, "a dictionary"},
+    {kBuffersAttr, Function, isListOf<BufferAttr>,
+     "a list of #lap.buffer<...>"},
+    {kNameAttr, Argument | Result, is<StringAttr>, "a string"},
+    {kStridesAttr, Argument | Result, is<SizesAttr>, "#lap.sizes<...>"},
+    {kUnsignedAttr, Argument | Result, isAnything, ""},
+    {kDonatedAttr, Argument, isAnything, ""},
+    {kStorageAttr, Argument | Result, isStorage, "array<i64: buffer, offset>"},
+    {kGradientAttr, Result, is<GradientAttr>,
+     "a parameter's name or #lap.gradient<...>"},
+    {kCostAttr, Inner, is<FloatAttr>, "a float"},
+    {kSkippedAttr, Inner, is<FloatAttr>, "a float"},
+    {kParametersAttr, Inner, isListOf<StringAttr>, "a list of names"},
+    {kPieceAttr, Inner, is<IntegerAttr>, "an integer"},
+    {kReadyAttr, Inner, is<DenseI64ArrayAttr>, "array<i64: ...>"},
+    {kBesideCollectiveAttr, Inner, is<UnitAttr>, "without a value"},
+    {kLayoutsAttr, Inner, isListOf<LayoutAttr>, "a list of #lap.layout<...>"}};
+
+static LogicalResult verifyAttribute(ErrorEmitter emitError, Place place,
+                                     NamedAttribute attr) {
+  StringRef name = attr.getName();
+  const Rule *rule =
+      llvm::find_if(kRules, [&](const Rule &r) { return r.name == name; });
+  auto isNearer = [&](const Rule &a, const Rule &b) {
+    return a.name.edit_distance(name) < b.name.edit_distance(name);
+  };
+  if (rule == std::end(kRules))
+    return emitError() << "unknown attribute '" << name << "'; the nearest is '"
+                       << llvm::min_element(kRules, isNearer)->name << "'";
+  if (!(rule->places & place))
+    return emitError() << name << " belongs on "
+                       << (rule->places & Function  ? "a function"
+                           : rule->places & Inner   ? "an op in a function"
+                           : rule->places == Result ? "a result"
+                           : rule->places == Argument
+                               ? "an argument"
+                               : "an argument or a result");
+  Attribute value = respell(emitError, name, attr.getValue());
+  if (value && !rule->accepts(value))
+    return emitError() << name << " must be " << rule->expected;
+  return success(value != nullptr);
+}
+
+LogicalResult LapDialect::verifyOperationAttribute(Operation *op,
+                                                   NamedAttribute attr) {
+  Place place = isa<ModuleOp>(op)              ? Module
+                : isa<FunctionOpInterface>(op) ? Function
+                                               : Inner;
+  return verifyAttribute([&] { return emitError(op->getLoc()); }, place, attr);
+}
+
+LogicalResult LapDialect::verifyRegionArgAttribute(Operation *op, unsigned,
+                                                   unsigned index,
+                                                   NamedAttribute attr) {
+  // An argument has a line of its own.
+  Region &body = op->getRegion(0);
+  Location loc = index < body.getNumArguments()
+                     ? body.getArgument(index).getLoc()
+                     : op->getLoc();
+  auto error = [&] { return emitError(loc, "argument ") << index << ": "; };
+  return verifyAttribute(error, Argument, attr);
+}
+
+LogicalResult LapDialect::verifyRegionResultAttribute(Operation *op, unsigned,
+                                                      unsigned index,
+                                                      NamedAttribute attr) {
+  auto error = [&] {
+    return emitError(op->getLoc(), "result ") << index << ": ";
+  };
+  return verifyAttribute(error, Result, attr);
+}

@@ -1,0 +1,127 @@
+#ifndef SHIPLAP_LAP_ATTRIBUTES
+#define SHIPLAP_LAP_ATTRIBUTES
+
+include "dialects/lap/Base.td"
+
+class Lap_Attr<string name, string word> : AttrDef<Lap_Dialect, name> {
+  let mnemonic = word;
+}
+
+def Lap_TargetAttr : Lap_Attr<"Target", "target"> {
+  let summary = "The machine to generate code for";
+  let description = [{
+    One of `cpu` (the compiling machine's), `cpu-avx2`, `cpu-avx512`, `sm_80`
+    and `sm_90a`.
+
+    ```mlir
+    lap.target = #lap.target<"sm_90a">
+    ```
+  }];
+  let parameters = (ins StringRefParameter<>:$name);
+  let assemblyFormat = "`<` $name `>`";
+  let genVerifyDecl = 1;
+}
+
+def Lap_LinkAttr : Lap_Attr<"Link", "link"> {
+  let summary = "The cost of communication";
+  let description = [{
+    An all-reduce takes `latency + bytes / bandwidth` seconds. When the function
+    begins, earlier ones keep the link busy for `backlog` seconds. Every entry
+    is optional. Format version 1 wrote the entries as a dictionary.
+
+    ```mlir
+    lap.link = #lap.link<latency = 1.0e-4, bandwidth = 1.0e9>
+    ```
+  }];
+  let parameters = (ins OptionalParameter<"::mlir::FloatAttr">:$latency,
+                        OptionalParameter<"::mlir::FloatAttr">:$bandwidth,
+                        OptionalParameter<"::mlir::FloatAttr">:$backlog);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
+def Lap_MachineAttr : Lap_Attr<"Machine", "machine"> {
+  let summary = "The cost of compute";
+  let description = [{
+    The speed of matmul in `f32` and in 16 bits, that of memory in bytes a
+    second, and the least time of an op in seconds. Every entry is optional.
+    Format version 1 wrote the entries as a dictionary.
+
+    ```mlir
+    lap.machine = #lap.machine<flops = 1.0e11, half_flops = 1.0e11,
+                               bandwidth = 1.0e10, launch = 2.0e-6>
+    ```
+  }];
+  let parameters = (ins OptionalParameter<"::mlir::FloatAttr">:$flops,
+                        OptionalParameter<"::mlir::FloatAttr">:$half_flops,
+                        OptionalParameter<"::mlir::FloatAttr">:$bandwidth,
+                        OptionalParameter<"::mlir::FloatAttr">:$launch);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
+def Lap_GradientAttr : Lap_Attr<"Gradient", "gradient"> {
+  let summary = "Marks a result as a parameter's gradient";
+  let description = [{
+    The function gives its mean over the ranks, or with `sum` its sum: that
+    suits a gradient that is already divided. Format version 1 wrote the name
+    alone, as a string.
+
+    ```mlir
+    lap.gradient = #lap.gradient<"fc.weight">
+    ```
+  }];
+  let parameters = (ins "::mlir::StringAttr":$parameter,
+      DefaultValuedParameter<"::shiplap::lap::Reduction",
+                             "::shiplap::lap::Reduction::Mean">:$reduction);
+  let assemblyFormat = "`<` $parameter (`,` $reduction^)? `>`";
+  let genVerifyDecl = 1;
+}
+
+def Lap_BucketsAttr : Lap_Attr<"Buckets", "buckets"> {
+  let summary = "Fixed buckets, in the order in which they leave";
+  let description = [{
+    Each lists its parameters. A name that stands alone in several buckets
+    travels in that many pieces. Format version 1 wrote the list alone.
+
+    ```mlir
+    lap.buckets = #lap.buckets<[["a", "b"], ["c"], ["c"]]>
+    ```
+  }];
+  let parameters = (ins "::mlir::ArrayAttr":$buckets);
+  let assemblyFormat = "`<` $buckets `>`";
+  let genVerifyDecl = 1;
+}
+
+def Lap_RequirementAttr : Lap_Attr<"Requirement", "requirement"> {
+  let summary = "Refuses symbol values for which a size is negative";
+  let description = [{
+    ```mlir
+    lap.requires = [#lap.requirement<<1024 - s1>, "the length is at most 1024">]
+    ```
+  }];
+  let parameters = (ins Lap_SizeAttr:$value, "::mlir::StringAttr":$message);
+  let assemblyFormat = "`<` $value `,` $message `>`";
+}
+
+def Lap_BufferAttr : Lap_Attr<"Buffer", "buffer"> {
+  let summary = "Memory for a number of elements";
+  let description = [{
+    `-lap-assign-layouts` lists them in `lap.buffers`, the arguments' first.
+  }];
+  let parameters = (ins Lap_SizeAttr:$count, "::mlir::Type":$element);
+  let assemblyFormat = "`<` $count `x` $element `>`";
+}
+
+def Lap_LayoutAttr : Lap_Attr<"Layout", "layout"> {
+  let summary = "Where a tensor lies";
+  let description = [{
+    A position in `lap.buffers`, then an offset and strides in elements.
+    `-lap-assign-layouts` gives an op one for each result, in `lap.layouts`.
+  }];
+  let parameters = (ins "unsigned":$buffer, Lap_SizeAttr:$offset,
+                        Lap_SizesAttr:$strides);
+  let assemblyFormat = "`<` $buffer `at` $offset `strides` $strides `>`";
+}
+
+#endif // SHIPLAP_LAP_ATTRIBUTES

@@ -1,0 +1,34 @@
+"""A collective that no module started."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from .._runtime import Collective, CommunicationError, Communicator, recording
+
+
+class Flight:
+    """It is finished or cancelled as a run that has left its collectives in flight is."""
+
+    def __init__(self, communicator: Communicator, collective: Collective) -> None:
+        self._communicator, self._collective = communicator, collective
+        self._on_gpu = collective.input is not None and collective.input.is_cuda
+        self._times = times = [time.monotonic_ns()]
+        self._started = communicator.start(collective)
+        self._is_open = True
+        if recording.active and not self._on_gpu:
+            future = self._started.get_future()
+            future.add_done_callback(lambda _: times.append(time.monotonic_ns()))
+
+    def finish(self) -> None:
+        begin, self._is_open = time.monotonic_ns(), False
+        self._communicator.wait(self._started)
+        if self._collective.kind == "all_reduce":
+            recording.note_collective(self._collective.name, self._times, begin)
+
+    def cancel(self) -> None:
+        """A stream must wait before it reuses the memory. On a CPU the collective holds that."""
+        if self._on_gpu and self._is_open:
+            with contextlib.suppress(CommunicationError):
+                self.finish()

@@ -1,0 +1,103 @@
+"""Reads from the autograd graph which gradients a backward pass will give, and from where."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+
+from .._backend import GRAPH_LABEL
+from .._graphs import BackwardGraph
+from .._torch import autograd, core
+from .buffers import is_plain
+from .plan import Finishing
+
+
+class GradientSources:
+    """
+    terms: how many each parameter's gradient has.
+    doubt: why gradients may come that the graph does not show, or may not come though it does.
+        Nothing is then known to be final before the pass ends. Empty if there is none.
+    """
+
+    def __init__(
+        self, task: autograd.Task | None, names: Mapping[int, str], hooked: Callable[[str], bool]
+    ) -> None:
+        """`names` is keyed by the id of each trainable parameter."""
+        nodes = task.nodes if task else []
+        self._hooked = hooked
+        self._names = {
+            node: names[id(node.variable)]
+            for node in nodes
+            if id(getattr(node, "variable", None)) in names
+        }
+        self.accumulators = {name: node for node, name in self._names.items()}
+        self.inner = [node for node in nodes if not hasattr(node, "variable")]
+        self.terms = Counter(name for node in self.inner for name in self._children(node) if name)
+        self.doubt = ""
+        if task is None:
+            self.doubt = "several threads are running this backward pass"
+        elif task.inputs:
+            self.doubt = "backward() was given inputs"
+        elif any(node.name() == "CheckpointFunctionBackward" for node in self.inner):
+            self.doubt = "a checkpoint has use_reentrant=True"
+
+    def _children(self, node: autograd.Node) -> list[str | None]:
+        return [self._names.get(child) for child, _ in node.next_functions]
+
+    def outputs(self, node: autograd.Node, graph: BackwardGraph) -> Iterator[tuple[int, str, str]]:
+        """The position, the parameter and the `obstacle` of each term that a graph gives."""
+        if self.doubt or len(node.next_functions) != len(graph.traced.edges):
+            return
+        children = self._children(node)
+        for position, index in graph.inputs.items():
+            if name := children[graph.traced.edges[index]]:
+                parameter, fake = self.accumulators[name].variable, graph.outputs[position]
+                if core.local_of(parameter).numel():
+                    hooked, terms = self._hooked(name), self.terms[name]
+                    yield position, name, obstacle(parameter, fake, hooked, terms)
+
+    def events(self) -> list[Finishing | str]:
+        """What `plan.lay_out` takes."""
+        steps = []
+        finishers: dict[str, autograd.Node] = {}
+        put_off: set[str] = set()
+        for node in sorted(self.inner, key=autograd.position_of, reverse=True):
+            graph = node.metadata.get(GRAPH_LABEL)
+            terms = self.outputs(node, graph) if graph else ()
+            direct = {position: name for position, name, cause in terms if not cause}
+            waits = graph and can_put_off(graph, direct)
+            names = [name for name in self._children(node) if name]
+            finishers.update({name: node for name in names if waits or name not in put_off})
+            put_off.update(names if waits else ())
+            steps.append((node, graph, direct, names))
+        events: list[Finishing | str] = []
+        for node, graph, direct, names in steps:
+            if outputs := {at: name for at, name in direct.items() if finishers[name] is node}:
+                events.append((graph, outputs))
+            events += [name for name in names if finishers[name] is node]
+        return events
+
+
+def obstacle(parameter: torch.Tensor, fake: torch.Tensor | None, hooked: bool, terms: int) -> str:
+    """Why a graph cannot write this term where the gradient belongs. Empty if it can."""
+    local = core.local_of(parameter)
+    if hooked:
+        return "it has a hook, which must see the whole local gradient first"
+    if not local.is_contiguous():
+        return "the parameter is not contiguous"
+    if terms > 1 and not is_plain(parameter):
+        return "it is a DTensor that is used in several places"
+    if (
+        fake is None
+        or not all(isinstance(size, int) for size in fake.shape)
+        or (fake.shape, fake.dtype, fake.device) != (local.shape, local.dtype, local.device)
+    ):
+        return "the graph gives it with a symbolic shape, or with another shape or dtype"
+    return ""
+
+
+def can_put_off(graph: BackwardGraph, direct: Mapping[int, str]) -> bool:
+    """Whether nothing else in the pass needs the graph to have run."""
+    return not graph.has_effects and len(direct) == sum(fake is not None for fake in graph.outputs)

@@ -1,0 +1,61 @@
+"""Gives every rank one rank's parameters or buffers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from .._runtime import Collective, Communicator
+from .._torch import core
+from .flight import Flight
+
+_BATCH_BYTES = 64 << 20
+
+
+class Broadcast:
+    """Starts when it is made. Autograd does not see the tensors change."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        communicator: Communicator,
+        device: torch.device,
+        tensors: list[torch.Tensor],
+        root: int,
+        is_root: bool,
+    ) -> None:
+        self._flight: Flight | None = None
+        self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        if not tensors:
+            return
+        targets = [core.local_of(tensor).data for tensor in tensors]
+        ends = list(itertools.accumulate(-(-target.nbytes // 16) * 16 for target in targets))
+        packed = torch.zeros(ends[-1], dtype=torch.uint8, device=device)
+        for begin, target in zip([0, *ends], targets):
+            part = packed[begin : begin + target.nbytes].view(target.dtype).view(target.shape)
+            if is_root:
+                part.copy_(target)
+            else:
+                self._pairs.append((part, target))
+        message = Collective("broadcast", "module state", packed, packed, peer=root)
+        self._flight = Flight(communicator, message)
+
+    def finish(self) -> None:
+        if self._flight:
+            self._flight.finish()
+        for part, target in self._pairs:
+            # A dimension that only repeats is written once.
+            once = tuple(slice(None if stride else 1) for stride in target.stride())
+            target[once].copy_(part[once])
+
+    def cancel(self) -> None:
+        if self._flight:
+            self._flight.cancel()
+
+
+def batches(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    totals = itertools.accumulate(core.local_of(tensor).nbytes for tensor in tensors)
+    for _, pairs in itertools.groupby(zip(totals, tensors), lambda pair: pair[0] // _BATCH_BYTES):
+        yield [tensor for _, tensor in pairs]

@@ -1,0 +1,23 @@
+// What the Python package needs of the library beyond shiplap/runtime.h. The
+// two ship together, so any of this may change in any release.
+#ifndef SHIPLAP_RUNTIME_CORE_INTERNAL_H
+#define SHIPLAP_RUNTIME_CORE_INTERNAL_H
+
+#include "shiplap/runtime.h"
+
+/// A flag of shiplap_bind: no collective will run, so kernels take every SM.
+inline constexpr uint32_t kBindWithoutCollectives = 1U << 30;
+
+extern "C" {
+
+/// The name of the oldest collective that has failed or has not ended, or "".
+/// It is valid until this thread's next call.
+SHIPLAP_API const char *
+shiplap_internal_oldest_unfinished(shiplap_communicator *communicator);
+
+/// Says how many SMs a collective may take, for the bindings made from now on.
+SHIPLAP_API shiplap_status
+shiplap_internal_set_collective_processors(int32_t gpu, int32_t count);
+}
+
+#endif // SHIPLAP_RUNTIME_CORE_INTERNAL_H

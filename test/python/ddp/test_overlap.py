@@ -1,0 +1,259 @@
+"""When buckets start, as recorded, and what runs between a gradient's last write and its bucket."""
+
+import contextlib
+import copy
+import warnings
+from unittest import mock
+
+import pytest
+import ranks
+import shiplap
+import torch
+import torch.distributed as dist
+from replicas import Replicas, batch, mlp
+from shiplap import _runtime
+from shiplap._ddp import costs, machine
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.gpu
+WIDTH = 32
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).view(1, -1, 3, 2, WIDTH // 2).permute(2, 0, 3, 1, 4)
+        return x + F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(x.shape)
+
+
+class Stack(nn.Module):
+    def __init__(self, breaks=False):
+        super().__init__()
+        self.first, self.second, self.third = Layer(), Layer(), Layer()
+        self.breaks = breaks
+
+    def forward(self, x):
+        x = self.first(x)
+        if self.breaks:
+            torch._dynamo.graph_break()
+        return self.third(self.second(x))
+
+
+def x_of(rank, cast=lambda x: x):
+    return cast(batch(rank, 9, WIDTH))
+
+
+def plain(model, rank, cast):
+    return model(x_of(rank, cast)).square().mean()
+
+
+def penalty_after(model, rank, cast):
+    loss = plain(model, rank, cast)
+    for parameter in model.parameters():
+        loss = loss + 0.01 * (1 + rank) * parameter.square().sum()
+    return loss
+
+
+def penalty_before(model, rank, cast):
+    return sum(p.square().sum() for p in model.parameters()) / 100 + plain(model, rank, cast)
+
+
+def two_forwards(model, rank, cast):
+    return (model(x_of(rank, cast)) * model(x_of(rank + 5, cast))).mean()
+
+
+def early_buckets(replicas, loss_of):
+    """How many start before the last attention backward, of how many, and the warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for set_to_none in (True, False):
+            replicas.zero_grad(set_to_none)
+            replicas.backward(loss_of)
+        replicas.zero_grad()
+        with shiplap.record() as recording:
+            replicas.backward(loss_of)
+    # The emulator's streams run in any order that is allowed, so a GPU's times prove nothing.
+    events = recording.events
+    if ranks.device.type == "cpu":
+        events = sorted(events, key=lambda event: event.begin)
+    last = max(at for at, event in enumerate(events) if "attention_backward" in event.name)
+    starts = [at for at, event in enumerate(events) if event.kind == "start"]
+    said = [str(warning.message) for warning in caught if "overlap" in str(warning.message)]
+    return sum(at < last for at in starts), len(starts), said
+
+
+def explained_early(model):
+    buckets = shiplap.explain(model, x_of(0)).buckets
+    early = [any("attention_backward" in k.name for k in bucket.overlaps) for bucket in buckets]
+    return sum(early), len(buckets)
+
+
+def overlap_survives(rank, size, breaks):
+    replicas = Replicas(Stack(breaks), bucket_cap_mb=0.015)
+    for loss_of in (plain, two_forwards) + (penalty_after, penalty_before) * (not breaks):
+        early, count, said = early_buckets(replicas, loss_of)
+        assert early >= 2 and not said, (loss_of.__name__, early, count, said)
+        assert (early, count) == explained_early(replicas.model), loss_of.__name__
+
+
+@pytest.mark.parametrize("breaks", [False, True], ids=["one graph", "two graphs"])
+def test_buckets_start_before_the_last_attention_backward(breaks):
+    ranks.run(overlap_survives, 2, breaks)
+
+
+def with_hooks(replicas):
+    for parameter in replicas.model.parameters():
+        parameter.register_hook(lambda gradient: gradient)
+    return plain
+
+
+def penalty_and_input_gradient(replicas):
+    return lambda model, rank, cast: penalty_after(model, rank, lambda x: cast(x).requires_grad_())
+
+
+def reentrant(replicas):
+    def loss_of(model, rank, cast):
+        return checkpoint(torch.sin, model(x_of(rank, cast)), use_reentrant=True).mean()
+
+    return loss_of
+
+
+def overlap_is_lost(rank, size, spoil, cause):
+    replicas = Replicas(Stack(), bucket_cap_mb=0.015)
+    early, count, (said,) = early_buckets(replicas, spoil(replicas))
+    assert early == 0 and cause in said
+    assert any(f"'{name}'" in said for name, _ in replicas.model.module.named_parameters())
+    assert explained_early(replicas.model) == (0, count)
+    assert cause in str(shiplap.explain(replicas.model, x_of(0)))
+
+
+@pytest.mark.parametrize(
+    "spoil, cause",
+    [
+        (with_hooks, "has a hook"),
+        (penalty_and_input_gradient, "term from outside"),
+        (reentrant, "use_reentrant=True"),
+    ],
+)
+def test_lost_overlap_gets_one_warning_and_explain_agrees(spoil, cause):
+    ranks.run(overlap_is_lost, 2, spoil, cause)
+
+
+class Table(nn.Module):
+    """Its gradients come from a scatter, matmuls, and reductions over rows, columns and both."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(19, 13), nn.LayerNorm(13)
+        self.layer, self.scale = nn.Linear(13, 37), nn.Parameter(torch.tensor(0.5))
+        self.rows = nn.Parameter(torch.randn(5, 1))
+
+    def forward(self, tokens):
+        x = self.norm(self.table(tokens))
+        return (self.layer(x).flatten(1) * self.rows * self.scale).square().mean()
+
+
+def no_pass_of_their_own(rank, size):
+    tokens = torch.randint(19, (size, 5, 41)).to(ranks.device).unbind()
+    loss_of = lambda model, rank, cast: model(tokens[rank])
+    replicas = Replicas(Table())
+    alone = shiplap.compile(copy.deepcopy(replicas.model.module))
+
+    def commands(step):
+        step()
+        with shiplap.record() as recording, torch.profiler.profile() as profile:
+            step()
+        in_pytorch = {event.name for event in profile.events()}
+        return sum(event.kind not in ("start", "wait") for event in recording.events), in_pytorch
+
+    bare, _ = commands(lambda: loss_of(alone, rank, None).backward())
+    for clears in (True, False):
+        count, in_pytorch = commands(
+            lambda clears=clears: (
+                clears and replicas.model.zero_grad(),
+                loss_of(replicas.model, rank, None).backward(),
+            )
+        )
+        assert count <= bare, (count, bare)
+        assert not in_pytorch & {"aten::div_", "aten::mul", "aten::add_"}
+    replicas.zero_grad()
+    for _ in range(3):
+        replicas.backward(loss_of)
+
+
+def test_the_mean_and_accumulation_are_part_of_the_kernels():
+    ranks.run(no_pass_of_their_own, 3)
+
+
+def compressed_under_autocast(rank, size):
+    def launches(model):
+        for _ in range(2):
+            model.zero_grad()
+            with shiplap.record() as recording:
+                with torch.autocast(ranks.device.type, torch.bfloat16):
+                    loss = model(batch(rank)).float().square().sum()
+                loss.backward()
+        return sum(event.kind == "launch" for event in recording.events)
+
+    module = mlp(6, 16, 16, 8)
+    whole = shiplap.DistributedDataParallel(copy.deepcopy(module))
+    compressed = shiplap.DistributedDataParallel(module, reduce_dtype=torch.bfloat16)
+    # Each of the three weights' matmuls writes its bucket, and no kernel widens it first.
+    assert launches(compressed) == launches(whole) - 3
+    for ours, theirs in zip(compressed.parameters(), whole.parameters()):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=2**-6, atol=2**-6)
+
+
+def test_a_matmul_writes_a_compressed_bucket_itself():
+    ranks.run(compressed_under_autocast, 2)
+
+
+def stays_in_the_runtime(rank, size):
+    model = shiplap.DistributedDataParallel(Stack().to(ranks.device), bucket_cap_mb=0.015)
+    plain(model, rank, lambda x: x).backward()
+    model.zero_grad()
+    loss, pauses = plain(model, rank, lambda x: x), []
+    perform = _runtime.Run._perform
+
+    def spy(run, index, command):
+        pauses.append(command.kind)
+        perform(run, index, command)
+
+    communicator = _runtime.communicator_for(None, ranks.device)
+    before = communicator.started
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(_runtime.Run, "_perform", spy))
+        for owner, name in ((dist, "all_reduce"), (_runtime.NcclCommunicator, "start")):
+            stack.enter_context(mock.patch.object(owner, name, side_effect=AssertionError))
+        loss.backward()
+    assert pauses == ["wait"]  # The run stops once, with every bucket under way.
+    assert communicator.started - before == len(model._reducer.plan.buckets) > 2
+
+
+@pytest.mark.needs_gpu
+def test_on_nccl_no_python_starts_a_bucket():
+    ranks.run(stays_in_the_runtime, 2)
+
+
+def beside_collectives(rank, size):
+    def share(bandwidth):
+        rates = {"flops": 1e9, "half_flops": 1e9, "bandwidth": 1e9, "launch": 1e-5}
+        given = costs.Costs({"latency": 1e-9, "bandwidth": bandwidth}, rates)
+        with mock.patch.object(machine, "measure"):
+            model = shiplap.DistributedDataParallel(Stack().to(ranks.device), bucket_cap_mb=0.015)
+        with mock.patch.object(model._reducer, "costs", lambda: given):
+            plain(model, rank, lambda x: x).backward()
+        (program,) = model._reducer.plan.programs.values()
+        kernels = [c for c in program.report["commands"] if c["kind"] in ("launch", "matmul")]
+        return sum(command["beside_collective"] for command in kernels) / len(kernels)
+
+    assert share(1e13) == 0 and share(1e6) > 0.5
+
+
+def test_only_kernels_beside_a_busy_link_leave_it_room():
+    ranks.run(beside_collectives, 2)

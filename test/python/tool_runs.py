@@ -1,0 +1,34 @@
+"""Runs shiplap-run, on the CPU with Gloo and on GPUs with NCCL."""
+
+import os
+import subprocess
+
+import ranks
+import torch
+from modules import NATIVE
+from safetensors.torch import load_file, save_file
+
+
+def launch(folder, module, inputs, *options, environment=lambda rank: {}):
+    """One process for each entry of `inputs`. Gives each one's outputs, or its error."""
+    folder = folder / "a földer 名"
+    folder.mkdir(exist_ok=True)
+    (folder / "m.slap").write_bytes(module)
+    command = [NATIVE / "bin/shiplap-run", "m.slap", "-i", "in{rank}", "-o", "out{rank}", *options]
+    processes = []
+    for rank, tensors in enumerate(inputs):
+        path = folder / f"in{rank}"
+        path.write_bytes(tensors) if isinstance(tensors, bytes) else save_file(tensors, path)
+        group = ["--rank", str(rank), "--world-size", str(len(inputs)), "--rendezvous", "meet"]
+        group += ["--timeout", "60"]
+        variables = {**os.environ, **environment(rank)}
+        if ranks.use_gpus:
+            group += ["--device", str(rank % torch.cuda.device_count())]
+            variables.update(ranks.sharing_gpus(rank))
+        settings = {"cwd": folder, "env": variables, "stderr": subprocess.PIPE, "text": True}
+        processes.append(subprocess.Popen([*command, *group], **settings))
+    errors = [process.communicate(timeout=120)[1] for process in processes]
+    assert all(process.returncode == bool(error) for process, error in zip(processes, errors)), (
+        errors
+    )
+    return [error or load_file(folder / f"out{rank}") for rank, error in enumerate(errors)]

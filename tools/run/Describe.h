@@ -1,0 +1,14 @@
+#ifndef SHIPLAP_TOOLS_RUN_DESCRIBE_H
+#define SHIPLAP_TOOLS_RUN_DESCRIBE_H
+
+#include <ostream>
+#include <string>
+
+namespace shiplap::run {
+
+/// Prints the signature of a module file that the runtime has accepted.
+void describe(const std::string &bytes, std::ostream &out);
+
+} // namespace shiplap::run
+
+#endif // SHIPLAP_TOOLS_RUN_DESCRIBE_H
