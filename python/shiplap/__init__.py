@@ -5,6 +5,7 @@ from ._attention.functions import flex_attention, scaled_dot_product_attention
 from ._compile import compile, stats
 from ._ddp.wrapper import DistributedDataParallel
 from ._explain import explain
+from ._export import export
 from ._runtime import record
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "compile",
     "distributed",
     "explain",
+    "export",
     "flex_attention",
     "record",
     "scaled_dot_product_attention",

@@ -1,7 +1,8 @@
 """The manual's examples run, its links lead somewhere, and its generated pages are current.
 
 A page's Python blocks form one script. A block is left out if `<!-- not run -->` precedes it, and
-is a script of its own, run under torchrun, if `<!-- ranks: N -->` does.
+is a script of its own, run under torchrun, if `<!-- ranks: N -->` does. The tutorial's blocks
+run one by one, and each excerpt there must be in what the block before it printed.
 """
 
 import os
@@ -15,10 +16,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- (not run|ranks: \d+) -->\n+)?```python\n(.*?)```", re.DOTALL)
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def scripts():
-    for page in PAGES:
+    for page in (page for page in PAGES if page != TUTORIAL):
         blocks = BLOCK.findall(page.read_text())
         if plain := [code for note, code in blocks if not note]:
             yield pytest.param("\n".join(plain), 0, id=page.name)
@@ -40,6 +42,21 @@ def test_examples_run(code, ranks, tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_the_tutorial(tmp_path):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    printed, blocks = "", re.findall(r"```(\w+)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
+    for language, text in blocks:
+        if command := {"python": [sys.executable], "sh": ["bash", "-e"]}.get(language):
+            options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "text": True}
+            printed = subprocess.check_output([*command, "-c", text], **options)
+            continue
+        lines = iter(printed.splitlines())
+        for excerpt in text.splitlines():
+            pattern = ".*".join(map(re.escape, excerpt.strip().split("...")))
+            assert any(re.fullmatch(pattern, line.strip()) for line in lines), excerpt
+    assert (tmp_path / "out1.safetensors").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
