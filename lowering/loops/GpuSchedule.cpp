@@ -108,7 +108,12 @@ GpuSchedule scheduleForGpu(LoopNest &nest, bool deterministic, Kernel &kernel) {
   GpuSchedule schedule;
   LoopSet all = nest.getKept() | nest.getReduced();
   if (nest.isScatter()) {
-    schedule.spread = deterministic ? nest.getKept() : all;
+    // An atomic on fewer than 32 bits takes the whole word, which may reach
+    // outside the tensor.
+    const Store &store = nest.stores.front();
+    bool isNarrow = store.accumulates &&
+                    nest.nodes[store.value].type.getIntOrFloatBitWidth() < 32;
+    schedule.spread = deterministic || isNarrow ? nest.getKept() : all;
     schedule.fastLoop =
         chooseFastLoop(nest, schedule.spread ? schedule.spread : all);
     return schedule;

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _streams, _versions
+from . import _aliases, _streams, _versions
 from ._attention import capture
+from ._errors import BUGS, raise_as_internal
 from ._fallbacks import Announcer
-from ._graphs import BackwardGraph, Graph, Traced
+from ._graphs import BackwardGraph, Graph, Traced, first_line
 from ._ir import Location
 from ._lower import cross_entropy, one_hot, padded_sums, random, sharded_random
 from ._lower.boundary import Fallback, Layout
@@ -65,8 +66,11 @@ class Backend:
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         prepare()
         self.graphs += 1
-        with capture.stock_calls:
-            return watcher.unwatched(self._compile(graph, inputs))
+        try:
+            with capture.stock_calls():
+                return watcher.unwatched(self._compile(graph, inputs))
+        except BUGS as error:
+            raise_as_internal(error, "tracing the graph that begins", first_line(graph))
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
@@ -75,10 +79,13 @@ class Backend:
             module.recompile()
         if fallback := _find_unknown_size(graph) or _find_second_gpu(graph):
             return self.run_in_pytorch(graph, fallback)
+        if _aliases.is_beyond_tracing(graph, inputs):
+            return self.run_in_pytorch(graph, _overlap_in(graph))
         in_order = _streams.join(modules)
         for module in modules:
             cross_entropy.rewrite(module)
             one_hot.rewrite(module)
+            _keep_assertions(module)
             sharded_random.rewrite(module)
             module.recompile()
         return in_order(self.split(graph, inputs))
@@ -86,15 +93,22 @@ class Backend:
     def split(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         backwards: list[BackwardGraph] = []
         donated: set[str] = set()
+        traced, written = Traced(inputs), dynamo.written_inputs(graph)
+
+        def compile_forward(aten: fx.GraphModule, name: str) -> Any:
+            mutated = map(aot.mutated_input, aot.output_descriptions(aten))
+            written.update(index for index in mutated if index is not None)
+            return self.made(Graph(aten, name, self.announcer))
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
             self.joined(_rewritten(joint))
             forward, backward = aot.min_cut(joint, joint_inputs, **options)
+            aot.copy_saved_inputs(forward, options["num_fwd_outputs"])
             donated.update(_unshared_activations(forward, options["num_fwd_outputs"]))
             return forward, backward
 
         def compile_backward(aten: fx.GraphModule) -> Any:
-            backwards.append(BackwardGraph(aten, self.announcer, Traced(inputs), donated))
+            backwards.append(BackwardGraph(aten, self.announcer, traced, donated))
             return self.made(backwards[0])
 
         run = aot.split(
@@ -102,11 +116,15 @@ class Backend:
             inputs,
             decompositions(),
             partition=partition,
-            inference=lambda aten: self.made(Graph(_rewritten(aten), "inference", self.announcer)),
-            forward=lambda aten: self.made(Graph(aten, "forward", self.announcer)),
+            inference=lambda aten: compile_forward(_rewritten(aten), "inference"),
+            forward=lambda aten: compile_forward(aten, "forward"),
             backward=compile_backward,
             dense_outputs=_has_dense_outputs(graph),
         )
+        if written:
+            run = _aliases.guarded(
+                run, self._in_pytorch(graph, _overlap_in(graph)), inputs, written
+            )
         if not backwards:
             return run
         backward = backwards[0]
@@ -131,6 +149,10 @@ class Backend:
         return graph
 
     def run_in_pytorch(self, graph: fx.GraphModule, fallback: Fallback) -> Callable[..., Any]:
+        """For a graph that is never compiled."""
+        return self._in_pytorch(graph, fallback)
+
+    def _in_pytorch(self, graph: fx.GraphModule, fallback: Fallback) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
             if self.announcer:
                 self.announcer.announce([fallback])
@@ -146,11 +168,26 @@ def _rewritten(graph: fx.GraphModule) -> fx.GraphModule:
     return graph
 
 
+def _keep_assertions(module: fx.GraphModule) -> None:
+    """Tracing drops the form that has no message."""
+    for node in module.graph.nodes:
+        if (
+            core.op_name(node.target).endswith("_assert_async")
+            and len(node.args) + len(node.kwargs) == 1
+        ):
+            node.target = torch.ops.aten._assert_async.msg
+            node.args = *node.args, *node.kwargs.values(), "torch._assert_async got a zero"
+            node.kwargs = {}
+
+
 def _find_unknown_size(graph: fx.GraphModule) -> Fallback | None:
     """A module's sizes are fixed before it runs, so none may depend on a tensor's elements."""
     for node in graph.graph.nodes:
         if node.op != "placeholder" and core.depends_on_data(dynamo.example_of(node)):
             reason = "its size or value depends on data, so its whole graph runs in PyTorch"
+            return _fallback_at(node, reason)
+        if core.is_sparse(node):
+            reason = "its result or its gradient is sparse, so its whole graph runs in PyTorch"
             return _fallback_at(node, reason)
     return None
 
@@ -164,6 +201,11 @@ def _find_second_gpu(graph: fx.GraphModule) -> Fallback | None:
             reason = f"it uses {' and '.join(sorted(gpus))}, so its whole graph runs in PyTorch"
             return _fallback_at(node, reason)
     return None
+
+
+def _overlap_in(graph: fx.GraphModule) -> Fallback:
+    reason = "it writes an input that shares its memory with another"
+    return Fallback("the graph that begins", reason, first_line(graph))
 
 
 def _fallback_at(node: fx.Node, reason: str) -> Fallback:

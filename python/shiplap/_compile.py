@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
@@ -41,16 +43,18 @@ def compile(model: Any = None, strict: bool = False) -> Any:
     if getattr(model, "_compiles_itself", False):
         return model
     model = original_of(model)
-    backend = Backend(Announcer(strict))
     if isinstance(model, nn.Module):
-        return _compiled_module(model, backend, strict)
-    captured = Captured(model, backend)
+        compiled_module: Any = object.__new__(_compiled_class(type(model), strict))
+        object.__setattr__(compiled_module, "__dict__", vars(model))
+        object.__setattr__(compiled_module, "_shiplap_plain", model)
+        return compiled_module
+    captured = Captured(Backend(Announcer(strict)))
 
     @functools.wraps(model)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return model(*args, **kwargs)
-        return captured(*args, **kwargs)
+        return captured(model, *args, **kwargs)
 
     compiled._shiplap_original = model, compiled  # type: ignore[attr-defined]
     return dynamo.never_a_frame(compiled)
@@ -59,7 +63,7 @@ def compile(model: Any = None, strict: bool = False) -> Any:
 def original_of(model: Any) -> Any:
     """What `compile` made `model` from; anything else stands for itself."""
     if isinstance(model, nn.Module):
-        return vars(type(model)).get("_shiplap_original", (model,))[0]
+        return _plain_twin(model) if "_shiplap_plain" in vars(type(model)) else model
     if isinstance(model, types.MethodType) and original_of(model.__func__) is not model.__func__:
         return types.MethodType(original_of(model.__func__), model.__self__)
     # A decorator around a compiled function copies its attributes.
@@ -72,59 +76,91 @@ def stats() -> _compiler.Stats:
     return dataclasses.replace(_compiler.STATS)
 
 
-def _compiled_module(model: nn.Module, backend: Backend, strict: bool) -> nn.Module:
-    def method(function: Callable[..., Any]) -> Callable[..., Any]:
-        captured = Captured(function, backend)
+def _plain_twin(module: Any) -> Any:
+    """The instance of the user's class that has the same attributes."""
+    if not hasattr(module, "_shiplap_plain") or vars(module._shiplap_plain) is not vars(module):
+        twin = object.__new__(type(module)._shiplap_base)
+        object.__setattr__(twin, "__dict__", vars(module))
+        object.__setattr__(module, "_shiplap_plain", twin)
+    return module._shiplap_plain
 
-        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():
-                return function(*args, **kwargs)
-            return captured(*args, **kwargs)
+
+def _compiled_class(base: Any, strict: bool) -> Any:
+    """A subclass whose calls are compiled. It knows no instance, so it may have any number."""
+    backend = Backend(Announcer(strict))
+
+    def method(name: str) -> Callable[..., Any]:
+        captured = Captured(backend)
+
+        def plain(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(base, name)(self, *args, **kwargs)
+
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or _running.module is self:
+                return plain(self, *args, **kwargs)
+            if type(self) is not compiled:  # PyTorch has derived a class, as to parametrize it.
+                return captured(types.MethodType(plain, self), *args, **kwargs)
+            twin = _plain_twin(self)
+            return captured(twin if name == "__call__" else twin.forward, *args, **kwargs)
 
         return dynamo.never_a_frame(call)
 
-    base = type(model)
+    def duplicate(self: Any) -> Any:
+        return compile(copy.copy(_plain_twin(self)), strict)
+
     members = {
         "__module__": base.__module__,
-        "__call__": method(model),
-        "forward": functools.wraps(base.forward)(method(model.forward)),
-        "__reduce_ex__": lambda self, protocol: (compile, (model, strict)),
-        "__deepcopy__": None,
-        "_shiplap_original": (model,),
+        "__slots__": ("_shiplap_plain",),
+        "__call__": method("__call__"),
+        "forward": functools.wraps(base.forward)(method("forward")),
+        "__copy__": duplicate,
+        "__reduce_ex__": lambda self, protocol: (compile, (_plain_twin(self), strict)),
+        "_shiplap_base": base,
         "_shiplap_strict": strict,
     }
-    compiled: Any = object.__new__(
-        types.new_class(base.__name__, (base,), {}, lambda n: n.update(members))
-    )
-    object.__setattr__(compiled, "__dict__", vars(model))
+    if hasattr(base, "__deepcopy__"):
+        members["__deepcopy__"] = None
+    compiled = types.new_class(base.__name__, (base,), {}, lambda space: space.update(members))
     return compiled
 
 
-class Captured:
-    """Runs a callable through Dynamo and a backend, with its batch and lengths symbolic."""
+class _Running(threading.local):
+    module: Any = None  # the one whose call this thread is capturing
 
-    def __init__(self, model: Callable[..., Any], backend: Backend, whole: bool = False) -> None:
+
+_running = _Running()
+
+
+class Captured:
+    """Runs callables through Dynamo and a backend, with their batch and lengths symbolic.
+
+    Dynamo's caches live as long as the process, so the callable is an argument, not a part of them.
+    """
+
+    def __init__(self, backend: Backend, whole: bool = False) -> None:
         """With `whole`, a graph break is an error."""
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return model(*args, **kwargs)
 
         self._run = dynamo.capture(call, backend, whole)
         self._backend = backend
         self._graphs_watched = -1
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         prepare()
         announcer = self._backend.announcer
         with contextlib.ExitStack() as stack:
-            stack.enter_context(capture.stock_calls)
+            stack.callback(setattr, _running, "module", _running.module)
+            _running.module = getattr(model, "__self__", model)
+            stack.enter_context(capture.stock_calls())
             stack.enter_context(dynamo.like_eager())
             stack.enter_context(symbolic((args, kwargs)))
             # Watching slows PyTorch's ops, so a warning is looked for only until tracing settles.
             graphs = self._backend.graphs
             if announcer and (announcer.is_strict or graphs != self._graphs_watched):
                 stack.enter_context(_eager.watch(announcer.announce))
-            result = self._run(*args, **kwargs)
+            result = self._run(model, *args, **kwargs)
         self._graphs_watched = graphs
         return result
 

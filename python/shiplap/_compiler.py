@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _cache, _settings
-from ._errors import CompileError
+from ._errors import WAY_ROUND, CompileError
 
 _TOOLS = Path(__file__).parent / "_native" / "bin"
 _QUIET_SECONDS = 5.0
@@ -150,9 +151,17 @@ def progress(message: str) -> None:
         print(f"shiplap: {message}", file=sys.stderr, flush=True)
 
 
+def _first_line(ir: str) -> str:
+    place = re.search(r'"([^"]+)":(\d+):0\)', ir)
+    return f", which has code from {place[1]}:{place[2]}" if place else ""
+
+
 def _failure(ir: str, target: str, label: str, key: str, status: int, diagnostics: str) -> str:
     verb = f"was stopped by {signal.strsignal(-status)!r} on" if status < 0 else "refused"
-    message = f"the compiler {verb} the {label}:\n{diagnostics[:_DIAGNOSTIC_CHARACTERS].rstrip()}"
+    message = (
+        f"Shiplap's compiler {verb} the {label}{_first_line(ir)}:\n"
+        f"{diagnostics[:_DIAGNOSTIC_CHARACTERS].rstrip()}\n{WAY_ROUND}."
+    )
     for folder in (_settings.cache_folder() / "failures", Path(tempfile.gettempdir())):
         path = folder / f"shiplap-{key[:16]}.mlir"
         with contextlib.suppress(OSError):

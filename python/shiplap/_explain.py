@@ -43,7 +43,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         if mode:
             stack.enter_context(mode)
         with _eager.watch(outside.extend):
-            Captured(original_of(model), backend)(*args, **kwargs)
+            Captured(backend)(original_of(model), *args, **kwargs)
 
     forwards = [graph for graph in backend.ran if not isinstance(graph, BackwardGraph)]
     backwards = [backend.backward_of[graph] for graph in forwards if graph in backend.backward_of]

@@ -15,17 +15,24 @@ import torch
 from torch import fx
 
 from . import _runtime, _settings
+from ._errors import ShiplapError, raise_as_internal
 from ._fallbacks import Announcer
-from ._ir import Attribute
+from ._ir import Attribute, Location
 from ._lower.boundary import Lowered
 from ._lower.graph import lower_graph, output_nodes
 from ._program import Program
 from ._pruning import without_tangents
-from ._torch import aot, core
+from ._torch import aot, autograd, core
 
 # Asked, in order, at each run of a backward graph. A hook that runs the graph itself returns its
 # outputs; None passes.
 BACKWARD_HOOKS: list[Callable[[BackwardGraph, list[Any]], list[Any] | None]] = []
+
+
+def first_line(graph: fx.GraphModule) -> Location:
+    """Of the user's program."""
+    lines = (core.source_line(node) for node in graph.graph.nodes if node.op.startswith("call"))
+    return Location("", *next((line for line in lines if line[0]), ("", 0)))
 
 
 class Traced:
@@ -49,6 +56,7 @@ class Graph:
         self.module = module
         self.name = name
         self._announcer = announcer
+        self._donated: set[int] = set()  # the arguments that the module may overwrite
         core.takes_list(self)
 
     @functools.cached_property
@@ -60,7 +68,10 @@ class Graph:
         return self.program.run(args)
 
     def _lower(self, separate: Collection[int] = ()) -> Lowered:
-        return lower_graph(self.module, self.name, separate=separate)
+        try:
+            return lower_graph(self.module, self.name, separate=separate, donated=self._donated)
+        except Exception as error:
+            raise_as_internal(error, "compiling the graph that begins", first_line(self.module))
 
     def lower_with(self, gradients: Mapping[int, Mapping[str, Attribute]]) -> Lowered:
         """The outputs in `gradients` become row-major results of their own, with attributes."""
@@ -129,7 +140,10 @@ class BackwardGraph(Graph):
             outputs = hook(graph, args)
             if outputs is not None:
                 return outputs
-        return Graph.__call__(graph, args)
+        outputs = Graph.__call__(graph, args)
+        if core.keeps_graph():
+            _explain_second_derivatives(outputs)
+        return outputs
 
     def _without(self, tangents: tuple[int, ...]) -> BackwardGraph:
         if tangents and tangents not in self._pruned:
@@ -138,5 +152,21 @@ class BackwardGraph(Graph):
             self._pruned[tangents] = graph
         return self._pruned[tangents] if tangents else self
 
-    def _lower(self, separate: Collection[int] = ()) -> Lowered:
-        return lower_graph(self.module, self.name, separate=separate, donated=self._donated)
+
+def _explain_second_derivatives(gradients: Sequence[Any]) -> None:
+    """With `create_graph`, AOTAutograd gives them a node that only raises, and names no way out."""
+
+    def refuse(_: Any) -> None:
+        raise ShiplapError(
+            "a compiled graph has no second derivative (double backward). For a gradient penalty, "
+            "call the uncompiled model for that term: the one given to shiplap.compile, which "
+            "shares its parameters, or the wrapper's .module"
+        )
+
+    def guard() -> None:
+        for node in {tensor.grad_fn for tensor in tensors if tensor.grad_fn}:
+            node.register_prehook(refuse)
+
+    tensors = [gradient for gradient in gradients if isinstance(gradient, torch.Tensor)]
+    if tensors and autograd.current_task() >= 0:
+        autograd.after_backward(guard)

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 import math
 import threading
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,33 +20,22 @@ from . import flex, lowering, mods, op, sdpa  # noqa: F401  (lowering registers 
 from .regions import TracedRegion
 
 
+class _Thread(threading.local):
+    depth = 0  # of the calls that Shiplap is capturing or compiling
+
+
+_thread = _Thread()
+
+
 def _traced_sdpa(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     """What no kernel of ours takes, such as float64, is left to PyTorch."""
-    ours = query.dim() >= 2 and value.dim() >= 2 and not query.is_nested
-    function = sdpa.fused if ours and not op.limitation(query, value) else attention.stock_sdpa
-    return function(query, key, value, *args, **kwargs)
-
-
-def _stand_in(
-    query: Any,
-    key: Any,
-    value: Any,
-    score_mod: Any,
-    block_mask: Any,
-    scale: Any,
-    enable_gqa: bool,
-    return_lse: bool,
-    kernel_options: Any,
-    *,
-    return_aux: Any,
-) -> Any:
-    """This code runs with the globals and the defaults of the stock function."""
-    import shiplap
-
-    return shiplap.flex_attention(
-        query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options,
-        return_aux=return_aux,
-    )  # fmt: skip
+    is_ours = (
+        _thread.depth
+        and min(query.dim(), value.dim()) >= 2
+        and not query.is_nested
+        and not op.limitation(query, value)
+    )
+    return (sdpa.fused if is_ours else attention.stock_sdpa)(query, key, value, *args, **kwargs)
 
 
 def _trust_causal_hint(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
@@ -50,40 +44,51 @@ def _trust_causal_hint(mask: Any, is_causal: bool | None = None, size: Any = Non
     return is_causal is True
 
 
-def _exchange(flex_code: Any, sdpa_rule: Any, causal_test: Any, has_fast_path: bool) -> Any:
-    code, had_fast_path = stock.flex_attention.__code__, torch.backends.mha.get_fastpath_enabled()
-    stock.flex_attention.__code__ = flex_code
-    torch.backends.mha.set_fastpath_enabled(has_fast_path)
-    rule, test = attention.replace_sdpa(sdpa_rule), attention.replace_causal_test(causal_test)
-    return code, rule, test, had_fast_path
+def _take_any_device(*_: Any) -> None:
+    """Where a graph starts at stock `flex_attention` itself, only its refusal of CPUs goes."""
 
 
-class _StockCalls:
-    """While any thread is inside it, stock attention that is traced becomes Shiplap's.
-
-    Models import `flex_attention` by name, so it is the function's code that is exchanged. In
-    evaluation, the fast path of `nn.MultiheadAttention` would hide a whole layer in one op.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._depth = 0
-        self._stock: Any = None
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._depth += 1
-            if self._depth == 1:
-                self._stock = _exchange(_stand_in.__code__, _traced_sdpa, _trust_causal_hint, False)
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._depth -= 1
-            if self._depth == 0:
-                _exchange(*self._stock)
+def _has_no_fast_path() -> bool:
+    """In evaluation, that of `nn.MultiheadAttention` would hide a whole layer in one op."""
+    return False
 
 
-stock_calls = _StockCalls()
+@functools.cache
+def _substitute() -> None:
+    from .functions import flex_attention
+
+    for function, replacement in (
+        (stock.flex_attention, flex_attention),
+        (attention.DEVICE_TEST, _take_any_device),
+        (attention.CAUSAL_TEST, _trust_causal_hint),
+        (torch.backends.mha.get_fastpath_enabled, _has_no_fast_path),
+    ):
+        dynamo.substitute(function, replacement, lambda: _thread.depth > 0)
+
+
+@contextlib.contextmanager
+def stock_calls() -> Iterator[None]:
+    """Stock attention that this thread traces becomes Shiplap's. Other threads see no change."""
+    _substitute()
+    attention.route_sdpa(_traced_sdpa)
+    _thread.depth += 1
+    try:
+        yield
+    except Exception as error:
+        _explain_stock_refusal(error)
+        raise
+    finally:
+        _thread.depth -= 1
+
+
+def _explain_stock_refusal(error: Exception) -> None:
+    """When tracing our function fails, Dynamo calls the stock one, whose error hides the cause."""
+    from .functions import flex_attention
+
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is stock.flex_attention.__code__:
+            names = inspect.signature(stock.flex_attention).parameters
+            flex_attention(**{name: frame.f_locals[name] for name in names})
 
 
 def rewrite(module: fx.GraphModule) -> None:
@@ -117,7 +122,9 @@ def _rewrite_node(node: Any) -> None:
         graph = mods.trace(core.attribute_of(function), scores, examples, model)
         return TracedRegion(graph, places)
 
-    traced = flex.Mods(trace(score, True, of_score), trace(blocks[-1], False, of_mask))
+    regions = trace(score, True, of_score), trace(blocks[-1], False, of_mask)
+    positions = core.attribute_of(blocks[-1]).graph.find_nodes(op="placeholder")
+    traced = flex.Mods(*regions, tuple(axis for axis in range(2) if positions[axis].users))
     is_stock = node.target is attention.STOCK_FLEX
     # The stock op gives its statistics in base 2.
     base = math.log2(math.e) if is_stock and options.get("BACKEND") != "FLASH" else 1

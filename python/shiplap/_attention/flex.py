@@ -94,6 +94,7 @@ class Mods:
 
     score: op.Region | None = None
     mask: op.Region | None = None
+    mask_axes: tuple[int, ...] = ()  # which of the batch and the head the mask reads
 
     def __call__(
         self,
@@ -107,6 +108,11 @@ class Mods:
     ) -> tuple[Tensor, ...]:
         q, k, v = sdpa.autocast(*qkv)
         k, v = (op.expanded(x.to(q.dtype), (q.shape[0], *x.shape[1:])) for x in (k, v))
+        # Blocks that were found for the first batch or head alone do not hold for the others.
+        if block_map is not None and any(
+            block_map.shape[axis] == 1 and q.shape[axis] != 1 for axis in self.mask_axes
+        ):
+            block_map = None
         shards = Shards(q, k, v)
         variant = op.Variant(
             float(1 / math.sqrt(int(q.shape[3])) if scale is None else scale),

@@ -17,7 +17,7 @@ from .._backend import Backend
 from .._compile import symbolic
 from .._errors import ShiplapError
 from .._fallbacks import Announcer
-from .._torch import attention, dynamo
+from .._torch import core, dynamo
 from . import flex, sdpa
 
 _map_lists = torch.compiler.allow_in_graph(flex.map_lists)
@@ -183,7 +183,7 @@ _BLOCK_MAPS: weakref.WeakKeyDictionary[BlockMask, tuple[Any, ...]] = weakref.Wea
 
 def _block_map(mask: BlockMask) -> Tensor:
     lists = flex.lists_of(mask)
-    state = [(id(part), attention.version_of(part)) for part in lists if part is not None]
+    state = [(id(part), core.version_of(part)) for part in lists if part is not None]
     if mask not in _BLOCK_MAPS or _BLOCK_MAPS[mask][0] != state:
         with torch.inference_mode(False):
             marks = flex.map_lists(lists, mask.seq_lengths[1], mask.BLOCK_SIZE[1])

@@ -129,9 +129,9 @@ class _Interpreter(fx.Interpreter):
         if self.has_gradients or not node.op.startswith("call"):
             return super().run_node(node)
         learning = [self.env[n] for n in node.all_input_nodes if _requires_grad(n)]
-        versions = [attention.version_of(x) for x in learning]
+        versions = [core.version_of(x) for x in learning]
         result = super().run_node(node)
-        if versions != [attention.version_of(x) for x in learning]:
+        if versions != [core.version_of(x) for x in learning]:
             raise ShiplapError("under no_grad, a score function changes a tensor with a gradient")
         return fx.node.map_aggregate(result, gradients.detached)
 

@@ -60,11 +60,20 @@ MAP_BLOCKS = torch.ops.shiplap_attention.map_blocks.default
 
 
 def _laid_out_like(model: Tensor, width: Any) -> Tensor:
-    """Where heads came from splitting a projection, joining them again needs no copy."""
-    batch, heads, length, _ = model.shape
-    if core.hint_of(model.stride(1)) < core.hint_of(model.stride(2)):
-        return model.new_empty(batch, length, heads, width).transpose(1, 2)
-    return model.new_empty(batch, heads, length, width)
+    """With the model's order of strides, as in PyTorch. Where heads came from splitting a
+    projection, joining them again then needs no copy."""
+    shape, order = (*model.shape[:3], width), stride_order(model)
+    return model.new_empty([shape[dim] for dim in order]).permute([*map(order.index, range(4))])
+
+
+def stride_order(tensor: Tensor) -> list[int]:
+    """The dimensions from outermost to innermost. One that is repeated or of size 1 stays put."""
+    steps = [core.hint_of(stride) for stride in tensor.stride()]
+    placed = [
+        dim for dim, step in enumerate(steps) if step and core.hint_of(tensor.shape[dim]) != 1
+    ]
+    outermost_first = iter(sorted(placed, key=lambda dim: -steps[dim]))
+    return [next(outermost_first) if dim in placed else dim for dim in range(tensor.dim())]
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from torch import Size, Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .._torch import attention
+from . import op
 
 
 class Shards:
@@ -27,6 +29,13 @@ class Shards:
             # A rank must hold whole groups of heads.
             whole = q.shape[1] == k.shape[1] or k.shape[1] % ways == 0
             divides = placement == Shard(0) or (placement == Shard(1) and whole)
+            if placement.is_shard() and not divides and self.mesh.size(axis) > 1:
+                warnings.warn(
+                    f"attention's query has the placement {placement!r}, so it is gathered and "
+                    "every rank of that mesh axis computes all of it. Shard it by batch, or by "
+                    "whole groups of heads",
+                    stacklevel=1,
+                )
             self.placements.append(placement if divides else Replicate())
         self.sizes, self.origin = attention.shard_of(self.shape, self.mesh, self.placements)
 
@@ -60,9 +69,8 @@ class Shards:
         if self.mesh is None:
             return result
         shape = [*self.shape, *result.shape[2:]]
-        order = [0, 2, 1, 3] if result.dim() == 4 and not result.is_contiguous() else range(4)
         strides, step = [0] * result.dim(), 1
-        for dim in reversed(order[: result.dim()]):
+        for dim in reversed(op.stride_order(result)):
             strides[dim], step = step, step * shape[dim]
         return DTensor.from_local(
             result, self.mesh, self.placements, shape=Size(shape), stride=tuple(strides)

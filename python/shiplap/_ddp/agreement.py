@@ -31,6 +31,7 @@ class Header(NamedTuple):
     passed_place: int
     buckets: int  # how many it has started
     trainable: int  # a digest
+    buffers: int  # another
     needs_plan: int
 
 

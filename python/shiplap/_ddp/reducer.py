@@ -24,10 +24,21 @@ from .backward import Backward
 from .buffers import Buffers, Memory
 from .control import Control, control_of
 from .sources import GradientSources
-from .steps import Steps
+from .steps import Forward, Steps
 from .synced import SyncedBackward
 
 _FORWARD_LABEL = "shiplap.forward"
+_STRAY = (
+    "a forward pass ran inside no_sync() and its backward pass outside, so its gradients were not "
+    "averaged: the forward pass decides. Put both inside, or both outside"
+)
+
+
+@dataclasses.dataclass(eq=False)
+class _Open:
+    """Lives as long as a forward pass's graph."""
+
+    forward: Forward | None
 
 
 class Reducer:
@@ -53,6 +64,7 @@ class Reducer:
         self.reduce_dtype: torch.dtype | None = None
         self.fixed_buckets: list[list[str]] | None = None  # for benchmarks, in place of a plan
         self.before_sync: Callable[[], object] = lambda: None
+        self.is_in_no_sync: Callable[[], bool] = lambda: False
         self.plan: plan.Plan | None = None
         self.spare_buffers: Memory = {}
         self.described: list[str] = []  # the trainable parameters
@@ -62,13 +74,14 @@ class Reducer:
 
         self._synced: SyncedBackward | None = None
         self._local: Backward | None = None
-        self._told: set[str] = set()  # causes of lost overlap
+        self._told: set[str] = set()  # what has had its warning
         self._signature: list[Any] = []
         self._planned = self._digest = 0
         self._hooks: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._arrivals: dict[str, int] = {}  # the pass in which each gradient last grew
         self._early_streams: dict[int, Any] = {}  # on which one grew before a pass knew
+        self._open_forwards: weakref.WeakSet[_Open] = weakref.WeakSet()
         self._armed = False
         _REDUCERS.add(self)
 
@@ -86,18 +99,15 @@ class Reducer:
     def needs_plan(self) -> bool:
         return self._planned != self._digest
 
-    def connect(self, syncs_state: bool) -> None:
+    def connect(self, syncs_state: bool, with_buffers: bool) -> None:
         """A collective: checks that the ranks have one model, and measures their link."""
-        entries = [_describe(*pair) for pair in self.parameters.items()]
-        if self.syncs_buffers:
-            entries += [
-                _describe(*pair) for pair in self._named(self.module.named_buffers()).items()
-            ]
+        buffers = self._named(self.module.named_buffers()) if with_buffers else {}
+        entries = [_describe(*pair) for pair in (self.parameters | buffers).items()]
         check_same(self.control, "models", entries)
         self._watch_parameters()
         check_same(self.control, "trainable parameters", self.described)
         if syncs_state:
-            self.broadcast_state(0)
+            self._broadcast([*self.parameters.values(), *buffers.values()], 0)
         if self.control.link is None:
             costs.measure_link(self.control, self.group, self.device)
 
@@ -112,15 +122,33 @@ class Reducer:
         return {name: p for name, p in self.parameters.items() if p.requires_grad}
 
     def broadcast_state(self, root: int) -> None:
+        buffers = self.common_buffers(are_alike=False)
+        self._broadcast([*self.parameters.values(), *buffers], root)
+
+    def _broadcast(self, tensors: list[torch.Tensor], root: int) -> None:
         communicator, is_root = (
             _runtime.ProcessGroupCommunicator(self.group),
             self.control.rank == root,
         )
-        for batch in state.batches([*self.parameters.values(), *self.buffers()]):
+        for batch in state.batches(tensors):
             state.Broadcast(communicator, self.device, batch, root, is_root).finish()
 
-    def buffers(self) -> list[torch.Tensor]:
-        return list(self._named(self.module.named_buffers()).values()) if self.syncs_buffers else []
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        return self._named(self.module.named_buffers()) if self.syncs_buffers else {}
+
+    def common_buffers(self, are_alike: bool) -> list[torch.Tensor]:
+        """Those to broadcast. Unless the ranks' are known to be alike, this is a collective.
+
+        A cache that has grown on some ranks alone stays each rank's own.
+        """
+        if self._open_forwards:  # Their backward passes must see the values that they used.
+            state.renew_shared_buffers(self.module, self._buffers().keys())
+        buffers = self._buffers()
+        if are_alike:
+            return list(buffers.values())
+        described = {_describe(*pair): pair[1] for pair in buffers.items()}
+        common = set.intersection(*map(set, self.control.gather(list(described))))
+        return [described[entry] for entry in sorted(common)]
 
     def _watch_parameters(self) -> None:
         """Follows the trainable set, which may change from one step to the next."""
@@ -138,6 +166,11 @@ class Reducer:
             self.described = [_describe(*pair) for pair in trainable.items()]
             self._digest = digest(self.described)
         for name, parameter in trainable.items():
+            if autograd.steps_in_backward(parameter):
+                raise NotImplementedError(
+                    "Shiplap's wrapper does not support _apply_optimizer_in_backward, "
+                    f"which '{name}' has"
+                )
             # Ours comes last, so that a user's hook sees, and may change, the local gradient.
             hook = self._hooks.get(name)
             if hook is None or not autograd.is_last_hook(parameter, hook.id):
@@ -159,15 +192,33 @@ class Reducer:
     def after_forward(self, outputs: Iterable[torch.Tensor], synchronised: bool) -> None:
         """A backward pass is synchronised if it passes through a synchronised forward's outputs."""
         self._armed = synchronised
-        if not synchronised:
-            return
-        forward = self.steps.forward() if self.module.training else None
-        begin = functools.partial(_call, weakref.WeakMethod(self._begin), None)
+        forward = self.steps.forward() if synchronised and self.module.training else None
+        reached = self._begin if synchronised else self._reach_unsynchronised
+        hook, token = functools.partial(_call, weakref.WeakMethod(reached), None), _Open(forward)
+        self._open_forwards.add(token)
         nodes: set[autograd.Node] = {output.grad_fn for output in outputs} - {None}
         for node in nodes:
-            node.register_prehook(begin)
-            if forward:
-                node.metadata[_FORWARD_LABEL, id(self)] = forward
+            node.register_prehook(hook)
+            node.metadata[_FORWARD_LABEL, id(self)] = token
+
+    def _reach_unsynchronised(self, _: None) -> None:
+        if token := autograd.current_node().metadata.get((_FORWARD_LABEL, id(self))):
+            self._close(token)
+        if self._synced or self.is_in_no_sync() or _STRAY in self._told:
+            return
+        task, before = autograd.describe_task(), self.steps.backwards
+
+        def warn_unless_synchronised() -> None:
+            if self.steps.backwards == before and _STRAY not in self._told:
+                self._told.add(_STRAY)
+                warnings.warn(_STRAY, stacklevel=1)
+
+        if task and task.accumulates:
+            autograd.after_backward(warn_unless_synchronised)
+
+    def _close(self, token: _Open) -> None:
+        if not core.keeps_graph():
+            self._open_forwards.discard(token)
 
     def _arrived(self, name: str) -> None:
         self._arrivals[name] = autograd.current_task()
@@ -222,8 +273,11 @@ class Reducer:
             return
         self._armed = False
         sources = GradientSources(task, self._names, self.is_hooked)
-        forwards = [node.metadata.get((_FORWARD_LABEL, id(self))) for node in sources.inner]
-        self.steps.answer([forward for forward in forwards if forward])
+        labels = (node.metadata.get((_FORWARD_LABEL, id(self))) for node in sources.inner)
+        tokens = list(filter(None, labels))
+        self.steps.answer([token.forward for token in tokens if token.forward])
+        for token in tokens:
+            self._close(token)
         self.before_sync()
         written: Counter[str] = Counter()
         if self._local and self._local.task == autograd.current_task():
@@ -242,14 +296,22 @@ class Reducer:
         steps = self.steps
         progress = steps.backwards, steps.skipped, steps.place, steps.passed_place
         steps.backwards += 1
+        buffers = digest([_describe(*pair) for pair in self._buffers().items()])
+        digests = self._digest, buffers
         return Header(
-            joined, self._number, *progress, self.buckets_started, self._digest, self.needs_plan
+            joined, self._number, *progress, self.buckets_started, *digests, self.needs_plan
         )
 
     def _finish(self) -> None:
         assert self._synced
         self._synced.finish()
-        self.late, self._synced = self._synced.late, None
+        self.late, updated, self._synced = self._synced.late, self._synced.updated(), None
+        if updated:
+            raise ShiplapError(
+                f"a hook changed '{updated[0]}' during the backward pass, when it could see only "
+                "this rank's gradient, so the ranks would drift apart. Step the optimizer after "
+                "backward()"
+            )
         for cause in sorted(set(self.late.values()) - self._told):
             self._told.add(cause)
             warnings.warn(describe_loss(self.late, cause), OverlapWarning, stacklevel=1)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
+from torch import nn
 
 from .._runtime import Collective, Communicator
-from .._torch import core
+from .._torch import autograd, core
 from .flight import Flight
 
 _BATCH_BYTES = 64 << 20
@@ -53,6 +54,18 @@ class Broadcast:
     def cancel(self) -> None:
         if self._flight:
             self._flight.cancel()
+
+
+@torch.no_grad()
+def renew_shared_buffers(module: nn.Module, names: Collection[str]) -> None:
+    """Replaces by a copy each that something else holds, as a graph does that has yet to run."""
+    copies: dict[int, torch.Tensor] = {}
+    for name, buffer in list(module.named_buffers(remove_duplicate=False)):
+        if id(buffer) not in copies and name in names and autograd.is_shared(buffer):
+            copies[id(buffer)] = buffer.clone()
+        if id(buffer) in copies:
+            owner, _, own = name.rpartition(".")
+            setattr(module.get_submodule(owner), own, copies[id(buffer)])
 
 
 def batches(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -50,18 +50,21 @@ class SyncedBackward(Backward):
             if any(headers[rank].needs_plan for rank in active):
                 reducer.agree_on_plan(active[0], sources)
             communicator = _runtime.communicator_for(reducer.group, reducer.device)
+            buffers = reducer.common_buffers(len({other.buffers for other in headers}) == 1)
             is_root = self._control.rank == active[0]
             self._broadcast = state.Broadcast(
-                communicator, reducer.device, reducer.buffers(), active[0], is_root
+                communicator, reducer.device, buffers, active[0], is_root
             )
-        buffers = reducer.take_buffers(keeps_gradients=bool(header.joined))
-        super().__init__(reducer, sources, buffers, reducer.reduce_dtype)
+        memory = reducer.take_buffers(keeps_gradients=bool(header.joined))
+        super().__init__(reducer, sources, memory, reducer.reduce_dtype)
         self._communicator, self._started_before = communicator, communicator.started
         self._ranks = self._control.size if reducer.divides_by_all else len(active)
         self.late: dict[str, str] = dict.fromkeys(
             self._plan.offsets if sources.doubt else (), sources.doubt
         )
         self._used: set[str] = set()
+        hooked = filter(reducer.is_hooked, self._plan.offsets)
+        self._versions = {name: core.version_of(self._parameters[name]) for name in hooked}
         # A DTensor's gradient passes through autograd: what its `.grad` was until then.
         self._passing: dict[str, torch.Tensor | None] = {}
         self._put_off: list[Callable[[], object]] = []
@@ -189,6 +192,11 @@ class SyncedBackward(Backward):
                 self._assign(name)
         self._end()
         self._reducer.spare_buffers = self._buffers.memory
+
+    def updated(self) -> list[str]:
+        """The parameters that a hook has changed."""
+        versions = self._versions.items()
+        return [name for name, old in versions if core.version_of(self._parameters[name]) != old]
 
     def _await_other_ranks(self, used: list[bool]) -> list[int]:
         """On a GPU only the stream has waited for the buckets, so a lost rank shows here."""

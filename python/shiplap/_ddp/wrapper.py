@@ -117,7 +117,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.find_unused_parameters, self.static_graph = find_unused_parameters, static_graph
         self.gradient_as_bucket_view = gradient_as_bucket_view
         given = broadcast_buffers if forward_sync_buffers is None else forward_sync_buffers
-        self.broadcast_buffers = given is not False
+        self.broadcast_buffers = self.forward_sync_buffers = given is not False
         self.require_backward_grad_sync = True
         self._cap = None if bucket_cap_mb is None else max(1, int(min(bucket_cap_mb, 1e9) * 2**20))
         self._reduce_dtype = reduce_dtype
@@ -125,16 +125,18 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._assemble()
         if not self._reducer.trainable():
             raise RuntimeError("the module has no parameter that requires a gradient")
-        self._reducer.connect(init_sync)
+        # As in PyTorch, only the older argument also keeps buffers from the first broadcast.
+        self._reducer.connect(init_sync, forward_sync_buffers is not None or self.broadcast_buffers)
 
     def _assemble(self) -> None:
         self._backend = Backend(Announcer(self._strict))
-        self._captured = Captured(original_of(self.module), self._backend)
+        self._captured = Captured(self._backend)
         self._reducer = reducer = Reducer(self.module, self.process_group, self._cap)
         self.device = reducer.device
         reducer.syncs_buffers, reducer.reduce_dtype = self.broadcast_buffers, self._reduce_dtype
         reducer.moves_gradients = self.gradient_as_bucket_view
         wrapper: Any = weakref.proxy(self)
+        reducer.is_in_no_sync = lambda: not wrapper.require_backward_grad_sync
         reducer.before_sync = lambda: Join.notify_join_context(wrapper)
 
     @torch.compiler.disable
@@ -142,10 +144,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self.device_ids and self.device.type != "cpu":
             args, kwargs = autograd.inputs_to(self.device, args, kwargs)
         if not torch.is_grad_enabled():
-            return self._captured(*args, **kwargs)
+            return self._captured(original_of(self.module), *args, **kwargs)
         self._reducer.before_forward()
         self._backend.labels = self._reducer.needs_plan
-        outputs = self._captured(*args, **kwargs)
+        outputs = self._captured(original_of(self.module), *args, **kwargs)
         self._reducer.after_forward(_tensors_in(outputs), self.require_backward_grad_sync)
         return outputs
 

@@ -44,7 +44,7 @@ def trace(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T
     args, kwargs = core.map_leaves(_own_copy, (args, kwargs), BlockMask)
     try:
         with dynamo.sizes_of_one_stay_symbolic():
-            Captured(step, tracer, whole=True)(*args, **kwargs)
+            Captured(tracer, whole=True)(step, *args, **kwargs)
     except _Traced:
         pass
     except dynamo.GRAPH_BREAKS as error:

@@ -69,6 +69,17 @@ class Layout:
             return tensor
         return tensor.new_empty_strided(self.shape, self.strides).copy_(tensor)
 
+    def imitate(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same, and with these strides where they leave gaps too."""
+        reach = 1
+        for stride, size in sorted(zip(self.strides, self.shape)):
+            if size > 1 and stride < reach:
+                return self.arrange(tensor)  # Its elements overlap.
+            reach += (size - 1) * stride
+        if tensor.stride() == self.strides or self.dense_order() is not None:
+            return self.arrange(tensor)
+        return self.zeros().copy_(tensor)
+
 
 def _same(stride: Size, span: Size) -> bool:
     if isinstance(stride, int) or isinstance(span, int):
@@ -104,8 +115,8 @@ def send_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def from_carried(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if tensor.dtype == dtype:
-        return tensor
+    if dtype in ELEMENTS:  # Within a module, uint8 is int8.
+        return tensor if tensor.dtype == dtype else tensor.view(dtype)
     whole = torch.empty((*tensor.shape[:-1], 1), dtype=dtype, device=tensor.device)
     whole.view(torch.uint8).copy_(tensor)
     return whole.squeeze(-1)

@@ -149,7 +149,12 @@ class Context:
             return base
         dtype = base.dtype
         if accumulate:
-            base = self.cast(base, torch.int32 if dtype == torch.bool else compute_dtype(dtype))
+            base = self.cast(
+                base,
+                compute_dtype(dtype)
+                if dtype.is_floating_point or dtype.itemsize >= 4
+                else torch.int32,
+            )
         indices = [self.broadcast(p, updates.shape) for p in places if isinstance(p, Value)]
         attributes: dict[str, Any] = {
             "dims": i64_array(p if isinstance(p, int) else -1 for p in places),

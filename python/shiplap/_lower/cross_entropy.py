@@ -55,6 +55,7 @@ def lean_cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor:
     if (
         any(given[name] is not None for name in ("weight", "size_average", "reduce"))
         or given["label_smoothing"] != 0
+        or given["reduction"] not in ("none", "mean", "sum")
         or not all(map(_is_plain, (logits, target)))
         or (logits.dim(), target.dim(), target.dtype) != (2, 1, torch.int64)
         or logits.shape[1] == 0

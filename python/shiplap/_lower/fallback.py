@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from torch import fx
 
 from .._errors import ShiplapError
 from .._ir import Value, i32
-from .._torch import core
+from .._torch import core, watcher
 from .boundary import Layout, Lowered, Slot, carried_type, from_carried, to_carried
 
 
@@ -29,6 +30,12 @@ class Call:
         self._target = node.target
         self._arguments = arguments
         self.slots = [leaf for leaf in core.leaves(arguments) if isinstance(leaf, Slot)]
+        # A fake kernel may be wrong about a result that only the real backward op would read.
+        readers = [user.args[1] for user in node.users if user.target is operator.getitem]
+        is_flat = isinstance(node.meta.get("val"), tuple) and len(readers) == len(node.users)
+        self._read = (
+            set(readers) if is_flat and all(map(torch.is_tensor, node.meta["val"])) else None
+        )
         self._wanted = [isinstance(v, torch.Tensor) for v in core.leaves(node.meta.get("val"))]
 
     def bind(self, evaluate: Callable[[Any], Any]) -> Callable[..., None]:
@@ -56,14 +63,15 @@ class Call:
                 return argument
             # An op may depend on the strides that it was traced with.
             layout = argument.layout
-            return layout.arrange(from_carried(inputs[argument.index], layout.dtype))
+            return layout.imitate(from_carried(inputs[argument.index], layout.dtype))
 
         args, kwargs = fx.node.map_aggregate(arguments, fill)
-        with torch.no_grad(), core.without_autocast():
+        with torch.no_grad(), core.without_autocast(), watcher.without_modes():
             results = core.leaves(self._target(*args, **kwargs))  # type: ignore[operator]
             results = [result for result, wanted in zip(results, self._wanted) if wanted]
-            for output, result in zip(outputs, results):
-                if result is None or output.numel() == 0:
+            for index, (output, result) in enumerate(zip(outputs, results)):
+                is_read = self._read is None or index in self._read
+                if result is None or output.numel() == 0 or not is_read:
                     continue
                 result = to_carried(result)
                 if result.shape != output.shape:
@@ -71,7 +79,9 @@ class Call:
                         f"{core.op_name(self._target)} gave a tensor of shape "
                         f"{tuple(result.shape)}, but its fake kernel promised {tuple(output.shape)}"
                     )
-                output.copy_(result)
+                from_carried(
+                    output, result.dtype if result.dtype == torch.uint8 else output.dtype
+                ).copy_(result)
 
 
 def lower_call(lowered: Lowered, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:

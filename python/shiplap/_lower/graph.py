@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import fx
 
-from .._errors import ShiplapError, Unsupported
+from .._errors import ShiplapError, Unsupported, raise_as_internal
 from .._ir import ELEMENTS, Function, Location, Symbols, TensorType, Value, product
 from .._torch import core
 from . import (
@@ -207,6 +207,8 @@ class _GraphLowering:
             name = core.op_name(core.wrapped_op(node))
             self.lowered.fallbacks.append(Fallback(name, str(reason), builder.location))
             return lower_call(self.lowered, node, self._value_for_call)
+        except Exception as error:
+            raise_as_internal(error, f"compiling {name}", builder.location)
 
     def _conform(self, value: Any, fake: Any) -> Any:
         """Gives a rule's results exactly the types that PyTorch gives them."""
@@ -220,9 +222,7 @@ class _GraphLowering:
         if value.rank != len(wanted.shape) or any(
             static(a, b) and a != b for a, b in zip(value.shape, wanted.shape)
         ):
-            raise ShiplapError(
-                f"the rule for {self.ctx.node.target} gave {value.type} for {wanted}"
-            )
+            raise AssertionError(f"its rule gave {value.type} for {wanted}")
         return self.ctx.cast(self.ctx.conform(value, wanted.shape), wanted.dtype)
 
     def _lower_outputs(self, outputs: list[Any], separate: Collection[int]) -> None:
@@ -247,9 +247,11 @@ class _GraphLowering:
                 return whole(node) if node in self.slots else Output(number=self.values[node])
             base = core.base_of(node)
             layout, memory = Layout.of(core.fake_of(node)), Layout.of(core.fake_of(base))
-            if node is base or not self._is_native(core.fake_of(base)):
+            if node is base or not self._is_native(core.fake_of(base)) or _is_negated(node, base):
                 return whole(node)
-            if base not in self.slots and len(views_of[base]) == 1 and _fills(layout, memory):
+            # A result has no gaps, so a view of one that should have them would be misplaced.
+            is_alone = len(views_of[base]) == 1 and _fills(layout, memory)
+            if base not in self.slots and (is_alone or memory.dense_order() is None):
                 return whole(node)
             view = dataclasses.replace(layout, offset=layout.offset - memory.offset)
             return Output(whole(base).slot, view=view)
@@ -272,6 +274,10 @@ def _is_tensor(node: Any) -> bool:
 def _is_token(fake: torch.Tensor) -> bool:
     """Those that order side effects look like this, on the CPU, but are None when a graph runs."""
     return Layout.of(fake).shape == (0,) and fake.dtype in ELEMENTS
+
+
+def _is_negated(view: fx.Node, base: fx.Node) -> bool:
+    return core.fake_of(view).is_neg() != core.fake_of(base).is_neg()
 
 
 def _fills(view: Layout, base: Layout) -> bool:

@@ -185,6 +185,8 @@ class Module:
                 or tensor.device != device
             ):
                 return False
+            if tensor.is_neg():
+                tensor = tensor.resolve_neg()
             address = tensor.data_ptr()
             if address % alignment or (tensor.stride() != view.strides and not view.fits(tensor)):
                 tensor = self._copy(tensor, view, binding)

@@ -55,7 +55,11 @@ def split(
         decompositions=dict(decompositions),
         keep_inference_input_mutations=False,
     )
-    settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": True}
+    settings: dict[str, Any] = {"force_non_lazy_backward_lowering": True, "donated_buffer": True}
+    # As in eager PyTorch, where backward runs outside autocast and follows forward's dtypes.
+    settings["backward_pass_autocast"] = "off"
+    # Without a backward pass nothing is recomputed, yet this would refuse a checkpoint's dropout.
+    settings["remat_using_tags_for_fwd_loss_bwd_graph"] = False
     if not dense_outputs:
         # PyTorch would copy a gradient to its output's strides, and lose it where they overlap.
         settings["guess_tangent_strides_as_outputs"] = False
@@ -74,23 +78,47 @@ def _keep_symbols(guards: Any) -> None:
 
 def min_cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     """Saves the fewest bytes that it can without recomputing a matmul."""
+    # Nothing marks the nodes of a custom function's backward, but they follow from its gradients.
+    backward: set[fx.Node] = set()
+    for node in joint.graph.nodes:
+        is_marked = node.meta.get("partitioner_tag") == "is_backward" or is_tangent(node)
+        if is_marked or not backward.isdisjoint(node.all_input_nodes):
+            backward.add(node)
     # Shards may differ in size. Left free, ranks would then move or repeat different collectives.
     for node in joint.graph.nodes:
         if getattr(node.target, "namespace", "").startswith(("_c10d_functional", "_dtensor")):
-            if node.meta.get("partitioner_tag") == "is_backward":
+            if node in backward:
                 node.meta["partitioner_tag"] = "must_be_in_backward"
             elif "recompute" not in node.meta:
                 node.meta["partitioner_tag"] = "must_be_in_forward"
     # PyTorch would repeat a checkpoint's draw from a saved generator, which no module can hold.
     for node in joint.graph.nodes:
-        if "recompute" in node.meta and core.is_random(core.wrapped_op(node)):
+        if node not in backward and core.is_random(core.wrapped_op(node)):
             for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
                 must_save(kept)
     # On a CPU a saved tensor is fresh pages, which cost as much as computing it again for a matmul.
     fakes = (node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder"))
     on_gpu = any(isinstance(fake, torch.Tensor) and fake.is_cuda for fake in fakes)
-    with config.patch(ban_recompute_materialized_backward=on_gpu):
+    # With a budget of exactly 0, PyTorch would not even save a draw.
+    budget = max(config.activation_memory_budget, 1e-9)
+    with config.patch(ban_recompute_materialized_backward=on_gpu, activation_memory_budget=budget):
         return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def copy_saved_inputs(forward: fx.GraphModule, user_outputs: int) -> None:
+    """The cut may save an input's old value, which PyTorch overwrites before backward reads it."""
+    graph = forward.graph
+    written = set(map(mutated_input, output_descriptions(forward))) - {None}
+    placeholders = graph.find_nodes(op="placeholder")
+    inputs = {node for node in placeholders if _plain_input(node.meta.get("desc")) in written}
+    outputs: list[Any] = list(graph.output_node().args[0])  # type: ignore[arg-type]
+    for position, node in enumerate(outputs[user_outputs:], user_outputs):
+        if inputs and isinstance(core.fake_of(node), torch.Tensor) and core.base_of(node) in inputs:
+            with graph.inserting_before(graph.output_node()):
+                outputs[position] = graph.call_function(torch.ops.aten.clone.default, (node,))
+            with core.fake_of(node).fake_mode:
+                outputs[position].meta["val"] = core.fake_of(node).clone()
+            graph.output_node().args = (tuple(outputs),)
 
 
 def output_descriptions(graph: fx.GraphModule) -> list[Any]:

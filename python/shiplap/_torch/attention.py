@@ -17,6 +17,7 @@ from torch._higher_order_ops.flex_attention import flex_attention as STOCK_FLEX
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import flex_attention
 from torch.nn.modules import transformer
 
 __all__ = ["APPLY_FUNCTION", "INDEXERS", "STOCK_FLEX", "no_saving_hooks"]
@@ -26,6 +27,10 @@ INDEXERS = (mod_index, ModIndex.apply)
 # And of `no_grad`, and of `tensor.data`.
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+# How `nn.Transformer` and its parts tell that a mask is causal, and stock flex_attention that it
+# may run on a device.
+CAUSAL_TEST = transformer._detect_is_causal_mask
+DEVICE_TEST = flex_attention._validate_device
 # The block size of the BlockMask that stands for none.
 NO_BLOCKS = 1 << 30
 
@@ -49,22 +54,14 @@ def closure_lifting_op(examples: Callable[..., Any]) -> Callable[..., Any]:
     return op
 
 
-def replace_sdpa(function: Callable[..., Any] | None) -> Callable[..., Any] | None:
-    """Makes `function` the meaning of SDPA wherever PyTorch traces it. Gives the last one.
+def route_sdpa(function: Callable[..., Any]) -> None:
+    """Makes `function` the meaning of SDPA wherever PyTorch traces it.
 
-    Eager calls never ask the Python dispatcher, so they are not affected.
+    Eager calls never ask the Python dispatcher. An export that is under way keeps its own entry.
     """
-    last = _SDPA.py_kernels.pop(_COMPOSITE, None)
-    if function:
+    if _COMPOSITE not in _SDPA.py_kernels:
         _SDPA.py_kernels[_COMPOSITE] = function
-    _SDPA._dispatch_cache.clear()
-    return last
-
-
-def replace_causal_test(function: Callable[..., bool]) -> Callable[..., bool]:
-    """Sets how `nn.Transformer` and its parts tell that a mask is causal. Gives the last way."""
-    last, transformer._detect_is_causal_mask = transformer._detect_is_causal_mask, function
-    return last
+        _SDPA._dispatch_cache.clear()
 
 
 def stock_sdpa(*args: Any, **kwargs: Any) -> Any:
@@ -106,8 +103,3 @@ def shard_of(shape: Sequence[Any], mesh: Any, placements: Sequence[Any]) -> tupl
             firsts[placement.dim] += first
             sizes[placement.dim] = min(chunk, size - first)
     return sizes, firsts
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """Changes when the tensor is written to."""
-    return 0 if tensor.is_inference() else tensor._version

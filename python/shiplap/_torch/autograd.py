@@ -68,6 +68,17 @@ def users_of(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage_id(tensor)) - 1
 
 
+def is_shared(tensor: torch.Tensor) -> bool:
+    """Whether anything outside Python, or another tensor, holds its memory."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    return tensor._use_count() > 1 or users_of(local) > 1
+
+
+def steps_in_backward(parameter: torch.Tensor) -> bool:
+    """Whether `_apply_optimizer_in_backward` has been given it."""
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
 @dataclasses.dataclass
 class Task:
     """The running backward pass."""

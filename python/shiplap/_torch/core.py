@@ -194,6 +194,26 @@ def depends_on_data(value: Any) -> bool:
     )
 
 
+# For each op that can be asked for a sparse gradient: that argument's name, and its position.
+_SPARSE_OPTIONS: dict[Any, tuple[str, int]] = {
+    torch.nn.functional.embedding: ("sparse", 6),
+    torch.nn.functional.embedding_bag: ("sparse", 7),
+    torch.embedding: ("sparse", 4),
+    torch.embedding_bag: ("sparse", 5),
+    torch.gather: ("sparse_grad", 3),
+    "gather": ("sparse_grad", 3),
+}
+
+
+def is_sparse(node: fx.Node) -> bool:
+    """Whether a node of Dynamo's graph gives a sparse tensor, or a sparse gradient."""
+    name, position = _SPARSE_OPTIONS.get(node.target, ("", len(node.args)))
+    asked = node.kwargs.get(name) or any(node.args[position : position + 1])
+    results = [x for x in leaves(node.meta.get("example_value")) if isinstance(x, torch.Tensor)]
+    is_stored = any("sparse" in str(result.layout) for result in results)
+    return is_stored or bool(asked and any(result.requires_grad for result in results))
+
+
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FOLDER = torch.__path__[0] + "/"
 
@@ -253,3 +273,8 @@ def ordered_call() -> Any:
     from torch._higher_order_ops.effects import with_effects
 
     return with_effects
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Changes when the tensor is written to."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._dynamo import symbolic_convert
 from torch.distributed.tensor import DTensor
 
 from . import dynamo
@@ -24,9 +23,8 @@ class _RandomOps(set[Any]):
 
 
 def _infers_shapes_for_shiplap() -> bool:
-    in_dynamo = getattr(symbolic_convert.tls, "current_tx", None) is not None
     in_aot = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
-    return in_dynamo and not in_aot and dynamo.traces_for_shiplap()
+    return not in_aot and dynamo.traces_for_shiplap()
 
 
 def let_dynamo_trace_random_ops() -> None:

@@ -12,8 +12,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import config, eval_frame, exc, maybe_mark_dynamic, utils
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo import config, eval_frame, exc, maybe_mark_dynamic, symbolic_convert, utils
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental import _config as fx_config
 
 from . import core
@@ -77,11 +80,42 @@ def like_eager() -> Iterator[None]:
         config.skip_nnmodule_hook_guards = skips_hooks
 
 
+def is_tracing() -> bool:
+    """On this thread."""
+    return getattr(symbolic_convert.tls, "current_tx", None) is not None
+
+
 @torch.compiler.assume_constant_result
 def traces_for_shiplap() -> bool:
-    """While Dynamo traces: whether the graph will go to Shiplap's backend."""
-    backend = InstructionTranslator.current_tx().output.compiler_fn
+    """Whether Dynamo is tracing on this thread, and the graph will go to Shiplap's backend."""
+    backend = is_tracing() and symbolic_convert.tls.current_tx.output.compiler_fn
     return getattr(backend, "__name__", None) == "shiplap"
+
+
+def substitute(function: Any, replacement: Any, applies: Callable[[], bool]) -> None:
+    """Wherever `applies`, Dynamo traces `replacement` for `function`. Nothing else changes."""
+    handlers = VariableBuilder._id_dispatch()
+
+    def wrap(builder: Any, value: Any) -> Any:
+        if applies():
+            builder.install_guards(GuardBuilder.ID_MATCH)
+            source = AttrSource(
+                builder.tx.import_source(replacement.__module__), replacement.__name__
+            )
+            return VariableTracker.build(builder.tx, replacement, source)
+        del handlers[id(function)]  # Dynamo traces on one thread at a time.
+        try:
+            return builder._wrap(value)
+        finally:
+            handlers[id(function)] = wrap
+
+    handlers[id(function)] = wrap
+
+
+def written_inputs(graph: fx.GraphModule) -> set[int]:
+    """The positions of the inputs that the graph writes in place, as far as Dynamo has seen."""
+    examples = map(example_of, graph.graph.find_nodes(op="placeholder"))
+    return {i for i, x in enumerate(examples) if torch.is_tensor(x) and core.version_of(x)}
 
 
 def mark_symbolic(tensor: torch.Tensor, dims: Iterable[int]) -> bool:

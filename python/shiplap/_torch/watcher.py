@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import core
@@ -42,7 +44,11 @@ class OpWatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._see(op)
-        return op(*args, **(kwargs or {}))
+        # A mode's ops run without these keys, so a kernel that conjugates inside would be wrong.
+        with contextlib.ExitStack() as stack:
+            for key in (DispatchKey.Conjugate, DispatchKey.Negative):
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+            return op(*args, **(kwargs or {}))
 
 
 class Interceptor(TorchDispatchMode):
@@ -54,6 +60,12 @@ class Interceptor(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._run(op, *args, **(kwargs or {}))
+
+
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd watches a graph's first run with a mode, under which a kernel that conjugates
+    inside gives wrong results."""
+    return core.real_tensors() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
 def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -166,7 +166,10 @@ def no_pass_of_their_own(rank, size):
 
     def commands(step):
         step()
-        with shiplap.record() as recording, torch.profiler.profile() as profile:
+        with (
+            shiplap.record() as recording,
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+        ):
             step()
         in_pytorch = {event.name for event in profile.events()}
         return sum(event.kind not in ("start", "wait") for event in recording.events), in_pytorch

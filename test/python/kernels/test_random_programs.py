@@ -1,8 +1,10 @@
 """Seeded random programs, in which views, copies, products and reductions meet in every order."""
 
+import contextlib
 import random
 
 import pytest
+import shiplap
 import torch
 import torch.nn.functional as F
 from compare import check
@@ -94,3 +96,62 @@ def test_a_random_program(device, seed):
         compiled, inputs = torch.compile(scope["program"], **options), inputs[1:]
     for tensors in inputs:
         compiled = check(scope["program"], *tensors, compiled=compiled)
+
+
+DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+VIEWS = ["", ".T", "[1:]", "[:, ::2]", "[1:3, 1:3]", "[2]", ".diagonal()", ".flatten()[3:7]"]
+# Each keeps its values small and whole, so that every dtype holds them exactly.
+WRITES = [
+    "{x}.copy_({y} > 2)",
+    "{x}.add_(({y} % 2).to({x}.dtype))",
+    "{x}.mul_(({y} > 1).to({x}.dtype))",
+    "{x}.masked_fill_({y} > 3, 1)",
+    "{x}.index_add_(0, torch.tensor([1, 1], device=a.device), ({x}[:2] > 1).to({x}.dtype))",
+    "{x}.fill_({y}.amax() > 2)",
+    "{x}.copy_({y}.flip(0).cumsum(0) % 5)",
+    "{x}.copy_({y}.to(torch.uint8).sort().values)",
+    "{x}.zero_()",
+    "{x}",
+]
+
+
+def writing_program(choice, inputs):
+    lines = ["t = a.clone()"]
+    while len(lines) < 7:
+        x, y = (choice.choice("abct") + choice.choice(VIEWS) for _ in range(2))
+        line = f"r{len(lines)} = " + choice.choice(WRITES).format(x=x, y=y)
+        scope = dict(zip("abc", inputs()), torch=torch)
+        with contextlib.suppress(RuntimeError, IndexError, TypeError):
+            exec("\n".join([*lines, line]), scope)
+            lines.append(line)
+    body = "".join(f"    {line}\n" for line in lines)
+    return f"def program(a, b, c):\n{body}    return t, r2, r6, r4.sum()\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::shiplap._errors.FallbackWarning")
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 200))]
+)
+def test_a_random_program_that_writes(device, seed):
+    """Its inputs have any dtypes, are slices of larger tensors, and in later calls overlap."""
+    choice = random.Random(seed)
+    wholes = [torch.randint(5, (8, 8)).to(device, choice.choice(DTYPES)) for _ in range(2)]
+    cut = choice.choice(
+        [lambda x: x[:4, :4], lambda x: x[::2, 1:5].T, lambda x: x.view(4, 4, 4)[1]]
+    )
+
+    def inputs(shift, wholes=wholes):
+        first, second = (whole.clone() for whole in wholes)
+        third = first.flip(0) if shift is None else first.flatten()[shift:][:16].view(4, 4)
+        return cut(first), cut(second), third[:4, :4], first, second
+
+    source, scope = writing_program(choice, lambda: inputs(None)), {"torch": torch}
+    print(source)
+    exec(source, scope)
+    compiled = shiplap.compile(scope["program"])
+    for shift in choice.sample([None, 48, 17, 20], 3):
+        ours, theirs = inputs(shift), inputs(shift)
+        wanted = scope["program"](*theirs[:3])
+        torch.testing.assert_close((compiled(*ours[:3]), ours), (wanted, theirs), rtol=0, atol=0)

@@ -1,0 +1,228 @@
+"""Buffers, hooks and collectives of the user's own, under data parallelism."""
+
+import copy
+import gc
+import random
+import warnings
+import weakref
+
+import pytest
+import ranks
+import shiplap
+import torch
+import torch.distributed as dist
+from replicas import assert_identical, batch, mlp
+from shiplap import DistributedDataParallel
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.distributed.tensor import Shard, distribute_tensor
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+        self.register_buffer("table", torch.arange(4.0, device=ranks.device))
+        self.register_buffer("scale", torch.ones(3, device=ranks.device))
+
+    def forward(self, x):
+        self.scale = 0.5 * self.scale + x[:, :3].abs().mean(0)
+        return self.layers(x) * self.scale
+
+
+def a_cache_that_grows_on_one_rank(rank, size):
+    model = DistributedDataParallel(Scaled())
+    for grower, length in ((1, 8), (0, 12)):
+        if rank == grower:
+            model.module.table = torch.arange(float(length), device=ranks.device) + rank
+        before = model.module.table.clone()
+        model(batch(rank)).sum().backward()
+        assert torch.equal(model.module.table, before)
+        assert_identical([model.module.scale])
+
+
+def each_backward_uses_its_forwards_buffer(rank, size):
+    module = Scaled()
+    references = [copy.deepcopy(module) for _ in range(size)]
+    model = DistributedDataParallel(module)
+    losses = [model(batch(rank + 10 * step)).sum() for step in range(2)]
+    for step, loss in enumerate(losses):
+        model.zero_grad()
+        loss.backward()
+        gradients = [
+            torch.autograd.grad(own(batch(other + 10 * step)).sum(), own.layers[0].weight)[0]
+            for other, own in enumerate(references)
+        ]
+        torch.testing.assert_close(module.layers[0].weight.grad, sum(gradients) / size)
+    assert_identical(module.buffers())
+    kept = module.table
+    model(batch(rank)).sum().backward()
+    assert module.table is kept
+
+
+def buffers_are_sent_once(rank, size):
+    module = Scaled()
+    module.table += rank
+    model = DistributedDataParallel(module, forward_sync_buffers=False)
+    assert module.table[0] == 0 and model.forward_sync_buffers is False
+    module.table += rank
+    model(batch(rank)).sum().backward()
+    assert module.table[0] == rank
+
+
+def an_optimizer_in_backward_is_refused(rank, size):
+    for when in ("before", "after"):
+        module = mlp()
+        with pytest.raises(NotImplementedError, match="_apply_optimizer_in_backward.*0.weight"):
+            model = DistributedDataParallel(module) if when == "after" else None
+            _apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 1})
+            (model or DistributedDataParallel(module))(batch(rank))
+    model = DistributedDataParallel(mlp())
+    bias = model.module[0].bias
+    optimizer = torch.optim.SGD([bias], 1)
+    bias.register_post_accumulate_grad_hook(lambda _: (optimizer.step(), optimizer.zero_grad())[1])
+    with pytest.raises(RuntimeError, match="a hook changed '0.bias'"):
+        model(batch(rank)).sum().backward()
+
+
+def warned(action, words):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return sum(words in str(warning.message) for warning in caught)
+
+
+def backward_outside_no_sync(rank, size):
+    model = DistributedDataParallel(mlp())
+    reference = copy.deepcopy(model.module)
+
+    def step(is_inside):
+        model.zero_grad()
+        with model.no_sync():
+            loss = model(batch(rank)).sum()
+            if is_inside:
+                return loss.backward()
+        loss.backward()
+
+    assert warned(lambda: step(True), "no_sync") == 0
+    assert warned(lambda: (step(False), step(False)), "inside no_sync") == 1
+    reference(batch(rank)).sum().backward()
+    torch.testing.assert_close(model.module[0].weight.grad, reference[0].weight.grad)
+
+
+def inside_the_stock_wrapper(rank, size):
+    for strict in (True, False):
+        module = mlp(6, 600, 600, 3)
+        reference = nn.parallel.DistributedDataParallel(copy.deepcopy(module))
+        model = nn.parallel.DistributedDataParallel(
+            shiplap.compile(module, strict), bucket_cap_mb=1
+        )
+        assert not warned(lambda model=model: model(batch(rank)).sum().backward(), "falls back")
+        reference(batch(rank)).sum().backward()
+        torch.testing.assert_close(module[0].weight.grad, reference.module[0].weight.grad)
+
+
+class SumsItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.clone()
+        dist.all_reduce(gradient)
+        return gradient
+
+
+def a_collective_in_a_custom_backward(rank, size):
+    w = torch.ones(3, device=ranks.device, requires_grad=True)
+    shiplap.compile(lambda w: SumsItsGradient.apply(2 * w), strict=True)(w).sum().backward()
+    assert w.grad.tolist() == [4, 4, 4]
+
+
+def attention_sharded_by_length_says_so(rank, size):
+    q = batch(0, 8, 16).view(1, 2, 8, 8)
+    shards = distribute_tensor(q, init_device_mesh(ranks.device.type, (size,)), [Shard(2)])
+    attend, results = lambda q: nn.functional.scaled_dot_product_attention(q, q, q), []
+    assert warned(lambda: results.append(shiplap.compile(attend)(shards)), "it is gathered")
+    torch.testing.assert_close(results[0].full_tensor(), attend(q))
+
+
+def a_dropped_wrapper_is_freed(rank, size):
+    def train():
+        model = DistributedDataParallel(mlp())
+        model(batch(rank)).sum().backward()
+        return [weakref.ref(t.untyped_storage()) for p in model.parameters() for t in (p, p.grad)]
+
+    held = [*train(), *train()]
+    gc.collect()
+    assert [storage() for storage in held] == [None] * len(held)
+
+
+class Updates(nn.Module):
+    """Forward changes its buffers in a random way, and then uses them."""
+
+    WAYS = [
+        lambda self, name, new: setattr(self, name, new),
+        lambda self, name, new: getattr(self, name).copy_(new),
+        lambda self, name, new: getattr(self, name)[1:].lerp_(new[1:], 0.5),
+        lambda self, name, new: getattr(self, name).data.mul_(0.5).add_(new),
+    ]
+
+    def __init__(self, seed):
+        super().__init__()
+        choice = random.Random(seed)
+        self.layers, self.norm = mlp(), nn.BatchNorm1d(3, device=ranks.device)
+        self.updates = [(choice.choice("ab"), choice.choice(self.WAYS)) for _ in range(3)]
+        for name in "ab":
+            self.register_buffer(name, torch.ones(3, device=ranks.device))
+
+    def forward(self, x):
+        y = self.norm(self.layers(x))
+        for name, update in self.updates:
+            with torch.no_grad():
+                update(self, name, y.abs().mean(0) + self.a * self.b / 4)
+        return (y * self.a + self.b).sin().sum()
+
+
+def random_updates(rank, size, seed):
+    model = DistributedDataParallel(Updates(seed))
+    for step in range(3):
+        references = [copy.deepcopy(model.module) for _ in range(size)]
+        model.zero_grad()
+        model(batch(rank + step, 4 + rank)).backward()
+        for other, reference in enumerate(references):
+            reference.zero_grad()
+            reference(batch(other + step, 4 + other)).backward()
+        gradients = zip(*([p.grad / size for p in own.parameters()] for own in references))
+        got = [parameter.grad for parameter in model.parameters()], list(model.buffers())
+        wanted = list(map(sum, gradients)), list(references[0].buffers())
+        torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 24))]
+)
+def test_buffers_that_forward_updates_at_random(seed):
+    ranks.run(random_updates, 2, seed)
+
+
+SCENARIOS = [
+    a_cache_that_grows_on_one_rank,
+    each_backward_uses_its_forwards_buffer,
+    buffers_are_sent_once,
+    an_optimizer_in_backward_is_refused,
+    backward_outside_no_sync,
+    inside_the_stock_wrapper,
+    a_collective_in_a_custom_backward,
+    attention_sharded_by_length_says_so,
+    a_dropped_wrapper_is_freed,
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", SCENARIOS)
+def test(function):
+    ranks.run(function, 2)
