@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _gloo
-from .._runtime.collectives import interruptibly, wait_in_slices
+from .._runtime.waiting import interruptibly, wait_in_slices
 from .._torch import groups
 
 # How long a rank that has met an error waits for the others to say that they live.

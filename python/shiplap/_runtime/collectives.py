@@ -1,9 +1,6 @@
 """What performs a module's collectives: a torch process group, or NCCL directly."""
 
 import dataclasses
-import datetime
-import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +13,7 @@ from . import devices
 from .communicator import Collective, GroupCommunicator
 from .library import CommunicationError
 from .nccl import NcclCommunicator
-
-# A blocked wait wakes this often, to let Python handle a signal.
-_SIGNAL_INTERVAL = datetime.timedelta(seconds=0.25)
+from .waiting import interruptibly, wait_in_slices
 
 
 @dataclasses.dataclass
@@ -140,36 +135,6 @@ class ProcessGroupCommunicator(GroupCommunicator):
         if collective.kind == "send":
             return dist.isend(source, group=group, group_dst=peer)
         return dist.irecv(result, group=group, group_src=peer)
-
-
-def wait_in_slices(work: Any) -> None:
-    """Blocks without spinning, yet lets Ctrl-C through. The group's own timeout still holds."""
-    while not work.is_completed():
-        begin = time.monotonic()
-        try:
-            work.wait(_SIGNAL_INTERVAL)
-            return
-        except RuntimeError:
-            if time.monotonic() - begin < _SIGNAL_INTERVAL.total_seconds() / 2:
-                raise
-    work.wait()
-
-
-def interruptibly(block: Callable[[], object]) -> None:
-    """The same, for work that a wait with a timeout would break or that ignores the timeout."""
-    errors: list[Exception] = []
-
-    def wait() -> None:
-        try:
-            block()
-        except Exception as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=wait, name="shiplap-wait", daemon=True)
-    thread.start()
-    thread.join()
-    if errors:
-        raise errors[0]
 
 
 _BORROWED: weakref.WeakKeyDictionary[Any, dict[torch.device, NcclCommunicator | None]] = (

@@ -1,0 +1,59 @@
+"""Blocks on a process group's work without spinning, yet lets Ctrl-C through."""
+
+import concurrent.futures
+import datetime
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+# A blocked wait wakes this often, to let Python handle a signal.
+_SIGNAL_INTERVAL = datetime.timedelta(seconds=0.25)
+
+# The queue of each thread that has nothing to wait for. An executor's threads would not do: one
+# that is still blocked after Ctrl-C would keep the process from ending.
+_IDLE: list[queue.SimpleQueue[Any]] = []
+os.register_at_fork(after_in_child=_IDLE.clear)
+
+
+def wait_in_slices(work: Any) -> None:
+    """The group's own timeout still holds."""
+    while not work.is_completed():
+        begin = time.monotonic()
+        try:
+            work.wait(_SIGNAL_INTERVAL)
+            return
+        except RuntimeError:
+            if time.monotonic() - begin < _SIGNAL_INTERVAL.total_seconds() / 2:
+                raise
+    work.wait()
+
+
+def interruptibly(block: Callable[[], object]) -> None:
+    """For work that a wait with a timeout would break, or that ignores the timeout."""
+    try:
+        jobs = _IDLE.pop()
+    except IndexError:
+        jobs = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(jobs,), name="shiplap-wait", daemon=True).start()
+    ended = concurrent.futures.Future[Exception | None]()
+    jobs.put((block, ended))
+    error = ended.result()
+    _IDLE.append(jobs)
+    if error:
+        raise error
+
+
+def _serve(jobs: queue.SimpleQueue[Any]) -> None:
+    while True:
+        block, ended = jobs.get()
+        error = None
+        try:
+            block()
+        except Exception as raised:
+            error = raised
+        del block  # A process group must not be freed here, while the interpreter shuts down.
+        ended.set_result(error)
+        del ended, error
