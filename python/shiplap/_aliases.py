@@ -12,10 +12,17 @@ from ._torch import autograd, core, dynamo
 
 
 def is_beyond_tracing(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
-    """AOTAutograd merges a written input and those that share its memory into their base. It then
+    """AOTAutograd merges a written input and those that may overlap it into their base. It then
     rebuilds outputs that view them, and ops that depend on their strides, wrongly."""
     written = dynamo.written_inputs(graph)
-    merged = {at for group in _sharers(inputs) if group.keys() & written for at in group}
+    overlapping = {position for position, *_ in _overlaps(inputs, written)}
+    merged = {
+        position
+        for group in _sharers(inputs)
+        if group.keys() & written
+        if group.keys() & overlapping or not all(x.is_contiguous() for x in group.values())
+        for position in group
+    }
     placeholders = graph.graph.find_nodes(op="placeholder")
     fakes = [core.local_of(dynamo.example_of(placeholders[at])) for at in merged]
     if not all(fake.is_contiguous() for fake in fakes):

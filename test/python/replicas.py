@@ -36,7 +36,8 @@ class Replicas:
 
     def check(self, tolerance=1e-4):
         pairs = list(zip(self.model.module.named_parameters(), self.reference.parameters()))
-        floor = 1e-3 * max(p.grad.abs().max().item() for _, p in pairs if p.grad is not None)
+        wanted = [p.grad.flatten() for _, p in pairs if p.grad is not None]
+        floor = 1e-3 * torch.cat(wanted).abs().max().item()
         for (name, ours), theirs in pairs:
             assert (ours.grad is None) == (theirs.grad is None), name
             if ours.grad is not None:

@@ -19,7 +19,7 @@ from .._errors import OverlapWarning, ShiplapError
 from .._graphs import BACKWARD_HOOKS, BackwardGraph
 from .._torch import autograd, core
 from . import costs, machine, plan, state
-from .agreement import Header, check_same, digest
+from .agreement import DisagreementError, Header, check_same, digest
 from .backward import Backward
 from .buffers import Buffers, Memory
 from .control import Control, control_of
@@ -102,12 +102,13 @@ class Reducer:
     def connect(self, syncs_state: bool, with_buffers: bool) -> None:
         """A collective: checks that the ranks have one model, and measures their link."""
         buffers = self._named(self.module.named_buffers()) if with_buffers else {}
-        entries = [_describe(*pair) for pair in (self.parameters | buffers).items()]
+        entries = [state.describe(*pair) for pair in (self.parameters | buffers).items()]
         check_same(self.control, "models", entries)
         self._watch_parameters()
         check_same(self.control, "trainable parameters", self.described)
         if syncs_state:
-            self._broadcast([*self.parameters.values(), *buffers.values()], 0)
+            tensors = [*self.parameters.values(), *buffers.values()]
+            state.broadcast_now(self.group, self.device, tensors, 0)
         if self.control.link is None:
             costs.measure_link(self.control, self.group, self.device)
 
@@ -122,33 +123,11 @@ class Reducer:
         return {name: p for name, p in self.parameters.items() if p.requires_grad}
 
     def broadcast_state(self, root: int) -> None:
-        buffers = self.common_buffers(are_alike=False)
-        self._broadcast([*self.parameters.values(), *buffers], root)
+        tensors = [*self.parameters.values(), *state.common_to_all(self.control, self.buffers())]
+        state.broadcast_now(self.group, self.device, tensors, root)
 
-    def _broadcast(self, tensors: list[torch.Tensor], root: int) -> None:
-        communicator, is_root = (
-            _runtime.ProcessGroupCommunicator(self.group),
-            self.control.rank == root,
-        )
-        for batch in state.batches(tensors):
-            state.Broadcast(communicator, self.device, batch, root, is_root).finish()
-
-    def _buffers(self) -> dict[str, torch.Tensor]:
+    def buffers(self) -> dict[str, torch.Tensor]:
         return self._named(self.module.named_buffers()) if self.syncs_buffers else {}
-
-    def common_buffers(self, are_alike: bool) -> list[torch.Tensor]:
-        """Those to broadcast. Unless the ranks' are known to be alike, this is a collective.
-
-        A cache that has grown on some ranks alone stays each rank's own.
-        """
-        if self._open_forwards:  # Their backward passes must see the values that they used.
-            state.renew_shared_buffers(self.module, self._buffers().keys())
-        buffers = self._buffers()
-        if are_alike:
-            return list(buffers.values())
-        described = {_describe(*pair): pair[1] for pair in buffers.items()}
-        common = set.intersection(*map(set, self.control.gather(list(described))))
-        return [described[entry] for entry in sorted(common)]
 
     def _watch_parameters(self) -> None:
         """Follows the trainable set, which may change from one step to the next."""
@@ -163,7 +142,7 @@ class Reducer:
                 self._hooks.popitem()[1].remove()
             self._signature = signature
             self._names = {id(parameter): name for name, parameter in trainable.items()}
-            self.described = [_describe(*pair) for pair in trainable.items()]
+            self.described = [state.describe(*pair) for pair in trainable.items()]
             self._digest = digest(self.described)
         for name, parameter in trainable.items():
             if autograd.steps_in_backward(parameter):
@@ -278,6 +257,8 @@ class Reducer:
         self.steps.answer([token.forward for token in tokens if token.forward])
         for token in tokens:
             self._close(token)
+        if self._open_forwards:  # Their backward passes must see the values that they used.
+            state.renew_shared_buffers(self.module, self.buffers().keys())
         self.before_sync()
         written: Counter[str] = Counter()
         if self._local and self._local.task == autograd.current_task():
@@ -296,7 +277,7 @@ class Reducer:
         steps = self.steps
         progress = steps.backwards, steps.skipped, steps.place, steps.passed_place
         steps.backwards += 1
-        buffers = digest([_describe(*pair) for pair in self._buffers().items()])
+        buffers = digest([state.describe(*pair) for pair in self.buffers().items()])
         digests = self._digest, buffers
         return Header(
             joined, self._number, *progress, self.buckets_started, *digests, self.needs_plan
@@ -305,13 +286,9 @@ class Reducer:
     def _finish(self) -> None:
         assert self._synced
         self._synced.finish()
-        self.late, updated, self._synced = self._synced.late, self._synced.updated(), None
-        if updated:
-            raise ShiplapError(
-                f"a hook changed '{updated[0]}' during the backward pass, when it could see only "
-                "this rank's gradient, so the ranks would drift apart. Step the optimizer after "
-                "backward()"
-            )
+        self.late, drifted, self._synced = self._synced.late, self._synced.drifted, None
+        if drifted:
+            raise DisagreementError(drifted)
         for cause in sorted(set(self.late.values()) - self._told):
             self._told.add(cause)
             warnings.warn(describe_loss(self.late, cause), OverlapWarning, stacklevel=1)
@@ -349,11 +326,6 @@ class Reducer:
                 if autograd.users_of(memory) == 1
             }
         return Buffers(self.plan, self.parameters, self.spare_buffers)
-
-
-def _describe(name: str, tensor: torch.Tensor) -> str:
-    shape, dtype = list(core.local_of(tensor).shape), str(tensor.dtype).removeprefix("torch.")
-    return f"'{name}' of {dtype} {shape}"
 
 
 def describe_loss(late: dict[str, str], cause: str) -> str:

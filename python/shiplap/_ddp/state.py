@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
-from .._runtime import Collective, Communicator
+from .._runtime import Collective, Communicator, ProcessGroupCommunicator
 from .._torch import autograd, core
+from .control import Control
 from .flight import Flight
 
 _BATCH_BYTES = 64 << 20
@@ -68,7 +70,25 @@ def renew_shared_buffers(module: nn.Module, names: Collection[str]) -> None:
             setattr(module.get_submodule(owner), own, copies[id(buffer)])
 
 
-def batches(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def describe(name: str, tensor: torch.Tensor) -> str:
+    shape, dtype = list(core.local_of(tensor).shape), str(tensor.dtype).removeprefix("torch.")
+    return f"'{name}' of {dtype} {shape}"
+
+
+def common_to_all(control: Control, buffers: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    """A collective. A cache that has grown on some ranks alone is left out."""
+    described = {describe(name, buffer): buffer for name, buffer in buffers.items()}
+    common = set.intersection(*map(set, control.gather(list(described))))
+    return [described[entry] for entry in sorted(common)]
+
+
+def broadcast_now(group: Any, device: torch.device, tensors: list[torch.Tensor], root: int) -> None:
+    communicator = ProcessGroupCommunicator(group)
+    for batch in _batches(tensors):
+        Broadcast(communicator, device, batch, root, group.rank() == root).finish()
+
+
+def _batches(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     totals = itertools.accumulate(core.local_of(tensor).nbytes for tensor in tensors)
     for _, pairs in itertools.groupby(zip(totals, tensors), lambda pair: pair[0] // _BATCH_BYTES):
         yield [tensor for _, tensor in pairs]

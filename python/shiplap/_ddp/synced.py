@@ -36,6 +36,7 @@ class SyncedBackward(Backward):
     A rank that has joined adds zeros, and its gradients stay as they are.
 
     late: the gradients that could not leave during their graph, and why.
+    drifted: after the pass, an error to raise if a hook has made the ranks' parameters differ.
     """
 
     def __init__(
@@ -50,7 +51,9 @@ class SyncedBackward(Backward):
             if any(headers[rank].needs_plan for rank in active):
                 reducer.agree_on_plan(active[0], sources)
             communicator = _runtime.communicator_for(reducer.group, reducer.device)
-            buffers = reducer.common_buffers(len({other.buffers for other in headers}) == 1)
+            buffers = list(reducer.buffers().values())
+            if len({other.buffers for other in headers}) > 1:
+                buffers = state.common_to_all(self._control, reducer.buffers())
             is_root = self._control.rank == active[0]
             self._broadcast = state.Broadcast(
                 communicator, reducer.device, buffers, active[0], is_root
@@ -62,6 +65,7 @@ class SyncedBackward(Backward):
         self.late: dict[str, str] = dict.fromkeys(
             self._plan.offsets if sources.doubt else (), sources.doubt
         )
+        self.drifted = ""
         self._used: set[str] = set()
         hooked = filter(reducer.is_hooked, self._plan.offsets)
         self._versions = {name: core.version_of(self._parameters[name]) for name in hooked}
@@ -184,7 +188,7 @@ class SyncedBackward(Backward):
         for dtype, memory in self._buffers.memory.items():
             if self._travelling[dtype] is not memory:
                 memory.copy_(self._travelling[dtype])
-        used = self._await_other_ranks([name in self._used for name in names])
+        used = self._compare_ends()
         with self._naming("the buffers"):
             self._broadcast.finish()
         for name, is_used in zip(names, () if self._has_joined else used):
@@ -193,15 +197,29 @@ class SyncedBackward(Backward):
         self._end()
         self._reducer.spare_buffers = self._buffers.memory
 
-    def updated(self) -> list[str]:
-        """The parameters that a hook has changed."""
-        versions = self._versions.items()
-        return [name for name, old in versions if core.version_of(self._parameters[name]) != old]
+    def _compare_ends(self) -> list[int]:
+        """Gives whether any rank has used each parameter, and sets `drifted`."""
+        changed = {
+            name: core.local_of(self._parameters[name]).double().sum().item()
+            for name, old in self._versions.items()
+            if core.version_of(self._parameters[name]) != old
+        }
+        own = agreement.digest(changed)
+        extremes = [-(2**63)] * 2 if self._has_joined else [own, ~own]
+        numbers = [*extremes, *(name in self._used for name in self._plan.offsets)]
+        most, least, *used = self._await_other_ranks(numbers)
+        if most != ~least:
+            subject = f"'{next(iter(changed))}'" if changed else "a parameter on another rank"
+            self.drifted = (
+                f"a hook changed {subject} during the backward pass, when it could see only one "
+                "rank's gradient, so the ranks now differ. Step the optimizer after backward()"
+            )
+        return used
 
-    def _await_other_ranks(self, used: list[bool]) -> list[int]:
+    def _await_other_ranks(self, numbers: list[int]) -> list[int]:
         """On a GPU only the stream has waited for the buckets, so a lost rank shows here."""
         try:
-            return self._control.maximum(used, agreement.AT_THE_END)
+            return self._control.maximum(numbers, agreement.AT_THE_END)
         except RuntimeError:
             stuck = self._communicator.oldest_unfinished()
             self._communicator.abort(self._reducer.device)

@@ -365,6 +365,12 @@ void standIn(const OperatorHandle &op, Stack *stack) {
       return;
     }
   }
+  // A GPU's kernels for lists count their own writes, as no layer above does.
+  if (std::string_view name = op.schema().name();
+      name.starts_with("aten::_foreach_") && name.ends_with('_'))
+    for (const Tensor &tensor : arguments[0].toTensorVector())
+      if (!tensor.is_inference())
+        tensor.unsafeGetTensorImpl()->bump_version();
   for (IValue &result : Call(op, std::move(arguments)).run())
     stack->push_back(std::move(result));
 }

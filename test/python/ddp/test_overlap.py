@@ -193,6 +193,48 @@ def test_the_mean_and_accumulation_are_part_of_the_kernels():
     ranks.run(no_pass_of_their_own, 3)
 
 
+class Odd(nn.Module):
+    """Gradients that are views, slices, broadcasts, equal to each other, or empty."""
+
+    def __init__(self):
+        super().__init__()
+        shapes = {
+            "a": (6, 5),
+            "b": (6, 2),
+            "c": (7,),
+            "d": (7,),
+            "e": (2, 3, 7),
+            "f": (0,),
+            "g": (9, 7),
+        }
+        self.weights = nn.ParameterDict({n: torch.randn(shape) for n, shape in shapes.items()})
+
+    def forward(self, x, breaks):
+        w = self.weights
+        y = x @ torch.cat([w["a"], w["b"]], 1) + (w["c"] + w["d"])
+        if breaks:
+            torch._dynamo.graph_break()
+        left, right = w["e"].permute(1, 0, 2).reshape(6, 7).chunk(2)
+        z = torch.cat([y @ left.T, y @ right.T, y @ w["g"][2:5].T], 1).sin()
+        return z.sum() + w["f"].sum() + w["g"].sum() + w["c"].square().sum()
+
+
+def odd_gradients(rank, size, options):
+    replicas = Replicas(Odd(), **options)
+    for breaks in (False, rank == 0):
+        replicas.zero_grad()
+        for _ in range(2):
+            loss_of = lambda model, rank, cast, breaks=breaks: model(cast(batch(rank)), breaks)
+            replicas.backward(loss_of, 2**-5 if "reduce_dtype" in options else 1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{"bucket_cap_mb": 0}, {"reduce_dtype": torch.bfloat16}], ids=str
+)
+def test_gradients_of_every_form_are_updated_in_place(options):
+    ranks.run(odd_gradients, 2, options)
+
+
 def compressed_under_autocast(rank, size):
     def launches(model):
         for _ in range(2):

@@ -80,6 +80,8 @@ def an_optimizer_in_backward_is_refused(rank, size):
             (model or DistributedDataParallel(module))(batch(rank))
     model = DistributedDataParallel(mlp())
     bias = model.module[0].bias
+    with bias.register_post_accumulate_grad_hook(lambda p: (p.detach().clamp_(0), None)[1]):
+        model(batch(rank)).sum().backward()  # This change is the same on every rank.
     optimizer = torch.optim.SGD([bias], 1)
     bias.register_post_accumulate_grad_hook(lambda _: (optimizer.step(), optimizer.zero_grad())[1])
     with pytest.raises(RuntimeError, match="a hook changed '0.bias'"):

@@ -126,6 +126,16 @@ def test_writes_to_a_view_of_an_input(device, view, write):
     torch.testing.assert_close((got, ours), (write(view(theirs)), theirs))
 
 
+def test_parts_of_one_tensor_that_do_not_overlap_are_compiled():
+    def function(keys, values, new):
+        keys[1].copy_(new)
+        return keys, values.add_(new)
+
+    ours, theirs, new = torch.zeros(2, 3, 4), torch.zeros(2, 3, 4), torch.arange(4.0)
+    got = shiplap.compile(function, strict=True)(*ours, new)
+    torch.testing.assert_close((got, ours), (function(*theirs, new), theirs))
+
+
 class RunningScale(nn.Module):
     def __init__(self):
         super().__init__()

@@ -5,6 +5,7 @@ A share of them runs by default, in one dtype besides float32. `--slow` runs all
 
 import contextlib
 import itertools
+import sys
 import zlib
 from unittest import mock
 
@@ -26,6 +27,9 @@ DTYPES += [torch.int8, torch.int16, torch.int32, torch.int64]
 NOT_IN_A_CHECKPOINT = ("_batch_norm_with_update", "nn.functional.batch_norm")
 # On integers, the order of ties is not specified, and eager's interpolation is in fixed point.
 LOOSE_ON_INTEGERS = ("topk", "nn.functional.interpolate")
+# These need NVRTC and cuDNN, which the emulator lacks.
+NOT_EMULATED = ("jiterator", "_batch_norm_with_update") * ("emulated_torch" in sys.modules)
+OPS = [op for op in invocations.op_db if not op.name.startswith(NOT_EMULATED)]
 
 
 def cases(infos, name_of):
@@ -109,7 +113,7 @@ def runs_in_eager(function, call):
 
 @pytest.mark.gpu
 @pytest.mark.starts_program  # Some ops have no kernel there, so nothing runs.
-@pytest.mark.parametrize("op, takes_all", list(cases(invocations.op_db, lambda op: op.full_name)))
+@pytest.mark.parametrize("op, takes_all", list(cases(OPS, lambda op: op.full_name)))
 def test_an_op(device, op, takes_all):
     is_seeded = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
     is_random = is_seeded or op.has_nondeterministic_output or "empty" in op.name
