@@ -253,3 +253,8 @@ LogicalResult LapDialect::verifyRegionResultAttribute(Operation *op, unsigned,
   };
   return verifyAttribute(error, Result, attr);
 }
+
+StringRef shiplap::lap::getTargetName(Operation *function) {
+  auto given = function->getAttrOfType<TargetAttr>(kTargetAttr);
+  return given ? given.getName() : "cpu";
+}

@@ -1,6 +1,8 @@
 #include "dialects/lap/Generics.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace shiplap;
@@ -49,4 +51,83 @@ Value lap::buildCopy(OpBuilder &builder, Location loc, Value source) {
   return buildPointwise(
       builder, loc, source.getType(), source,
       [](OpBuilder &, ValueRange elements) { return elements[0]; });
+}
+
+Value lap::getWidened(Operation *op) {
+  auto generic = dyn_cast<linalg::GenericOp>(op);
+  if (!generic || generic.getInputs().size() != 1 ||
+      !llvm::all_of(generic.getIndexingMapsArray(),
+                    [](AffineMap map) { return map.isIdentity(); }))
+    return {};
+  Block &body = *generic.getBody();
+  auto widen =
+      body.getTerminator()->getOperand(0).getDefiningOp<arith::ExtFOp>();
+  return widen && widen.getIn() == body.getArgument(0) ? generic.getInputs()[0]
+                                                       : Value();
+}
+
+Value lap::buildOuts(OpBuilder &builder, linalg::GenericOp op, Type type) {
+  Value empty = buildEmpty(builder, op.getLoc(), type);
+  auto fill = op.getOutputs()[0].getDefiningOp<linalg::FillOp>();
+  if (!fill)
+    return empty;
+  return linalg::FillOp::create(builder, op.getLoc(), fill.getInputs(), empty)
+      .getResult(0);
+}
+
+RankedTensorType lap::withSize(Value tensor, unsigned dim, const Size &size) {
+  Sizes sizes = getSizes(tensor);
+  sizes[dim] = size;
+  return getTensorType(sizes, getElementTypeOrSelf(tensor));
+}
+
+Value lap::buildSlice(OpBuilder &builder, Value tensor, unsigned dim,
+                      const Interval &range) {
+  return SliceOp::create(
+      builder, tensor.getLoc(), withSize(tensor, dim, range.count), tensor,
+      builder.getI64IntegerAttr(dim), builder.getAttr<SizeAttr>(range.begin),
+      builder.getI64IntegerAttr(1));
+}
+
+Value lap::buildConcat(OpBuilder &builder, Location loc, ValueRange parts,
+                       unsigned dim) {
+  Size total;
+  for (Value part : parts)
+    total += getSizes(part)[dim];
+  return ConcatOp::create(builder, loc, withSize(parts[0], dim, total), parts,
+                          uint64_t{dim});
+}
+
+Value lap::buildPart(OpBuilder &builder, linalg::GenericOp op, unsigned loop,
+                     const Interval &range,
+                     function_ref<Value(Value, unsigned)> getPart) {
+  AffineExpr position = builder.getAffineDimExpr(loop);
+  SmallVector<Value> operands;
+  for (OpOperand *input : op.getDpsInputOperands()) {
+    Value &operand = operands.emplace_back(input->get());
+    for (auto [dim, expr] :
+         llvm::enumerate(op.getMatchingIndexingMap(input).getResults()))
+      if (expr == position)
+        operand = getPart(operand, dim);
+  }
+  Type type = op.getType(0);
+  if (std::optional<unsigned> dim =
+          op.getIndexingMapsArray().back().getResultPosition(position))
+    type = withSize(op.getResult(0), *dim, range.count);
+  operands.push_back(buildOuts(builder, op, type));
+
+  auto part = cast<linalg::GenericOp>(builder.clone(*op));
+  part->setOperands(operands);
+  part->removeAttr(kCostAttr);
+  part.getResult(0).setType(type);
+  for (auto index : part.getBody()->getOps<linalg::IndexOp>()) {
+    if (index.getDim() != loop)
+      continue;
+    OpBuilder inner(index->getNextNode());
+    Value begin = SizeOp::create(inner, index.getLoc(), inner.getIndexType(),
+                                 inner.getAttr<SizeAttr>(range.begin));
+    auto shifted = arith::AddIOp::create(inner, index.getLoc(), index, begin);
+    index.getResult().replaceAllUsesExcept(shifted, shifted);
+  }
+  return part.getResult(0);
 }

@@ -26,6 +26,35 @@ mlir::Value buildPointwise(
 mlir::Value buildCopy(mlir::OpBuilder &builder, mlir::Location loc,
                       mlir::Value source);
 
+/// The input of a generic that only widens it, or null.
+mlir::Value getWidened(mlir::Operation *op);
+
+/// `outs` of another type for a normalised generic: a fill if it reduces.
+mlir::Value buildOuts(mlir::OpBuilder &builder, mlir::linalg::GenericOp op,
+                      mlir::Type type);
+
+/// Some consecutive positions along a dimension or a loop.
+struct Interval {
+  Size begin, count;
+};
+
+/// The type of `tensor` with another size along `dim`.
+mlir::RankedTensorType withSize(mlir::Value tensor, unsigned dim,
+                                const Size &size);
+
+mlir::Value buildSlice(mlir::OpBuilder &builder, mlir::Value tensor,
+                       unsigned dim, const Interval &range);
+
+mlir::Value buildConcat(mlir::OpBuilder &builder, mlir::Location loc,
+                        mlir::ValueRange parts, unsigned dim);
+
+/// A normalised generic over a range of one of its loops. `getPart` gives that
+/// range of an input, along the dimension that the loop walks.
+mlir::Value
+buildPart(mlir::OpBuilder &builder, mlir::linalg::GenericOp op, unsigned loop,
+          const Interval &range,
+          llvm::function_ref<mlir::Value(mlir::Value, unsigned)> getPart);
+
 } // namespace shiplap::lap
 
 #endif // SHIPLAP_DIALECTS_LAP_GENERICS_H

@@ -58,6 +58,11 @@ mlir::RankedTensorType getTensorType(llvm::ArrayRef<Size> sizes,
 int64_t getElementBytes(mlir::Type type);
 /// The typical values of the symbols in the function around, or at, `op`.
 llvm::ArrayRef<int64_t> getTypicalSymbols(mlir::Operation *op);
+/// The `lap.target` of a function, or "cpu" if it has none.
+llvm::StringRef getTargetName(mlir::Operation *function);
+inline bool isForGpu(mlir::Operation *function) {
+  return getTargetName(function).starts_with("sm_");
+}
 /// Sizes as text for a diagnostic, such as "[s0, 384]".
 std::string describe(llvm::ArrayRef<Size> sizes);
 

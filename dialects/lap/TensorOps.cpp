@@ -136,6 +136,13 @@ LogicalResult MatmulOp::verify() {
   if (!isa<FloatType>(getType().getElementType()))
     return emitOpError("needs floating-point elements, but has ")
            << getType().getElementType();
+  Type factor = getElementTypeOrSelf(getLhs());
+  bool mayWiden = (factor.isF16() || factor.isBF16()) && !hasRowBias();
+  if (Type element = getType().getElementType();
+      (element != factor && !(mayWiden && element.isF32())) ||
+      (getBias() && getElementTypeOrSelf(getBias()) != element))
+    return emitOpError("requires the same element type for all operands and "
+                       "results, or an f32 product of 16-bit operands");
   Sizes lhs = getSizes(getLhs()), rhs = getSizes(getRhs());
   size_t rank = lhs.size();
   if (rank != rhs.size() || rank < 2 || rank > 3)

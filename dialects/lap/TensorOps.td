@@ -101,13 +101,16 @@ def Lap_ConcatOp : Lap_Op<"concat", [Pure, SameOperandsAndResultElementType]> {
   let hasVerifier = 1;
 }
 
-def Lap_MatmulOp : Lap_Op<"matmul", [Pure, SameOperandsAndResultElementType]> {
+def Lap_MatmulOp : Lap_Op<"matmul", [Pure, AllElementTypesMatch<["lhs", "rhs"]>]> {
   let summary = "A matrix product, or a batch of them";
   let description = [{
     The operands are floating-point, and both of rank 2 or both of rank 3. The
     bias is a vector that is added to each row, or with `accumulate` a tensor of
     the result's shape. Unless it is a vector, the sum may have a `divisor`.
     `allow_tf32` lets a GPU round `f32` operands to TF32.
+
+    The result has the operands' element type. Without a vector as its bias, a
+    product of 16-bit operands may be `f32` instead.
 
     ```mlir
     %y = lap.matmul %x, %w bias %b
@@ -221,6 +224,10 @@ def Lap_FusionOp : Lap_Op<"fusion", [Pure, IsolatedFromAbove, SingleBlock]> {
     A reduction's result is only read at the reader's own position along the
     dimensions that are kept. Unless `reduced` is the domain's tail, only roots
     that loop over those dimensions alone read it.
+
+    If `reduced` is the tail, and of constant size, the body may also hold
+    *column sums*: `f32` or `f64` sums over exactly the other dimensions. What
+    reads one loops over `reduced` alone, and reads no other kind of reduction.
   }];
   let arguments = (ins Variadic<Lap_Tensor>:$inputs, Lap_SizesAttr:$domain,
                        DenseI64ArrayAttr:$reduced);

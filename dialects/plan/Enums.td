@@ -17,6 +17,13 @@ def Plan_ArgumentKind : I32EnumAttr<"ArgumentKind", "what a kernel is passed", [
     I32EnumAttrCase<"Processors", 3, "processors">,
     I32EnumAttrCase<"TensorMap", 4, "tensor_map">]>;
 
+def Plan_Epilogue : I32EnumAttr<"Epilogue", "more work for a matmul", [
+    I32EnumAttrCase<"None", 0, "none">,
+    I32EnumAttrCase<"Gelu", 1, "gelu">,
+    I32EnumAttrCase<"GeluOnly", 2, "gelu_only">,
+    I32EnumAttrCase<"LhsSums", 3, "lhs_sums">,
+    I32EnumAttrCase<"RhsSums", 4, "rhs_sums">]>;
+
 def Plan_Collective : I32EnumAttr<"Collective", "a kind of collective", [
     I32EnumAttrCase<"AllReduce", 0, "all_reduce">,
     I32EnumAttrCase<"AllGather", 1, "all_gather">,

@@ -44,8 +44,10 @@ ValueRange plan::getWrittenViews(Operation *command) {
   return TypeSwitch<Operation *, ValueRange>(command)
       .Case<LaunchOp, DispatchOp, CallOp>(
           [](auto op) { return op.getOutputs(); })
-      .Case<MatmulOp, ZeroOp>(
-          [](auto op) { return op->getOperands().take_back(); })
+      .Case([](ZeroOp op) { return op->getOperands().take_back(); })
+      .Case([](MatmulOp op) {
+        return op->getOperands().take_back(op.getExtra() ? 2 : 1);
+      })
       .Case([](StartOp op) {
         return op->getOperands().take_back(op.getOutput() ? 1 : 0);
       })
@@ -124,6 +126,8 @@ LogicalResult MatmulOp::verify() {
         !llvm::is_contained(ArrayRef(strides).take_back(2), 1))
       return emitOpError("needs matrices with a stride of 1");
   }
+  if (!getExtra() != (getEpilogue() == Epilogue::None))
+    return emitOpError("needs both an epilogue and a view for it, or neither");
   return success();
 }
 

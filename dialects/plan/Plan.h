@@ -25,6 +25,11 @@ namespace shiplap::plan {
 /// Whether the op becomes a command of the module, rather than describing one.
 bool isCommand(mlir::Operation *op);
 
+/// A count of bytes or operations, which absurd sizes could make overflow.
+inline int64_t toCount(double count) {
+  return static_cast<int64_t>(std::clamp(count, 0.0, 0x1p62));
+}
+
 /// The views that a command writes. It reads its other views.
 mlir::ValueRange getWrittenViews(mlir::Operation *command);
 

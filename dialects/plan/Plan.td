@@ -128,7 +128,7 @@ def Plan_LaunchOp : Plan_Op<"launch",
     plan.launch @layer_norm reads(%x, %w) writes(%y)
     ```
   }];
-  let arguments = (ins FlatSymbolRefAttr:$kernel,
+  let arguments = (ins FlatSymbolRefAttr:$kernel, UnitAttr:$spare,
                        Variadic<Plan_ViewType>:$inputs,
                        Variadic<Plan_ViewType>:$outputs);
   let assemblyFormat =
@@ -140,14 +140,19 @@ def Plan_DispatchOp : Plan_Op<"dispatch", [AttrSizedOperandSegments]> {
   let description = [{
     Scratch memory counts among the views that it writes. The attributes mean
     what the fields of `Launch` in the module format do, and `variant` is a few
-    words for a report.
+    words for a report. So are `bytes`, `flops` and `seconds`: at the typical
+    sizes, the memory that it touches, its arithmetic and its modelled time.
   }];
   let arguments = (ins StrAttr:$entry, Lap_SizesAttr:$grid,
                        Variadic<Plan_ViewType>:$inputs,
                        Variadic<Plan_ViewType>:$outputs,
                        TypedArrayAttrBase<Plan_ArgumentAttr, "arguments">:$arguments,
                        I32Attr:$threads, I32Attr:$local_bytes,
-                       UnitAttr:$persistent, StrAttr:$variant);
+                       UnitAttr:$persistent, StrAttr:$variant,
+                       DefaultValuedAttr<I64Attr, "0">:$bytes,
+                       DefaultValuedAttr<I64Attr, "0">:$flops,
+                       DefaultValuedAttr<F64Attr, "0">:$seconds,
+                       UnitAttr:$spare);
   let assemblyFormat = [{
     $entry `grid` $grid `reads` `(` $inputs `)` `writes` `(` $outputs `)`
     attr-dict
@@ -170,18 +175,27 @@ def Plan_BitcodeOp : Op<Plan_Dialect, "bitcode", [HasParent<"::mlir::ModuleOp">]
   let assemblyFormat = "$kernel $bytes attr-dict";
 }
 
-def Plan_MatmulOp : Plan_Op<"matmul"> {
+def Plan_MatmulOp : Plan_Op<"matmul", [AttrSizedOperandSegments]> {
   let summary = "Calls the matmul library, on views of rank 2 or 3";
   let description = [{
     With `accumulate`, the product is added to what the output holds. That sum
     is divided by the `divisor`, if there is one.
+
+    An `epilogue` asks the library to write `extra` too: the output's GELU in its
+    tanh form, or the sums of an operand along the depth. With `gelu_only`,
+    nothing else reads the output. The library may refuse, so `spare` launches
+    follow, which compute the same and run only then.
   }];
   let arguments = (ins Plan_ViewType:$lhs, Plan_ViewType:$rhs,
                        Optional<Plan_ViewType>:$bias, Plan_ViewType:$output,
+                       Optional<Plan_ViewType>:$extra,
                        UnitAttr:$allow_tf32, UnitAttr:$accumulate,
-                       OptionalAttr<Lap_SizeAttr>:$divisor);
-  let assemblyFormat =
-      "$lhs `,` $rhs (`bias` $bias^)? `writes` $output attr-dict";
+                       OptionalAttr<Lap_SizeAttr>:$divisor,
+                       DefaultValuedAttr<Plan_Epilogue, "Epilogue::None">:$epilogue);
+  let assemblyFormat = [{
+    $lhs `,` $rhs (`bias` $bias^)? `writes` $output
+    (`and` $epilogue $extra^)? attr-dict
+  }];
   let hasVerifier = 1;
 }
 

@@ -22,6 +22,9 @@ struct KernelTensor {
   Sizes strides;
   /// On a GPU the first element's address is a multiple of this many bytes.
   int64_t alignment;
+
+  /// The memory that its elements take.
+  double getBytes(llvm::ArrayRef<int64_t> symbols) const;
 };
 
 struct KernelRequest {
@@ -36,6 +39,12 @@ struct KernelRequest {
   std::string name;
   const Target &target;
   llvm::LLVMContext &context;
+
+  /// At the typical sizes, those of some of its tensors, or of all.
+  double getBytes(llvm::ArrayRef<unsigned> indices) const;
+  double getBytes() const;
+  /// The same, of attention's matmuls.
+  double getFlops() const;
 };
 
 /// One argument of a launch; runtime/format/KernelAbi.h says how it is passed.
@@ -59,6 +68,9 @@ struct KernelLaunch {
   uint32_t localBytes = 0;
   bool persistent = false;
   std::vector<LaunchArgument> arguments;
+  /// At the typical sizes: the memory that it reads or writes, each element
+  /// once, and its floating-point operations.
+  double bytes = 0, flops = 0;
 };
 
 /// Memory that lasts for one kernel's launches, aligned to 256 bytes.

@@ -16,20 +16,6 @@ namespace shiplap::loops {
 /// A LoopSet has room for these, and for the loops that schedules add.
 static constexpr size_t kMaxLoops = 24;
 
-static Linear operator+(Linear sum, const Linear &other) {
-  sum.offset += other.offset;
-  for (auto [stride, more] : llvm::zip_equal(sum.strides, other.strides))
-    stride += more;
-  return sum;
-}
-
-static Linear operator*(Linear product, const Size &factor) {
-  product.offset *= factor;
-  for (Size &stride : product.strides)
-    stride *= factor;
-  return product;
-}
-
 namespace {
 /// The position along each of a tensor's dimensions, or of a generic's loops.
 using Positions = SmallVector<Linear>;
@@ -62,18 +48,27 @@ private:
   Linear locate(unsigned tensor, const Positions &positions) const;
   Positions apply(AffineMap map, const Positions &loops) const;
   Positions getSourcePositions(Operation *view, const Positions &result) const;
+  std::optional<Positions> fitRoot(GenericOp op) const;
   FailureOr<Positions> placeRoot(GenericOp op) const;
 
   NodeId add(Node node);
   NodeId addLoad(unsigned tensor, const Positions &positions);
   std::optional<Linear> foldIndex(Value value, ArrayRef<NodeId> operands) const;
   FailureOr<NodeId> readScalar(Value value, Instance &instance);
+  FailureOr<NodeId> readTerm(GenericOp reduction, const Positions &loops);
   FailureOr<NodeId> readReduction(GenericOp op, const Positions &positions);
+  LogicalResult readResult(lap::FusionOp fusion, OpOperand &yielded);
+  LogicalResult findColumnSums(lap::FusionOp fusion);
+  LogicalResult readColumnSums(lap::FusionOp fusion,
+                               ArrayRef<OpOperand *> results);
   FailureOr<NodeId> readElement(Value tensor, const Positions &positions);
   FailureOr<NodeId> computeElement(Value tensor, const Positions &positions);
 
   const KernelRequest &request;
   LoopNest nest;
+  SmallVector<GenericOp> columnSums;
+  /// If this nest adds up the parts of those: where each part lies in scratch.
+  std::optional<Linear> partPosition;
   std::unordered_multimap<size_t, NodeId> byHash;
   DenseMap<Value, SmallVector<std::pair<Positions, NodeId>, 1>> elements;
 };
@@ -135,7 +130,7 @@ Positions NestBuilder::getSourcePositions(Operation *view,
 }
 
 /// Where the loops of a reduction or a yielded generic stand in the domain.
-FailureOr<Positions> NestBuilder::placeRoot(GenericOp op) const {
+std::optional<Positions> NestBuilder::fitRoot(GenericOp op) const {
   Sizes sizes = lap::getLoopSizes(op);
   SmallVector<utils::IteratorType> kinds = op.getIteratorTypesArray();
   bool reduces = op.getNumReductionLoops();
@@ -159,8 +154,14 @@ FailureOr<Positions> NestBuilder::placeRoot(GenericOp op) const {
     if (left.empty() && positions.size() == sizes.size() && (whole || !reduces))
       return positions;
   }
-  return op.emitOpError("has loops ")
-         << lap::describe(sizes) << " that do not fit its fusion's domain";
+  return std::nullopt;
+}
+
+FailureOr<Positions> NestBuilder::placeRoot(GenericOp op) const {
+  if (std::optional<Positions> positions = fitRoot(op))
+    return *positions;
+  return op.emitOpError("has loops ") << lap::describe(lap::getLoopSizes(op))
+                                      << " that do not fit its fusion's domain";
 }
 
 static bool isSameOp(Value a, Value b) {
@@ -289,6 +290,28 @@ FailureOr<NodeId> NestBuilder::readScalar(Value value, Instance &instance) {
   return instance.values[value] = add(std::move(node));
 }
 
+/// -lap-verify-input has checked the form of the reduction.
+static Operation *getCombiningOp(GenericOp reduction) {
+  return *reduction.getRegionOutputArgs()[0].user_begin();
+}
+
+FailureOr<NodeId> NestBuilder::readTerm(GenericOp reduction,
+                                        const Positions &loops) {
+  if (partPosition) {
+    auto number = static_cast<unsigned>(llvm::find(columnSums, reduction) -
+                                        columnSums.begin());
+    return add({.kind = Node::Kind::Load,
+                .type = getElementTypeOrSelf(reduction.getType(0)),
+                .buffer = {number, /*isScratch=*/true},
+                .position = *partPosition});
+  }
+  Operation *last = getCombiningOp(reduction);
+  Instance instance{reduction, loops};
+  return readScalar(last->getOperand(last->getOperand(0) ==
+                                     reduction.getRegionOutputArgs()[0]),
+                    instance);
+}
+
 FailureOr<NodeId> NestBuilder::readReduction(GenericOp op,
                                              const Positions &positions) {
   FailureOr<Positions> loops = placeRoot(op);
@@ -297,12 +320,7 @@ FailureOr<NodeId> NestBuilder::readReduction(GenericOp op,
   if (apply(op.getIndexingMapsArray().back(), *loops) != positions)
     return op.emitOpError("is a reduction that its fusion reads at another "
                           "position than the reader's own");
-  // -lap-verify-input has checked the form of the reduction.
-  Operation *last = *op.getRegionOutputArgs()[0].user_begin();
-  Instance instance{op, *loops};
-  FailureOr<NodeId> step = readScalar(
-      last->getOperand(last->getOperand(0) == op.getRegionOutputArgs()[0]),
-      instance);
+  FailureOr<NodeId> step = readTerm(op, *loops);
   if (failed(step))
     return failure();
   TypedAttr initial;
@@ -311,7 +329,7 @@ FailureOr<NodeId> NestBuilder::readReduction(GenericOp op,
   return add({.kind = Node::Kind::Reduce,
               .type = initial.getType(),
               .operands = {*step},
-              .combiner = *getCombiner(last),
+              .combiner = *getCombiner(getCombiningOp(op)),
               .initial = initial});
 }
 
@@ -358,6 +376,84 @@ FailureOr<NodeId> NestBuilder::readElement(Value tensor,
   return id;
 }
 
+LogicalResult NestBuilder::readResult(lap::FusionOp fusion,
+                                      OpOperand &yielded) {
+  auto root = yielded.get().getDefiningOp<GenericOp>();
+  if (!root)
+    return fusion.emitOpError("may only yield results of linalg.generic");
+  FailureOr<Positions> loops = placeRoot(root);
+  if (failed(loops))
+    return failure();
+  Positions positions = apply(root.getIndexingMapsArray().back(), *loops);
+  FailureOr<NodeId> value = readElement(yielded.get(), positions);
+  if (failed(value))
+    return failure();
+  unsigned tensor = fusion->getNumOperands() + yielded.getOperandNumber();
+  bool everyStep = llvm::any_of(positions, [&](const Linear &position) {
+    return position.getLoops() & nest.getReduced();
+  });
+  if (everyStep && partPosition)
+    return root.emitOpError("reads a column sum, so it must loop as that does");
+  nest.stores.push_back(
+      {{tensor}, locate(tensor, positions), *value, everyStep});
+  return success();
+}
+
+LogicalResult NestBuilder::findColumnSums(lap::FusionOp fusion) {
+  for (GenericOp op : fusion.getBody()->getOps<GenericOp>()) {
+    if (!op.getNumReductionLoops() || fitRoot(op))
+      continue;
+    if (!llvm::is_sorted(
+            llvm::map_range(nest.loops, std::mem_fn(&Loop::reduced))) ||
+        !nest.getKept() || !nest.getReduced() ||
+        nest.getRowLength().getConstant().value_or(0) < 2 ||
+        !isa<arith::AddFOp>(getCombiningOp(op)) ||
+        lap::getElementBytes(op.getType(0)) < 4)
+      return placeRoot(op);
+    columnSums.push_back(op);
+  }
+  return success();
+}
+
+/// This nest stores their terms. One in which rows and columns change roles
+/// adds those up, and gives the `results`.
+LogicalResult NestBuilder::readColumnSums(lap::FusionOp fusion,
+                                          ArrayRef<OpOperand *> results) {
+  NestBuilder totals(request);
+  Linear inRow = at(0);
+  Size length = 1;
+  totals.nest.loops = nest.loops;
+  for (unsigned loop = nest.loops.size(); loop--;) {
+    totals.nest.loops[loop].reduced = !nest.loops[loop].reduced;
+    if (nest.loops[loop].reduced) {
+      inRow = inRow + along(loop) * length;
+      length *= nest.loops[loop].size;
+    }
+  }
+  totals.columnSums = columnSums;
+  totals.partPosition = inRow;
+  totals.partPosition->strides.front() = length;
+
+  for (auto [number, sum] : llvm::enumerate(columnSums)) {
+    FailureOr<Positions> loops = totals.placeRoot(sum);
+    if (failed(loops))
+      return failure();
+    FailureOr<NodeId> term = readTerm(sum, *loops);
+    if (failed(term))
+      return failure();
+    nest.stores.push_back({.buffer = {unsigned(number), /*isScratch=*/true},
+                           .position = inRow,
+                           .value = *term,
+                           .everyStep = true,
+                           .sumsRows = true});
+  }
+  for (OpOperand *yielded : results)
+    if (failed(totals.readResult(fusion, *yielded)))
+      return failure();
+  nest.columnTotals = std::make_shared<LoopNest>(std::move(totals.nest));
+  return success();
+}
+
 LogicalResult NestBuilder::read(lap::FusionOp fusion) {
   for (const Size &size : fusion.getDomain().getValues())
     nest.loops.push_back({size});
@@ -365,27 +461,25 @@ LogicalResult NestBuilder::read(lap::FusionOp fusion) {
     return fusion.emitOpError("has more than ") << kMaxLoops << " loops";
   for (int64_t loop : fusion.getReduced())
     nest.loops[loop].reduced = true;
+  if (failed(findColumnSums(fusion)))
+    return failure();
 
+  DenseSet<Operation *> last(columnSums.begin(), columnSums.end());
+  auto isLast = [&](Value value) {
+    return last.contains(value.getDefiningOp());
+  };
+  for (Operation &op : *fusion.getBody())
+    if (llvm::any_of(op.getOperands(), isLast))
+      last.insert(&op);
+  SmallVector<OpOperand *> totals;
   for (OpOperand &yielded :
        fusion.getBody()->getTerminator()->getOpOperands()) {
-    auto root = yielded.get().getDefiningOp<GenericOp>();
-    if (!root)
-      return fusion.emitOpError("may only yield results of linalg.generic");
-    FailureOr<Positions> loops = placeRoot(root);
-    if (failed(loops))
+    if (isLast(yielded.get()))
+      totals.push_back(&yielded);
+    else if (failed(readResult(fusion, yielded)))
       return failure();
-    Positions positions = apply(root.getIndexingMapsArray().back(), *loops);
-    FailureOr<NodeId> value = readElement(yielded.get(), positions);
-    if (failed(value))
-      return failure();
-    unsigned tensor = fusion->getNumOperands() + yielded.getOperandNumber();
-    bool everyStep = llvm::any_of(positions, [&](const Linear &position) {
-      return position.getLoops() & nest.getReduced();
-    });
-    nest.stores.push_back(
-        {{tensor}, locate(tensor, positions), *value, everyStep});
   }
-  return success();
+  return totals.empty() ? success() : readColumnSums(fusion, totals);
 }
 
 void NestBuilder::read(lap::ScatterOp scatter) {

@@ -6,6 +6,8 @@
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
+#include <numeric>
+
 using namespace mlir;
 using namespace shiplap::emit;
 
@@ -49,6 +51,7 @@ private:
   void walkKept(Scope scope, unsigned loop);
 
   LaneValue getOffsetInTile(const Scope &scope) const;
+  void clearColumnSums();
   void emitStores(Scope &scope, const Pass &pass);
   void reduceRow(Scope scope);
   void reduceColumns(Scope scope);
@@ -65,6 +68,7 @@ private:
   unsigned laneLoop;
   /// The task's range of each loop.
   Exprs begins, ends;
+  Expr currentTask;
 };
 } // namespace
 
@@ -156,10 +160,37 @@ LaneValue CpuEmitter::getOffsetInTile(const Scope &scope) const {
   return LaneValue::consecutive(scope.getPosition(laneLoop) - begins[laneLoop]);
 }
 
+void CpuEmitter::clearColumnSums() {
+  for (const Store &store : nest.stores) {
+    if (!store.sumsRows)
+      continue;
+    Type type = nest.nodes[store.value].type;
+    int64_t length = *nest.getRowLength().getConstant();
+    int64_t lanes = std::gcd(length, entry.target.lanes);
+    emitFor(int64(builder, 0), length, lanes, [&](Expr first) {
+      entry.getEmitter(lanes).store(
+          entry.getMemory(store.buffer, type),
+          LaneValue::consecutive(currentTask * length + first),
+          {constant(builder, type, 0)});
+    });
+  }
+}
+
 void CpuEmitter::emitStores(Scope &scope, const Pass &pass) {
   scope.compute(pass.inputs);
-  for (const Store *store : pass.stores)
-    scope.store(*store);
+  for (const Store *store : pass.stores) {
+    if (!store->sumsRows) {
+      scope.store(*store);
+      continue;
+    }
+    ScalarEmitter emitter = scope.getEmitter();
+    TensorMemory sums =
+        entry.getMemory(store->buffer, nest.nodes[store->value].type);
+    LaneValue offset = scope.locateInPart(*store, currentTask);
+    Expr sum(builder, emitter.load(sums, offset, scope.getMask()).value);
+    emitter.store(sums, offset, {sum + scope.getLanes(store->value)},
+                  scope.getMask());
+  }
 }
 
 /// Sums run in registers, and their lanes are combined after each pass.
@@ -326,7 +357,7 @@ void CpuEmitter::transposeLoads(Scope &scope) {
   unsigned across = *schedule.transposedLoop;
   int64_t width = schedule.tiles[laneLoop];
   for (auto [id, node] : llvm::enumerate(nest.nodes)) {
-    if (!isTransposed(node, laneLoop, across))
+    if (!node.isTransposedLoad(laneLoop, across))
       continue;
     TensorMemory tile = entry.allocateLocal(getRegisterType(node.type),
                                             width * schedule.tiles[across]);
@@ -362,13 +393,12 @@ void CpuEmitter::walkKept(Scope scope, unsigned loop) {
 
 void CpuEmitter::run() {
   emitFor(entry.getFirstTask(), entry.getEndTask(), 1, [&](Expr task) {
+    currentTask = task;
     findTile(task);
+    clearColumnSums();
     walkKept(Scope(entry, nest), 0);
   });
-  Size tasks = 1;
-  for (unsigned loop = 0; loop < schedule.tiles.size(); ++loop)
-    tasks *= countTiles(loop);
-  entry.finish(tasks);
+  entry.finish(nest, schedule.tasks);
 }
 
 void emitForCpu(LoopNest nest, KernelDraft &draft) {
@@ -378,6 +408,7 @@ void emitForCpu(LoopNest nest, KernelDraft &draft) {
     draft.kernel.variant = nest.isScatter()          ? "scatter"
                            : schedule.transposedLoop ? "transposing pointwise"
                            : !nest.getReduced()      ? "pointwise"
+                           : nest.columnTotals ? "row reduction and column sums"
                            : nest.loops[schedule.laneLoop].reduced
                                ? "row reduction"
                                : "column reduction";

@@ -37,7 +37,8 @@ SmallVector<CachedValue> planRowCache(const LoopNest &nest,
   auto findHome = [&](const Pass &pass,
                       function_ref<bool(NodeId)> suits) -> const Store * {
     for (const Store *store : pass.stores)
-      if (store->position.strides[last] == 1 && suits(store->value) &&
+      if (!store->sumsRows && store->position.strides[last] == 1 &&
+          suits(store->value) &&
           llvm::none_of(cache, [&](const CachedValue &value) {
             return value.home == store;
           }))

@@ -14,17 +14,11 @@ static constexpr int64_t kMaxColumns = 1024;
 /// A column's partial sum takes at least this many rows, so that partial sums
 /// are little traffic; and not many more, so that they lose little precision.
 static constexpr int64_t kRowsInChunk = 64;
+/// The same, where the rows are also reduced, and so are more work.
+static constexpr int64_t kLeastRowsInPart = 16;
 /// Every tile of the lanes' loop is a multiple of the widest vector.
 static constexpr int64_t kWidestVector = 64;
 static constexpr int64_t kTransposedTile = 64;
-
-bool isTransposed(const Node &node, unsigned laneLoop, unsigned across) {
-  if (node.kind != Node::Kind::Load)
-    return false;
-  const Sizes &strides = node.position.strides;
-  return strides[across] == 1 && strides[laneLoop] != 0 &&
-         strides[laneLoop] != 1;
-}
 
 /// Rough instructions for the whole nest, if `loop` has the lanes.
 static double estimate(const LoopNest &nest, unsigned loop, int64_t lanes) {
@@ -63,6 +57,8 @@ static std::optional<unsigned> chooseLaneLoop(const LoopNest &nest,
   std::optional<unsigned> best;
   double lowest = 0;
   for (unsigned loop = nest.loops.size(); loop--;) {
+    if (nest.columnTotals && !nest.loops[loop].reduced)
+      continue;
     if (nest.isScatter()) {
       const Store &store = nest.stores.front();
       if (store.position.strides[loop] != 1 ||
@@ -145,7 +141,7 @@ static void findTransposition(LoopNest &nest, CpuSchedule &schedule) {
   for (unsigned loop = last; loop--;) {
     if (nest.countSteps(only(loop)) < schedule.lanes / 2 ||
         llvm::none_of(nest.nodes, [&](const Node &node) {
-          return isTransposed(node, last, loop);
+          return node.isTransposedLoad(last, loop);
         }))
       continue;
     auto order = llvm::to_vector(llvm::seq<unsigned>(nest.loops.size()));
@@ -160,6 +156,11 @@ static void findTransposition(LoopNest &nest, CpuSchedule &schedule) {
 static void chooseTiles(const LoopNest &nest, CpuSchedule &schedule) {
   int64_t wanted = getStepsInTask(nest);
   int64_t steps = nest.countSteps(nest.getReduced());
+  if (nest.columnTotals)
+    wanted =
+        std::max(wanted, steps * std::clamp(nest.countSteps(nest.getKept()) /
+                                                kEnoughTasks,
+                                            kLeastRowsInPart, kRowsInChunk));
   schedule.tiles.resize(llvm::popcount(nest.getKept()));
   for (unsigned loop = schedule.tiles.size(); loop--;) {
     int64_t size = nest.countSteps(only(loop));
@@ -197,6 +198,10 @@ CpuSchedule scheduleForCpu(LoopNest &nest, const Target &target,
   if (!nest.getReduced() && schedule.lanes >= 8)
     findTransposition(nest, schedule);
   chooseTiles(nest, schedule);
+  for (auto [loop, tile] : llvm::zip(nest.loops, schedule.tiles))
+    schedule.tasks *= loop.size.ceilDiv(tile);
+  if (nest.columnTotals)
+    schedule.rest = nest.finishColumnSums(schedule.tasks, kernel);
   return schedule;
 }
 

@@ -15,6 +15,8 @@ struct CpuSchedule {
   unsigned lanes = 1;
   /// Steps of each kept loop.
   llvm::SmallVector<int64_t> tiles;
+  /// Each has its own part of the column sums.
+  Size tasks = 1;
   /// A kept loop, just outside that of the lanes, along which some loads are
   /// consecutive. A task transposes their tiles before it starts.
   std::optional<unsigned> transposedLoop;
@@ -26,9 +28,6 @@ struct CpuSchedule {
 /// threads, so results are the same on any number of them.
 CpuSchedule scheduleForCpu(LoopNest &nest, const Target &target,
                            Kernel &kernel);
-
-/// Whether a load would need a gather, but for the schedule's transposition.
-bool isTransposed(const Node &node, unsigned laneLoop, unsigned across);
 
 } // namespace shiplap::loops
 

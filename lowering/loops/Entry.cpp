@@ -2,6 +2,11 @@
 
 #include "dialects/lap/Lap.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+#include <map>
+
 using namespace mlir;
 using namespace shiplap::emit;
 
@@ -27,7 +32,47 @@ Entry::Entry(KernelDraft &draft)
   builder.setInsertionPointToEnd(function.addEntryBlock(builder));
 }
 
-void Entry::finish(const Size &grid, uint32_t threads) {
+void Entry::countWork(const LoopNest &nest) {
+  auto countSteps = [&](LoopSet set) {
+    double steps = 1;
+    for (auto [index, loop] : llvm::enumerate(nest.loops))
+      if (set & only(index))
+        steps *= static_cast<double>(loop.size.evaluate(nest.typicalSymbols));
+    return steps;
+  };
+  LoopSet all = nest.getKept() | nest.getReduced();
+  std::map<std::pair<bool, unsigned>, double> touched;
+  auto touch = [&](Buffer buffer, LoopSet set, Type type) {
+    touched[{buffer.isScratch, buffer.index}] +=
+        countSteps(set) * static_cast<double>(lap::getElementBytes(type));
+  };
+  for (const Node &node : nest.nodes) {
+    Operation *op = node.source ? node.source.getDefiningOp() : nullptr;
+    if (node.kind == Node::Kind::Load || isa_and_present<tensor::ExtractOp>(op))
+      touch(node.buffer, node.loops, node.type);
+    else if (isa<FloatType>(node.type) &&
+             !isa_and_present<CastOpInterface, arith::ConstantOp>(op))
+      launch.flops += countSteps(op ? node.loops : all);
+  }
+  for (const Store &store : nest.stores) {
+    touch(store.buffer, store.everyStep ? all : nest.getKept(),
+          nest.nodes[store.value].type);
+    if (store.sumsRows || store.accumulates)
+      launch.flops += countSteps(all);
+  }
+  for (auto [buffer, bytes] : touched) {
+    auto [isScratch, index] = buffer;
+    launch.bytes += std::min(
+        countSteps(all) == 0 ? 0 : bytes,
+        isScratch
+            ? static_cast<double>(draft.kernel.scratch[index].bytes.evaluate(
+                  nest.typicalSymbols))
+            : draft.request.tensors[index].getBytes(nest.typicalSymbols));
+  }
+}
+
+void Entry::finish(const LoopNest &nest, const Size &grid, uint32_t threads) {
+  countWork(nest);
   LLVM::ReturnOp::create(builder, builder.getUnknownLoc(), ValueRange());
   launch.grid[0] = grid;
   launch.threads = threads;
@@ -90,27 +135,28 @@ ScalarEmitter Entry::getEmitter(unsigned lanes) {
        [this] { return getArgument({LaunchArgument::Kind::Fault}); }});
 }
 
-TensorMemory Entry::allocateLocal(Type element, int64_t count) {
-  int64_t bytes =
-      llvm::alignTo(count * lap::getElementBytes(element), kLocalAlignment);
-  OpBuilder::InsertionGuard guard(builder);
+Value Entry::getSharedMemory() {
+  constexpr StringLiteral kName = "loopTiles";
   Location loc = builder.getUnknownLoc();
-  if (target.isGpu()) {
-    Block *globals = draft.module->getBody();
-    builder.setInsertionPointToStart(globals);
-    auto shared = LLVM::GlobalOp::create(
-        builder, loc, LLVM::LLVMArrayType::get(builder.getI8Type(), bytes),
-        /*isConstant=*/false, LLVM::Linkage::Internal,
-        launch.entry + "_shared" +
-            std::to_string(globals->getOperations().size()),
-        Attribute(), kLocalAlignment, kSharedSpace);
-    builder.setInsertionPointToStart(&function.front());
-    return {LLVM::AddressOfOp::create(builder, loc, shared), element};
+  auto shared = draft.module->lookupSymbol<LLVM::GlobalOp>(kName);
+  if (!shared) {
+    auto top = OpBuilder::atBlockBegin(draft.module->getBody());
+    shared = LLVM::GlobalOp::create(
+        top, loc, LLVM::LLVMArrayType::get(builder.getI8Type(), 0),
+        /*isConstant=*/false, LLVM::Linkage::External, kName, Attribute(),
+        kLocalAlignment, kSharedSpace);
   }
+  return LLVM::AddressOfOp::create(builder, loc, shared);
+}
+
+TensorMemory Entry::allocateLocal(Type element, int64_t count) {
+  OpBuilder::InsertionGuard guard(builder);
   builder.setInsertionPointToStart(&function.front());
-  Expr start = advance({builder, function.getArgument(3)}, builder.getI8Type(),
-                       launch.localBytes);
-  launch.localBytes += bytes;
+  Value local = target.isGpu() ? getSharedMemory() : function.getArgument(3);
+  Expr start =
+      advance({builder, local}, builder.getI8Type(), launch.localBytes);
+  launch.localBytes +=
+      llvm::alignTo(count * lap::getElementBytes(element), kLocalAlignment);
   return {start, element};
 }
 

@@ -24,8 +24,8 @@ class Entry {
 public:
   explicit Entry(KernelDraft &draft);
   Entry(const Entry &) = delete;
-  /// Ends the function, and adds its launch to the kernel.
-  void finish(const Size &grid, uint32_t threads = 1);
+  /// Ends the function, which runs `nest`, and adds its launch to the kernel.
+  void finish(const LoopNest &nest, const Size &grid, uint32_t threads = 1);
 
   /// An i64, which the runtime works out unless it is a constant.
   emit::Expr getSize(const Size &size);
@@ -45,6 +45,8 @@ public:
 
 private:
   mlir::Value getArgument(const LaunchArgument &argument);
+  mlir::Value getSharedMemory();
+  void countWork(const LoopNest &nest);
 
   mlir::LLVM::LLVMFuncOp function;
   KernelLaunch launch;

@@ -9,9 +9,11 @@ FailureOr<Kernel> shiplap::emitLoopKernel(const KernelRequest &request) {
   if (failed(nest))
     return failure();
   KernelDraft draft{request, ModuleOp::create(request.op->getLoc())};
-  if (nest->stores.empty() || llvm::any_of(nest->loops, [](const Loop &loop) {
+  // With no rows, a column sum must still be written.
+  if (nest->stores.empty() ||
+      (!nest->columnTotals && llvm::any_of(nest->loops, [](const Loop &loop) {
         return !loop.reduced && loop.size == 0;
-      }))
+      })))
     return std::move(draft.kernel);
 
   (request.target.isGpu() ? emitForGpu : emitForCpu)(std::move(*nest), draft);

@@ -16,6 +16,20 @@ LoopSet Linear::getLoops() const {
   return set;
 }
 
+Linear operator+(Linear sum, const Linear &other) {
+  sum.offset += other.offset;
+  for (auto [stride, more] : llvm::zip_equal(sum.strides, other.strides))
+    stride += more;
+  return sum;
+}
+
+Linear operator*(Linear product, const Size &factor) {
+  product.offset *= factor;
+  for (Size &stride : product.strides)
+    stride *= factor;
+  return product;
+}
+
 SmallVector<NodeId> Store::getInputs() const {
   SmallVector<NodeId> inputs = {value};
   for (const Subscript &subscript : subscripts)
@@ -47,6 +61,14 @@ LoopSet LoopNest::getReduced() const {
 
 bool LoopNest::isScatter() const {
   return !stores.empty() && !stores.front().subscripts.empty();
+}
+
+Size LoopNest::getRowLength() const {
+  Size length = 1;
+  for (const Loop &loop : loops)
+    if (loop.reduced)
+      length *= loop.size;
+  return length;
 }
 
 SmallVector<const Linear *> LoopNest::getAccesses() const {
@@ -240,7 +262,8 @@ void LoopNest::simplify() {
 
 bool LoopNest::canSplit() const {
   SmallVector<Pass> passes = getPasses();
-  return !chunks && passes.size() == 1 && !passes[0].reductions.empty();
+  return !chunks && !columnTotals && passes.size() == 1 &&
+         !passes[0].reductions.empty();
 }
 
 LoopNest LoopNest::split(unsigned loop, int64_t chunk, Kernel &kernel) {
@@ -297,6 +320,20 @@ LoopNest LoopNest::split(unsigned loop, int64_t chunk, Kernel &kernel) {
 
   for (Store &store : rest.stores)
     store.value = renamed[store.value];
+  rest.simplify();
+  return rest;
+}
+
+LoopNest LoopNest::finishColumnSums(const Size &parts, Kernel &kernel) const {
+  for (const Store &store : stores)
+    if (store.sumsRows)
+      kernel.scratch.push_back({parts * getRowLength() *
+                                lap::getElementBytes(nodes[store.value].type)});
+  LoopNest rest = *columnTotals;
+  for (Loop &loop : rest.loops)
+    if (loop.reduced)
+      loop.size = 1;
+  rest.loops.front().size = parts;
   rest.simplify();
   return rest;
 }

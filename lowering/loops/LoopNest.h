@@ -25,8 +25,15 @@ struct Linear {
   Sizes strides;
 
   LoopSet getLoops() const;
+  /// Whether it is scattered along the loop `fast`, but dense along `across`.
+  bool isTransposed(unsigned fast, unsigned across) const {
+    return strides[across] == 1 && strides[fast] != 0 && strides[fast] != 1;
+  }
   bool operator==(const Linear &) const = default;
 };
+
+Linear operator+(Linear sum, const Linear &other);
+Linear operator*(Linear product, const Size &factor);
 
 /// One of the request's tensors, or of the kernel's scratch buffers.
 struct Buffer {
@@ -60,6 +67,10 @@ struct Node {
   LoopSet loops = 0;
   /// How many passes over the reduced loops must end before it is known.
   unsigned passes = 0;
+
+  bool isTransposedLoad(unsigned fast, unsigned across) const {
+    return kind == Kind::Load && position.isTransposed(fast, across);
+  }
 };
 
 /// A position along one dimension that is computed, and so must be checked.
@@ -77,6 +88,9 @@ struct Store {
   /// A scatter adds these to `position`, and may add to what is there.
   llvm::SmallVector<Subscript, 1> subscripts;
   bool accumulates = false;
+  /// It is a term of a column sum. The buffer has one row of sums for each part
+  /// of the kept loops' steps, and `position` is within such a row.
+  bool sumsRows = false;
 
   llvm::SmallVector<NodeId> getInputs() const;
 };
@@ -103,6 +117,8 @@ struct LoopNest {
     Size total;
   };
   std::optional<Chunks> chunks;
+  /// What adds up the parts of the column sums. See `finishColumnSums`.
+  std::shared_ptr<const LoopNest> columnTotals;
 
   /// A value to tune for, which is at least 1.
   int64_t getTypical(const Size &size) const;
@@ -111,6 +127,8 @@ struct LoopNest {
   LoopSet getReduced() const;
   LoopSet getKept() const { return (only(loops.size()) - 1) & ~getReduced(); }
   bool isScatter() const;
+  /// The steps of all the reduced loops.
+  Size getRowLength() const;
 
   /// The positions of the stores, and then of the loads.
   llvm::SmallVector<const Linear *> getAccesses() const;
@@ -137,6 +155,9 @@ struct LoopNest {
   /// new scratch of the kernel. A new loop 0 counts the chunks. Gives the nest
   /// that finishes the work.
   LoopNest split(unsigned loop, int64_t chunk, Kernel &kernel);
+  /// Gives the kernel scratch for that many parts of each column sum, and gives
+  /// the nest that adds them up.
+  LoopNest finishColumnSums(const Size &parts, Kernel &kernel) const;
 
 private:
   void forEachLinear(llvm::function_ref<void(Linear &)> visit);

@@ -11,7 +11,7 @@ namespace shiplap::loops {
 
 void Scope::enter(unsigned loop, Expr position) {
   entered |= only(loop);
-  positions[loop] = position;
+  positions[loop] = position.to(entry->builder.getI64Type());
 }
 
 void Scope::enterLanes(unsigned loop, Expr first, unsigned count,
@@ -43,12 +43,30 @@ Expr Scope::getLanes(NodeId id) const {
   return {entry->builder, getEmitter().spread(values[id])};
 }
 
+/// Whether every value, and every partial sum on the way to it, fits 31 bits.
+static bool isNarrow(const LoopNest &nest, const Linear &linear) {
+  auto get = [](const Size &size) {
+    return size.isConstant()
+               ? std::abs(static_cast<double>(*size.getConstant()))
+               : HUGE_VAL;
+  };
+  double most = get(linear.offset);
+  for (auto [loop, stride] : llvm::zip_equal(nest.loops, linear.strides))
+    if (stride != 0)
+      most += get(stride) * (get(loop.size) + 1);
+  return most < INT32_MAX;
+}
+
 LaneValue Scope::evaluate(const Linear &linear) const {
-  Expr sum = entry->getSize(linear.offset);
+  // A GPU's registers have 32 bits.
+  Type type = entry->builder.getIntegerType(
+      entry->target.isGpu() && isNarrow(*nest, linear) ? 32 : 64);
+  Expr sum = entry->getSize(linear.offset).to(type);
   LoopSet moving = linear.getLoops();
   for (auto [loop, stride] : llvm::enumerate(linear.strides))
     if (moving & only(loop))
-      sum = positions[loop] * entry->getSize(stride) + sum;
+      sum = positions[loop].to(type) * entry->getSize(stride).to(type) + sum;
+  sum = sum.to(entry->builder.getI64Type());
   if (lanes == 1)
     return {sum};
   const Size &stride = linear.strides[laneLoop];
@@ -89,22 +107,32 @@ LaneValue Scope::getIndex(const Linear &linear) const {
   return index.within(low, high);
 }
 
+int64_t countAligned(const Linear &position, unsigned laneLoop, int64_t lanes,
+                     const Linear *anchor) {
+  Linear rest = anchor ? position + *anchor * -1 : position;
+  rest.strides[laneLoop] = rest.offset;
+  while (!llvm::all_of(rest.strides, [&](const Size &stride) {
+    return stride.isMultipleOf(lanes);
+  }))
+    lanes /= 2;
+  return lanes;
+}
+
 /// The bytes of which lane 0's address is a multiple.
 unsigned Scope::getAlignment(Buffer buffer, const Linear &position,
                              Type type) const {
   int64_t bytes = lap::getElementBytes(type);
   if (!entry->target.isGpu() || lanes == 1)
     return bytes;
-  int64_t count = std::min<int64_t>(lanes, entry->getAlignment(buffer) / bytes);
-  auto holds = [&] {
-    for (auto [loop, stride] : llvm::enumerate(position.strides))
-      if (loop != laneLoop && !stride.isMultipleOf(count))
-        return false;
-    return position.offset.isMultipleOf(count);
-  };
-  while (count > 1 && !holds())
-    count /= 2;
-  return count * bytes;
+  return std::min(entry->getAlignment(buffer),
+                  bytes * countAligned(position, laneLoop, lanes, anchor));
+}
+
+LaneValue Scope::locateInPart(const Store &sum, Expr part) const {
+  LaneValue offset = evaluate(sum.position);
+  offset.value = part * entry->getSize(nest->getRowLength()) +
+                 Expr(entry->builder, offset.value);
+  return offset;
 }
 
 LaneValue Scope::load(Buffer buffer, const Linear &position, Type type) const {

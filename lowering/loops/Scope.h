@@ -21,6 +21,9 @@ public:
   /// Only those in `mask` count, and lane 0 is always among them.
   void enterLanes(unsigned loop, emit::Expr first, unsigned lanes,
                   LaneValue mask = {});
+  /// On a GPU: lane 0 lies where `anchor` is a multiple of the lanes, rather
+  /// than where its own position is.
+  void alignTo(const Linear *anchor) { this->anchor = anchor; }
   emit::Expr getPosition(unsigned loop) const { return positions[loop]; }
   /// How many steps a loop takes here.
   emit::Expr getExtent(unsigned loop) const;
@@ -46,6 +49,8 @@ public:
   /// The store's inputs must have been computed. With `atomic`, other threads
   /// may add to the same elements.
   void store(const Store &store, bool atomic = false) const;
+  /// Where a column sum's running total lies, for one part of the rows.
+  LaneValue locateInPart(const Store &sum, emit::Expr part) const;
 
 private:
   LaneValue computeNode(NodeId id) const;
@@ -61,9 +66,15 @@ private:
   emit::Exprs positions;
   unsigned laneLoop = 0, lanes = 1;
   LaneValue mask;
+  const Linear *anchor = nullptr;
   std::vector<LaneValue> values;
   std::map<NodeId, std::function<LaneValue(const Scope &)>> redirections;
 };
+
+/// The most elements, up to `lanes`, of which a position is a multiple wherever
+/// that along `laneLoop` is. `anchor` is as in Scope::alignTo.
+int64_t countAligned(const Linear &position, unsigned laneLoop, int64_t lanes,
+                     const Linear *anchor);
 
 } // namespace shiplap::loops
 

@@ -143,6 +143,7 @@ void ModuleWriter::write(plan::DispatchOp op) {
   launch.threads = op.getThreads();
   launch.local_bytes = op.getLocalBytes();
   launch.persistent = op.getPersistent();
+  launch.spare = op.getSpare();
   for (auto given : op.getArguments().getAsRange<plan::ArgumentAttr>()) {
     auto &argument = launch.arguments.emplace_back(new format::ArgumentT);
     argument->kind = static_cast<format::ArgumentKind>(given.getKind());
@@ -169,6 +170,8 @@ void ModuleWriter::write(plan::MatmulOp op) {
   matmul.rhs = useView(op.getRhs());
   matmul.bias = useView(op.getBias());
   matmul.result = useView(op.getOutput());
+  matmul.extra = useView(op.getExtra());
+  matmul.epilogue = static_cast<format::Epilogue>(op.getEpilogue());
   matmul.allow_tf32 = op.getAllowTf32();
   matmul.accumulate = op.getAccumulate();
   if (lap::SizeAttr divisor = op.getDivisorAttr())

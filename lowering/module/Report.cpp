@@ -1,8 +1,11 @@
 // Describes a plan's commands and buckets.
 #include "dialects/lap/Origin.h"
 #include "dialects/plan/Plan.h"
+#include "lowering/kernels/Kernel.h"
 #include "lowering/module/ModuleWriter.h"
+#include "passes/distributed/CostModel.h"
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -24,13 +27,60 @@ static Sizes getShape(Value view) {
   return view.getDefiningOp<plan::ViewOp>().getSizes().getValues();
 }
 
+/// A size such as a chunk's would fill a line, so it is shown as "~512".
+static std::string describeShape(Value view) {
+  constexpr size_t kLongest = 16;
+  SmallVector<std::string> words;
+  for (const Size &size : getShape(view))
+    words.push_back(
+        size.str().size() <= kLongest
+            ? size.str()
+            : "~" + std::to_string(size.evaluate(
+                        lap::getTypicalSymbols(view.getDefiningOp()))));
+  return "[" + llvm::join(words, ", ") + "]";
+}
+
+static const char *describe(plan::Epilogue epilogue) {
+  if (epilogue == plan::Epilogue::None)
+    return "";
+  return epilogue <= plan::Epilogue::GeluOnly ? ", GELU" : ", bias gradient";
+}
+
+static void addWork(json::Object &command, plan::MatmulOp op) {
+  ArrayRef<int64_t> typical = lap::getTypicalSymbols(op);
+  double bytes = 0, flops = 2;
+  for (Value operand : op->getOperands()) {
+    if (operand == op.getOutput() &&
+        op.getEpilogue() == plan::Epilogue::GeluOnly)
+      continue;
+    auto view = operand.getDefiningOp<plan::ViewOp>();
+    bytes += (operand == op.getOutput() && op.getAccumulate() ? 2 : 1) *
+             KernelTensor{view.getElement(), view.getSizes().getValues(),
+                          view.getStrides().getValues()}
+                 .getBytes(typical);
+  }
+  Sizes sides = getShape(op.getLhs());
+  sides.push_back(getShape(op.getRhs()).back());
+  for (const Size &side : sides)
+    flops *= static_cast<double>(side.evaluate(typical));
+  bytes = flops == 0 ? 0 : bytes;
+  Machine machine = Machine::of(op->getParentOp());
+  command["bytes"] = plan::toCount(bytes);
+  command["flops"] = plan::toCount(flops);
+  command["seconds"] = machine.getSeconds(
+      bytes, flops,
+      machine.getMatmulRate(
+          op.getLhs().getDefiningOp<plan::ViewOp>().getElement(),
+          op.getAllowTf32()));
+}
+
 static json::Object describeCommand(Operation *op) {
   std::string variant =
       TypeSwitch<Operation *, std::string>(op)
           .Case([](plan::DispatchOp op) { return op.getVariant().str(); })
           .Case([](plan::MatmulOp op) {
-            return lap::describe(getShape(op.getLhs())) + " x " +
-                   lap::describe(getShape(op.getRhs()));
+            return describeShape(op.getLhs()) + " x " +
+                   describeShape(op.getRhs()) + describe(op.getEpilogue());
           })
           .Case([](plan::StartOp op) {
             return plan::stringifyCollective(op.getKind()).str();
@@ -45,6 +95,15 @@ static json::Object describeCommand(Operation *op) {
       {"beside_collective", op->hasAttr(lap::kBesideCollectiveAttr)}};
   if (auto start = dyn_cast<plan::StartOp>(op))
     command["group"] = json::fixUTF8(start.getGroup());
+  if (auto matmul = dyn_cast<plan::MatmulOp>(op))
+    addWork(command, matmul);
+  if (auto dispatch = dyn_cast<plan::DispatchOp>(op)) {
+    if (dispatch.getSpare())
+      command["kind"] = "spare";
+    command["bytes"] = dispatch.getBytes();
+    command["flops"] = dispatch.getFlops();
+    command["seconds"] = dispatch.getSeconds().convertToDouble();
+  }
   return command;
 }
 

@@ -1,3 +1,5 @@
+#include "lowering/kernels/Tuning.h"
+#include "lowering/plan/Epilogues.h"
 #include "lowering/plan/KernelOutliner.h"
 #include "lowering/plan/Passes.h"
 #include "lowering/plan/Requirements.h"
@@ -36,6 +38,9 @@ private:
   template <typename PortOp>
   void buildPort(Value tensor, DictionaryAttr attrs, const Twine &fallback);
   Operation *buildStart(StartOpInterface start);
+  Operation *buildLaunch(Operation *op, bool isSpare);
+  std::optional<EpilogueMatch> chooseEpilogue(MatmulOp matmul);
+  Operation *buildMatmul(MatmulOp matmul);
   /// Null for an op that runs nothing.
   Operation *buildCommand(Operation *op);
 
@@ -46,6 +51,8 @@ private:
   std::vector<Value> buffers;
   /// The buffers in which the results lie.
   DenseSet<unsigned> returned;
+  /// The fusions that have become a matmul's epilogue.
+  DenseSet<Operation *> absorbed;
   /// The view of each tensor, and the token of each future.
   DenseMap<Value, Value> lowered;
 };
@@ -170,21 +177,55 @@ Operation *PlanBuilder::buildStart(StartOpInterface start) {
   return lowered[future].getDefiningOp();
 }
 
+Operation *PlanBuilder::buildLaunch(Operation *op, bool isSpare) {
+  SmallVector<Value> inputs = getViews(op->getOperands());
+  SmallVector<Value> outputs = getViews(op->getResults());
+  return plan::LaunchOp::create(builder, op->getLoc(),
+                                outliner.outline(op).getName(), isSpare, inputs,
+                                outputs);
+}
+
+std::optional<EpilogueMatch> PlanBuilder::chooseEpilogue(MatmulOp matmul) {
+  if (!isForGpu(program) || !tuning::epilogues)
+    return std::nullopt;
+  std::optional<EpilogueMatch> match = findEpilogue(matmul);
+  if (!match || absorbed.contains(match->fusion))
+    return std::nullopt;
+  auto isDense = [&](Value tensor) {
+    return isRowMajor(getSizes(tensor), layouts.tensors.at(tensor).strides);
+  };
+  // It is written earlier than planned, when an argument may still be needed.
+  Value extra = match->fusion.getResult(0);
+  bool fits = layouts.tensors.at(extra).buffer >= program.getNumArguments() &&
+              isDense(extra) && isDense(matmul) &&
+              isDense(match->fusion.getOperand(0));
+  return fits ? match : std::nullopt;
+}
+
+Operation *PlanBuilder::buildMatmul(MatmulOp matmul) {
+  Location loc = matmul.getLoc();
+  Value lhs = getMatrix(matmul.getLhs()), rhs = getMatrix(matmul.getRhs());
+  Value bias = matmul.hasRowBias() ? getFlatView(matmul.getBias()) : nullptr;
+  Value output = getMatrix(matmul, /*byRows=*/bool(bias));
+  std::optional<EpilogueMatch> match = chooseEpilogue(matmul);
+  Value extra = match ? getFlatView(match->fusion.getResult(0)) : nullptr;
+  auto command = plan::MatmulOp::create(
+      builder, loc, lhs, rhs, bias, output, extra, matmul.getAllowTf32(),
+      matmul.getAccumulate(), matmul.getDivisorAttr(),
+      match ? match->kind : plan::Epilogue::None);
+  if (match) {
+    absorbed.insert(match->fusion);
+    buildLaunch(match->fusion, /*isSpare=*/true);
+  }
+  return command;
+}
+
 Operation *PlanBuilder::buildCommand(Operation *op) {
   Location loc = op->getLoc();
-  if (isa<FusionOp, ScatterOp, AttentionOpInterface>(op)) {
-    SmallVector<Value> inputs = getViews(op->getOperands());
-    SmallVector<Value> outputs = getViews(op->getResults());
-    return plan::LaunchOp::create(builder, loc, outliner.outline(op).getName(),
-                                  inputs, outputs);
-  }
-  if (auto matmul = dyn_cast<MatmulOp>(op)) {
-    Value lhs = getMatrix(matmul.getLhs()), rhs = getMatrix(matmul.getRhs());
-    Value bias = matmul.hasRowBias() ? getFlatView(matmul.getBias()) : nullptr;
-    return plan::MatmulOp::create(
-        builder, loc, lhs, rhs, bias, getMatrix(matmul, /*byRows=*/bool(bias)),
-        matmul.getAllowTf32(), matmul.getAccumulate(), matmul.getDivisorAttr());
-  }
+  if (isa<FusionOp, ScatterOp, AttentionOpInterface>(op))
+    return absorbed.contains(op) ? nullptr : buildLaunch(op, false);
+  if (auto matmul = dyn_cast<MatmulOp>(op))
+    return buildMatmul(matmul);
   if (auto call = dyn_cast<CallOp>(op)) {
     SmallVector<Value> inputs = getViews(call.getInputs());
     SmallVector<Value> outputs = getViews(call.getOutputs());

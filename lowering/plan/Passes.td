@@ -6,6 +6,9 @@ def LapToPlan : Pass<"lap-to-plan", "::mlir::ModuleOp"> {
     Ops become commands in the same order, and views become strides. Each kernel
     is outlined into a private function, and equal kernels share one, so equal
     layers compile once. Gradients are written straight into their buckets.
+    For a GPU, a GELU in its tanh form or a bias gradient that is a kernel by
+    itself becomes the epilogue of a 16-bit matmul.
+
     It follows the function's layouts; if it has none, `-lap-assign-layouts`
     runs first.
   }];

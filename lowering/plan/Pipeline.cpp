@@ -14,13 +14,22 @@ void shiplap::buildSchedulingPipeline(OpPassManager &module) {
   OpPassManager &function = module.nest<func::FuncOp>();
   // It verifies its input first, while errors still point at the user's ops.
   function.addPass(createSimplify());
-  // After that, which has merged a tied embedding's terms into one scatter.
+  // Before rows are split, so that all chunks share one padded weight.
+  function.addPass(createPadMatmuls());
+  function.addPass(createSplitRows());
+  // After a tied embedding's terms have become one scatter, and after the
+  // passes that need plain matmuls.
   function.addPass(createFoldScaledSums());
   // Before layouts: captures that no region reads go, and their producers too.
   buildAttentionPipeline(function);
   // Before layouts and fusion, so that a gradient's producer writes into its
   // bucket, and no kernel grows past the point where a gradient is ready.
   buildGradientSyncPipeline(function);
+  // After gradients are cut into pieces, which looks for plain shapes.
+  function.addPass(createAbsorbReshapes());
+  function.addPass(createSinkConcats());
+  // Those passes make views, and a kernel loads equal operands only once.
+  function.addPass(createCSEPass());
   // Before fusion, so that the copies which it adds can fuse.
   function.addPass(createFoldLayouts());
   function.addPass(createFuse());

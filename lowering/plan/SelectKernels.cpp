@@ -1,5 +1,6 @@
 #include "lowering/kernels/Kernel.h"
 #include "lowering/plan/Passes.h"
+#include "passes/distributed/CostModel.h"
 #include "runtime/format/KernelAbi.h"
 
 #include "llvm/Bitcode/BitcodeWriter.h"
@@ -19,8 +20,8 @@ using namespace shiplap;
 namespace {
 class KernelSelector {
 public:
-  KernelSelector(ModuleOp module, const Target &target)
-      : module(module), target(target), builder(module) {}
+  KernelSelector(ModuleOp module, const Target &target, const Machine &machine)
+      : module(module), target(target), machine(machine), builder(module) {}
 
   LogicalResult replace(plan::LaunchOp launch);
 
@@ -29,15 +30,18 @@ private:
     func::FuncOp function;
     std::vector<KernelTensor> tensors;
     Kernel kernel;
+    /// The operations a second that the cost model expects of it.
+    double rate;
   };
 
-  FailureOr<const Kernel *> getKernel(plan::LaunchOp launch);
+  FailureOr<const Entry *> getKernel(plan::LaunchOp launch);
   void addCode(Kernel &kernel, StringRef name, Location loc);
   Value buildScratch(Location loc, const KernelScratch &scratch);
   plan::ArgumentAttr describe(const LaunchArgument &argument, unsigned tensors);
 
   ModuleOp module;
   const Target &target;
+  Machine machine;
   OpBuilder builder;
   llvm::LLVMContext context;
   SymbolTableCollection symbols;
@@ -46,9 +50,7 @@ private:
 } // namespace
 
 FailureOr<Target> shiplap::getTarget(func::FuncOp program) {
-  auto given = program->getAttrOfType<lap::TargetAttr>(lap::kTargetAttr);
-  llvm::Expected<Target> target =
-      Target::parse(given ? given.getName() : "cpu");
+  llvm::Expected<Target> target = Target::parse(lap::getTargetName(program));
   if (!target)
     return emitError(program.getLoc(), llvm::toString(target.takeError()));
   return std::move(*target);
@@ -81,7 +83,8 @@ void KernelSelector::addCode(Kernel &kernel, StringRef name, Location loc) {
           DenseElementsAttr::getFromRawBuffer(type, bytes)));
 }
 
-FailureOr<const Kernel *> KernelSelector::getKernel(plan::LaunchOp launch) {
+FailureOr<const KernelSelector::Entry *>
+KernelSelector::getKernel(plan::LaunchOp launch) {
   auto function = symbols.lookupNearestSymbolFrom<func::FuncOp>(
       launch, launch.getKernelAttr());
   std::vector<KernelTensor> tensors;
@@ -93,7 +96,7 @@ FailureOr<const Kernel *> KernelSelector::getKernel(plan::LaunchOp launch) {
   for (const Entry &entry : entries)
     if (entry.function == function &&
         llvm::equal(entry.tensors, tensors, lieAlike))
-      return &entry.kernel;
+      return &entry;
 
   Operation *op = function.isExternal() ? nullptr : &function.front().front();
   if (!isa_and_present<lap::FusionOp, lap::ScatterOp,
@@ -114,8 +117,9 @@ FailureOr<const Kernel *> KernelSelector::getKernel(plan::LaunchOp launch) {
         llvm::formatv(", skips {0:P0} of tiles", skipped.getValueAsDouble());
   if (!kernel->launches.empty())
     addCode(*kernel, request.name, op->getLoc());
-  entries.push_back({function, std::move(tensors), std::move(*kernel)});
-  return &entries.back().kernel;
+  entries.push_back(
+      {function, std::move(tensors), std::move(*kernel), machine.getRate(op)});
+  return &entries.back();
 }
 
 Value KernelSelector::buildScratch(Location loc, const KernelScratch &scratch) {
@@ -162,10 +166,10 @@ plan::ArgumentAttr KernelSelector::describe(const LaunchArgument &argument,
 }
 
 LogicalResult KernelSelector::replace(plan::LaunchOp launch) {
-  FailureOr<const Kernel *> found = getKernel(launch);
+  FailureOr<const Entry *> found = getKernel(launch);
   if (failed(found))
     return failure();
-  const Kernel &kernel = **found;
+  const Kernel &kernel = (*found)->kernel;
   Location loc = launch.getLoc();
   builder.setInsertionPoint(launch);
   for (unsigned tensor : kernel.zeroedTensors)
@@ -182,7 +186,10 @@ LogicalResult KernelSelector::replace(plan::LaunchOp launch) {
         builder.getAttr<lap::SizesAttr>(
             Sizes(step.grid.begin(), step.grid.end())),
         launch.getInputs(), outputs, builder.getArrayAttr(arguments),
-        step.threads, step.localBytes, step.persistent, kernel.variant);
+        step.threads, step.localBytes, step.persistent, kernel.variant,
+        plan::toCount(step.bytes), plan::toCount(step.flops),
+        APFloat(machine.getSeconds(step.bytes, step.flops, (*found)->rate)),
+        launch.getSpare());
     dispatch->setDiscardableAttrs(launch->getDiscardableAttrDictionary());
   }
   launch.erase();
@@ -203,7 +210,7 @@ struct SelectKernels : shiplap::impl::SelectKernelsBase<SelectKernels> {
     FailureOr<Target> target = getTarget(*plan);
     if (failed(target))
       return signalPassFailure();
-    KernelSelector selector(module, *target);
+    KernelSelector selector(module, *target, Machine::of(*plan));
     for (plan::LaunchOp launch :
          llvm::to_vector(plan->getOps<plan::LaunchOp>()))
       if (failed(selector.replace(launch)))

@@ -50,25 +50,48 @@ int64_t CostModel::getBytes(ValueRange values) const {
   return bytes;
 }
 
-double CostModel::getMatmulRate(Value operand, bool allowTf32) const {
-  switch (lap::getElementBytes(operand.getType())) {
+Machine Machine::of(Operation *function) {
+  StringRef target = lap::getTargetName(function);
+  // About what an H100 and an A100 reach in published benchmarks.
+  if (target == "sm_90a")
+    return {50e12, 700e12, 3.0e12, 1.5e-6};
+  if (target == "sm_80")
+    return {18e12, 250e12, 1.6e12, 1.5e-6};
+  return {};
+}
+
+double Machine::getMatmulRate(Type element, bool allowTf32) const {
+  switch (lap::getElementBytes(element)) {
   case 2:
-    return machine.halfFlops;
+    return halfFlops;
   case 8:
-    return machine.flops / 2;
+    return flops / 2;
   default:
-    return std::max(machine.flops, allowTf32 ? machine.halfFlops / 2 : 0);
+    return std::max(flops, allowTf32 ? halfFlops / 2 : 0);
   }
 }
 
-double CostModel::getArithmeticSeconds(Operation *op) const {
+double Machine::getRate(Operation *op) const {
+  if (auto matmul = dyn_cast<lap::MatmulOp>(op))
+    return getMatmulRate(matmul.getLhs().getType(), matmul.getAllowTf32());
+  if (auto attention = dyn_cast<lap::AttentionOpInterface>(op))
+    return kAttentionEfficiency * getMatmulRate(attention.getQuery().getType(),
+                                                attention.getAllowTf32());
+  return flops;
+}
+
+double Machine::getSeconds(double bytes, double flops, double rate) const {
+  return launch + std::max(bytes / bandwidth, flops / rate);
+}
+
+double CostModel::getFlops(Operation *op) const {
   if (auto matmul = dyn_cast<lap::MatmulOp>(op)) {
     Value lhs = matmul.getLhs();
     int last = matmul.getLhs().getType().getRank() - 1;
     double flops = 2 * getExtent(matmul.getRhs(), last);
     for (int dim = 0; dim <= last; ++dim)
       flops *= getExtent(lhs, dim);
-    return flops / getMatmulRate(lhs, matmul.getAllowTf32());
+    return flops;
   }
   auto attention = dyn_cast<lap::AttentionOpInterface>(op);
   if (!attention)
@@ -83,9 +106,7 @@ double CostModel::getArithmeticSeconds(Operation *op) const {
   double keyWidth = getExtent(query, 3), valueWidth = getExtent(value, 3);
   double width = isa<lap::AttentionOp>(op) ? keyWidth + valueWidth
                                            : 3 * keyWidth + 2 * valueWidth;
-  return 2 * scores * width /
-         (kAttentionEfficiency *
-          getMatmulRate(query, attention.getAllowTf32()));
+  return 2 * scores * width;
 }
 
 double CostModel::getSeconds(Operation *op) const {
@@ -104,7 +125,6 @@ double CostModel::getSeconds(Operation *op) const {
       bytes += getBytes(broadcast ? broadcast.getSource() : input);
     }
   }
-  double seconds = machine.launch + std::max(bytes / machine.bandwidth,
-                                             getArithmeticSeconds(op));
+  double seconds = machine.getSeconds(bytes, getFlops(op), machine.getRate(op));
   return isa<lap::CallOp>(op) ? kKernelsInCall * seconds : seconds;
 }

@@ -1,7 +1,5 @@
 #include "passes/distributed/RowSlicer.h"
 
-#include "dialects/lap/Generics.h"
-
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -9,20 +7,6 @@ using namespace mlir;
 using namespace shiplap;
 
 static constexpr unsigned kMaxDepth = 16;
-
-static Type getPartType(Value value, unsigned dim, int64_t count) {
-  Sizes sizes = lap::getSizes(value);
-  sizes[dim] = count;
-  return lap::getTensorType(sizes, getElementTypeOrSelf(value));
-}
-
-static Value buildSlice(OpBuilder &builder, Value value, unsigned dim,
-                        int64_t begin, int64_t count) {
-  return lap::SliceOp::create(
-      builder, value.getLoc(), getPartType(value, dim, count), value,
-      builder.getI64IntegerAttr(dim), builder.getAttr<lap::SizeAttr>(begin),
-      builder.getI64IntegerAttr(1));
-}
 
 /// Whether each element depends on nothing but the same element of each input.
 static bool isElementwise(linalg::GenericOp op) {
@@ -67,14 +51,17 @@ Value RowSlicer::buildRows(OpBuilder &builder, int64_t begin, int64_t count) {
 }
 
 Value RowSlicer::build(OpBuilder &builder, Value value, unsigned dim,
-                       Range range) {
+                       const lap::Interval &range) {
   Operation *op = value.getDefiningOp();
   if (!sliced.contains(op))
-    return buildSlice(builder, value, dim, range.begin, range.count);
+    return lap::buildSlice(builder, value, dim, range);
   if (isa<lap::ScatterOp>(op))
     return buildScatter(builder, op, dim, range);
-  if (isa<linalg::GenericOp>(op))
-    return buildGeneric(builder, op, dim, range);
+  if (auto generic = dyn_cast<linalg::GenericOp>(op))
+    return lap::buildPart(builder, generic, dim, range,
+                          [&](Value input, unsigned along) {
+                            return build(builder, input, along, range);
+                          });
 
   SmallVector<Value> operands(op->getOperands());
   if (auto permute = dyn_cast<lap::PermuteOp>(op)) {
@@ -89,26 +76,13 @@ Value RowSlicer::build(OpBuilder &builder, Value value, unsigned dim,
   }
   Operation *part = builder.clone(*op);
   part->setOperands(operands);
-  part->getResult(0).setType(getPartType(value, dim, range.count));
+  part->getResult(0).setType(lap::withSize(value, dim, range.count));
   part->removeAttr(lap::kCostAttr);
   return part->getResult(0);
 }
 
-Value RowSlicer::buildGeneric(OpBuilder &builder, Operation *op, unsigned dim,
-                              Range range) {
-  SmallVector<Value> operands;
-  for (Value input : cast<linalg::GenericOp>(op).getInputs())
-    operands.push_back(build(builder, input, dim, range));
-  Type type = getPartType(op->getResult(0), dim, range.count);
-  operands.push_back(lap::buildEmpty(builder, op->getLoc(), type));
-  Operation *part = builder.clone(*op);
-  part->setOperands(operands);
-  part->getResult(0).setType(type);
-  return part->getResult(0);
-}
-
 Value RowSlicer::buildScatter(OpBuilder &builder, Operation *op, unsigned dim,
-                              Range range) {
+                              const lap::Interval &range) {
   auto scatter = cast<lap::ScatterOp>(op);
   Location loc = op->getLoc();
   Value &updates = scattered[op];
@@ -122,7 +96,7 @@ Value RowSlicer::buildScatter(OpBuilder &builder, Operation *op, unsigned dim,
     sum.getBaseMutable().assign(zeros);
     updates = sum;
   }
-  Value added = buildSlice(builder, updates, dim, range.begin, range.count);
+  Value added = lap::buildSlice(builder, updates, dim, range);
   Value base = build(builder, scatter.getBase(), dim, range);
   return lap::buildPointwise(builder, loc, base.getType(), {base, added},
                              [&](OpBuilder &inner, ValueRange terms) {

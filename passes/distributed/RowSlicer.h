@@ -2,6 +2,8 @@
 #ifndef SHIPLAP_PASSES_DISTRIBUTED_ROWSLICER_H
 #define SHIPLAP_PASSES_DISTRIBUTED_ROWSLICER_H
 
+#include "dialects/lap/Generics.h"
+
 #include "mlir/IR/Builders.h"
 #include "llvm/ADT/SetVector.h"
 
@@ -22,16 +24,11 @@ public:
   void eraseWhole();
 
 private:
-  struct Range {
-    int64_t begin, count;
-  };
   void collect(mlir::Value value, unsigned depth);
   mlir::Value build(mlir::OpBuilder &builder, mlir::Value value, unsigned dim,
-                    Range range);
+                    const lap::Interval &range);
   mlir::Value buildScatter(mlir::OpBuilder &builder, mlir::Operation *op,
-                           unsigned dim, Range range);
-  mlir::Value buildGeneric(mlir::OpBuilder &builder, mlir::Operation *op,
-                           unsigned dim, Range range);
+                           unsigned dim, const lap::Interval &range);
 
   mlir::Value whole;
   llvm::SetVector<mlir::Operation *> sliced;

@@ -11,11 +11,11 @@ static void replace(double &value, FloatAttr given) {
 }
 
 static Machine readMachine(func::FuncOp function) {
-  Machine machine;
+  Machine machine = Machine::of(function);
   if (auto given =
           lap::getSetting<lap::MachineAttr>(function, lap::kMachineAttr)) {
     replace(machine.flops, given.getFlops());
-    machine.halfFlops = machine.flops;
+    replace(machine.halfFlops, given.getFlops());
     replace(machine.halfFlops, given.getHalfFlops());
     replace(machine.bandwidth, given.getBandwidth());
     replace(machine.launch, given.getLaunch());

@@ -113,20 +113,6 @@ Value Folder::buildGeneric(Value term, Value addend) {
                         inputs, body);
 }
 
-/// The input of a generic that only widens it, or null.
-static Value getWidened(Operation *op) {
-  auto generic = dyn_cast<linalg::GenericOp>(op);
-  if (!generic || generic.getInputs().size() != 1 ||
-      !llvm::all_of(generic.getIndexingMapsArray(),
-                    [](AffineMap map) { return map.isIdentity(); }))
-    return {};
-  Block &body = *generic.getBody();
-  auto widen =
-      body.getTerminator()->getOperand(0).getDefiningOp<arith::ExtFOp>();
-  return widen && widen.getIn() == body.getArgument(0) ? generic.getInputs()[0]
-                                                       : Value();
-}
-
 Value Folder::fold(Value term, Value addend) {
   bool keepsType = getElementTypeOrSelf(term) == element &&
                    (!addend || getElementTypeOrSelf(addend) == element);
@@ -145,12 +131,14 @@ Value Folder::fold(Value term, Value addend) {
     return rebuild(op, llvm::map_to_vector(op->getOperands(), [&](Value part) {
                      return fold(part, {});
                    }));
-  // Under autocast, a matmul can write a compressed gradient itself.
   if (Value narrow = getWidened(op);
       narrow && !addend && getElementTypeOrSelf(narrow) == element)
     return fold(narrow, {});
+  // Under autocast, a matmul can write a compressed gradient itself.
   if (auto matmul = dyn_cast<MatmulOp>(op);
-      matmul && keepsType && !matmul.getBias() && !matmul.getDivisor()) {
+      matmul && !matmul.getBias() && !matmul.getDivisor() &&
+      (keepsType ||
+       (!addend && getElementTypeOrSelf(matmul.getLhs()) == element))) {
     SmallVector<Value> operands(op->getOperands());
     if (addend)
       operands.push_back(addend);

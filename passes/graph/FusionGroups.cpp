@@ -1,6 +1,7 @@
 #include "passes/graph/FusionGroups.h"
 
 #include "dialects/lap/Generics.h"
+#include "passes/graph/Layouts.h"
 #include "passes/graph/Strides.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -21,6 +22,10 @@ static constexpr unsigned kRepeatableCost = 16;
 static constexpr unsigned kMaxInlinedCost = 400;
 static constexpr size_t kMaxInlinedReads = 24;
 static constexpr size_t kMaxMembers = 24;
+/// The running sums that the threads of one row can hold in registers.
+static constexpr int64_t kMaxColumnSums = 16384;
+/// Columns that are fewer, or no multiple of this step, make poor vectors.
+static constexpr int64_t kLeastColumns = 32, kColumnStep = 8;
 
 namespace {
 /// For each dimension of a tensor, the loop that gives the position along it.
@@ -47,6 +52,8 @@ struct Member {
   FusionGroup *group;
   /// The position in the group's domain of each dimension of the result.
   Access position;
+  /// It is known only when the whole kernel is done, as a column's sum is.
+  bool isLast;
 };
 
 class GroupFinder {
@@ -65,9 +72,13 @@ private:
   bool shouldInline(GenericOp op, const Expression &expression) const;
 
   Operation *getPosition(Value tensor) const;
-  std::optional<Access> fitLoops(GenericOp op, const FusionGroup &group) const;
+  bool readsAlongRows(const Expression &expression, GenericOp op) const;
+  bool canShare(GenericOp op, const Expression &expression,
+                const FusionGroup &group) const;
+  bool readsLast(const Expression &expression, const FusionGroup &group) const;
   bool tryJoin(GenericOp op, const Expression &expression, FusionGroup &group);
-  void addMember(GenericOp op, FusionGroup &group, const Access &loops);
+  void addMember(GenericOp op, FusionGroup &group, const Access &loops,
+                 bool readsLast);
   void assignGroup(GenericOp op, const Expression &expression);
   void noteRead(Value tensor, const FusionGroup *reader);
   void forgetReaders(Operation &longOp);
@@ -218,9 +229,10 @@ bool GroupFinder::shouldInline(GenericOp op,
       expression.reads.size() > kMaxInlinedReads)
     return false;
   int64_t count = product(getLoopSizes(op)).evaluate(typical);
-  if (readers.size() == 1 &&
-      product(getLoopSizes(cast<GenericOp>(*readers.begin())))
-              .evaluate(typical) <= count)
+  int64_t uses = 0;
+  for (Operation *reader : readers)
+    uses += product(getLoopSizes(cast<GenericOp>(reader))).evaluate(typical);
+  if (uses <= count)
     return true;
   // Storing costs one write and one read for each reader, so it pays once the
   // inputs are more than twice the size of the result.
@@ -255,71 +267,136 @@ static std::pair<FusionGroup, Access> getOwnDomain(GenericOp op) {
   return {group, loops};
 }
 
-/// Only a kernel that reduces many rows, each by itself, has parallel work for
-/// pointwise ops over its whole domain.
+/// Whether it reduces many rows, each by itself.
 static bool reducesRows(const FusionGroup &group) {
-  return group.reduced.size() < group.domain.size() &&
+  return !group.reduced.empty() && group.reduced.size() < group.domain.size() &&
          group.reduced.front() + group.reduced.size() == group.domain.size();
 }
 
-/// Where the loops of `op` would stand in the group's domain, if they fit.
-std::optional<Access> GroupFinder::fitLoops(GenericOp op,
-                                            const FusionGroup &group) const {
-  auto [own, loops] = getOwnDomain(op);
-  if (own.domain == group.domain) {
-    bool fits = own.reduced == group.reduced ||
-                (own.reduced.empty() && reducesRows(group)) ||
-                (group.reduced.empty() && reducesRows(own));
-    return fits ? std::optional(loops) : std::nullopt;
-  }
-  Sizes keptSizes;
-  Access kept;
-  for (auto [dim, size] : llvm::enumerate(group.domain))
-    if (!llvm::is_contained(group.reduced, int64_t(dim))) {
-      keptSizes.push_back(size);
-      kept.push_back(dim);
-    }
-  if (!own.reduced.empty() || own.domain != keptSizes)
+/// The length of the rows, if it reduces across them and they suit vectors.
+static std::optional<int64_t> countColumns(const FusionGroup &group) {
+  if (group.reduced.empty() ||
+      group.reduced.back() + 1 != std::ssize(group.reduced))
     return std::nullopt;
-  return compose(loops, kept);
+  int64_t columns =
+      product(ArrayRef(group.domain).drop_front(group.reduced.size()))
+          .getConstant()
+          .value_or(0);
+  return columns >= kLeastColumns && columns % kColumnStep == 0
+             ? std::optional(columns)
+             : std::nullopt;
+}
+
+static bool isWideSum(GenericOp op) {
+  Value total = op.getRegionOutputArgs()[0];
+  return getElementBytes(total.getType()) >= 4 &&
+         isa<arith::AddFOp>(*total.user_begin());
+}
+
+/// Whether the large tensors that `op` reads are expected to lie row by row.
+bool GroupFinder::readsAlongRows(const Expression &expression,
+                                 GenericOp op) const {
+  Sizes loops = getLoopSizes(op);
+  return llvm::all_of(expression.reads, [&](const Read &read) {
+    if (read.access.size() < 2 ||
+        product(getSizes(read.tensor)) != product(loops))
+      return true;
+    auto argument = dyn_cast<BlockArgument>(read.tensor);
+    return read.access.back() + 1 == std::ssize(loops) &&
+           (!argument || getArgumentLayout(argument).strides.back() == 1);
+  });
+}
+
+/// Whether an op over the group's whole domain can run in its loops.
+bool GroupFinder::canShare(GenericOp op, const Expression &expression,
+                           const FusionGroup &group) const {
+  FusionGroup own = getOwnDomain(op).first;
+  if (own.reduced == group.reduced)
+    return true;
+  // Other reductions leave a pointwise op too little parallel work.
+  if (own.reduced.empty() || group.reduced.empty()) {
+    const FusionGroup &reducer = own.reduced.empty() ? group : own;
+    return reducesRows(reducer) || countColumns(reducer);
+  }
+  bool isSum = !reducesRows(own);
+  const FusionGroup &rows = isSum ? group : own, &across = isSum ? own : group;
+  std::optional<int64_t> columns = countColumns(across);
+  return columns && reducesRows(rows) &&
+         rows.reduced.front() == std::ssize(across.reduced) &&
+         group.columnSums >= 0 && (!isSum || isWideSum(op)) &&
+         (group.columnSums + isSum) * *columns <= kMaxColumnSums &&
+         readsAlongRows(expression, op);
+}
+
+bool GroupFinder::readsLast(const Expression &expression,
+                            const FusionGroup &group) const {
+  return llvm::any_of(expression.reads, [&](const Read &read) {
+    auto member = members.find(read.tensor.getDefiningOp());
+    return member != members.end() && member->second.group == &group &&
+           member->second.isLast;
+  });
+}
+
+/// Where the loops of a pointwise op would stand in the group's domain, if they
+/// are those that a kind of its reductions leaves.
+static std::optional<Access> fitResults(GenericOp op, const FusionGroup &group,
+                                        bool isLast) {
+  auto [own, loops] = getOwnDomain(op);
+  bool takesReduced = isLast && reducesRows(group);
+  Sizes sizes;
+  Access dims;
+  for (auto [dim, size] : llvm::enumerate(group.domain))
+    if (llvm::is_contained(group.reduced, int64_t(dim)) == takesReduced) {
+      sizes.push_back(size);
+      dims.push_back(dim);
+    }
+  if (!own.reduced.empty() || own.domain != sizes ||
+      (!isLast && !reducesRows(group)))
+    return std::nullopt;
+  return compose(loops, dims);
 }
 
 bool GroupFinder::tryJoin(GenericOp op, const Expression &expression,
                           FusionGroup &group) {
-  std::optional<Access> loops = fitLoops(op, group);
+  bool isLast = readsLast(expression, group);
+  auto [own, ownLoops] = getOwnDomain(op);
+  std::optional<Access> loops;
+  if (own.domain != group.domain)
+    loops = fitResults(op, group, isLast);
+  else if (!isLast && canShare(op, expression, group))
+    loops = ownLoops;
   if (!loops || group.members.size() >= kMaxMembers)
     return false;
-  bool isWhole = withoutOnes(getLoopSizes(op)).size() == group.domain.size();
   bool canRunEarly = true;
   for (const Read &read : expression.reads) {
     auto member = members.find(read.tensor.getDefiningOp());
     if (member == members.end() || member->second.group != &group) {
       Operation *position = getPosition(read.tensor);
       canRunEarly &= !position || position->isBeforeInBlock(group.anchor);
-      continue;
+    } else if (read.needsMemory || member->second.isLast != isLast ||
+               compose(read.access, *loops) != member->second.position) {
+      return false;
     }
-    if (read.needsMemory ||
-        compose(read.access, *loops) != member->second.position)
-      return false;
-    // A column's sum is known only when the whole kernel is done.
-    if (isWhole && !group.reduced.empty() && !reducesRows(group))
-      return false;
   }
   if (!canRunEarly && group.hasReader)
     return false;
   if (!canRunEarly)
     group.anchor = op;
-  if (group.reduced.empty())
-    group.reduced = getOwnDomain(op).first.reduced;
-  addMember(op, group, *loops);
+  if (group.reduced.empty() || reducesRows(own))
+    group.reduced = own.reduced;
+  addMember(op, group, *loops, isLast);
   return true;
 }
 
 void GroupFinder::addMember(GenericOp op, FusionGroup &group,
-                            const Access &loops) {
+                            const Access &loops, bool readsLast) {
+  bool reducesAcross =
+      op.getNumReductionLoops() && !reducesRows(getOwnDomain(op).first);
+  if (reducesAcross && group.columnSums >= 0)
+    group.columnSums = isWideSum(op) ? group.columnSums + 1 : -1;
   group.members.push_back(op);
-  members[op] = {&group,
-                 compose(getAccess(op, op.getDpsInitOperand(0)), loops)};
+  members[op] = {&group, compose(getAccess(op, op.getDpsInitOperand(0)), loops),
+                 readsLast || reducesAcross};
 }
 
 void GroupFinder::assignGroup(GenericOp op, const Expression &expression) {
@@ -344,7 +421,7 @@ void GroupFinder::assignGroup(GenericOp op, const Expression &expression) {
         return tryJoin(op, expression, *group);
       })) {
     auto [own, loops] = getOwnDomain(op);
-    addMember(op, result.groups.emplace_back(own), loops);
+    addMember(op, result.groups.emplace_back(own), loops, false);
   }
   FusionGroup *group = members[op].group;
   for (const Read &read : expression.reads)

@@ -19,6 +19,9 @@ struct FusionGroup {
   mlir::Operation *anchor;
   /// An op outside the group reads it, so it can move no later.
   bool hasReader = false;
+  /// How many members sum over the leading dimensions; -1 if one of those that
+  /// reduce them could not share a kernel with reductions of rows.
+  int64_t columnSums = 0;
 };
 
 struct FusionGroups {

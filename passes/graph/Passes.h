@@ -27,6 +27,9 @@ mlir::LogicalResult verifyInput(mlir::func::FuncOp function);
 /// can run alone on a hand-written file.
 mlir::LogicalResult normaliseInput(mlir::func::FuncOp function);
 
+/// Replaces a view by its source, or shortens a chain of views, where it can.
+void foldView(mlir::RewriterBase &rewriter, mlir::Operation *view);
+
 /// Erases the ops of `block` whose results nothing needs.
 void eraseDeadOps(mlir::Block &block);
 

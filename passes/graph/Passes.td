@@ -25,10 +25,50 @@ def Simplify : GraphPass<"lap-simplify"> {
   let summary = "Brings a function to the form that the later passes expect";
   let description = [{
     Named `linalg` ops and constant tensors become generics, chains of views
-    fold, and equal and unused ops go. A pointwise op between a reshape and its
-    inverse loses both, so that it can fuse with its neighbours. A sum of a
-    tensor and a scatter into zeros, which is a tied embedding's gradient,
-    becomes a scatter into that tensor.
+    fold, and equal and unused ops go. A sum of a tensor and a scatter into
+    zeros, which is a tied embedding's gradient, becomes a scatter into that
+    tensor. A 16-bit matmul whose result is only widened and stored, as a
+    weight's gradient is under autocast, writes `f32` itself.
+  }];
+}
+
+def PadMatmuls : GraphPass<"lap-pad-matmuls"> {
+  let summary = "Pads the rows of a GPU's large matmuls to 16 bytes";
+  let description = [{
+    cuBLASLt's fast kernels need that. A constant size such as a vocabulary of
+    50,257 is rounded up: the operands are joined with zeros, and the result is
+    sliced. An operand's producer then writes straight into the padded memory.
+    It does nothing unless `lap.target` names a GPU.
+  }];
+}
+
+def SplitRows : GraphPass<"lap-split-rows"> {
+  let summary = "Computes a very wide matmul and its readers some rows at a time";
+  let description = [{
+    This keeps a language model's logits from ever being whole. It applies where
+    every tensor of that width is read only by ops that work row by row or sum
+    over the rows, which the two matmuls of the gradient do. There are up to 16
+    chunks, and no work is repeated. Sums over chunks are in at least 32 bits.
+  }];
+  let options = [Option<"leastRows", "least-rows", "int64_t", "0",
+    "The fewest rows in a chunk: by default 512 on a CPU, and 2048 on a GPU">];
+}
+
+def AbsorbReshapes : GraphPass<"lap-absorb-reshapes"> {
+  let summary = "Splits loops, so that reshapes do not stop fusion";
+  let description = [{
+    Where a reshape between two generics merges or splits dimensions, the one
+    with fewer loops takes the other's. Reshapes thus move outward, to matmuls
+    and the function's boundary, where they cost nothing. A kernel merges its
+    loops again.
+  }];
+}
+
+def SinkConcats : GraphPass<"lap-sink-concats"> {
+  let summary = "Moves a concatenation past the pointwise ops that follow it";
+  let description = [{
+    Those ops are repeated for each of a few equal parts, which then fuse side by
+    side. So a rotary embedding is one kernel, which reads its input once.
   }];
 }
 
@@ -41,8 +81,8 @@ def FoldScaledSums : GraphPass<"lap-fold-scaled-sums"> {
     reduction. So averaging, accumulating and compressing a gradient need no
     pass of their own over memory.
 
-    They do need one after attention, a call or a collective, and where a matmul
-    or a scatter would have to change the element type.
+    They do need one after attention, a call or a collective, and where a
+    scatter, or a matmul of `f32` operands, would have to narrow its result.
   }];
 }
 
@@ -63,7 +103,9 @@ def Fuse : GraphPass<"lap-fuse"> {
     An op with one reader, or one that is cheaper to repeat than to store, moves
     into its readers. The rest join a kernel that loops over the same domain if
     they read its results in place, or share a large input with it. So a layer
-    norm or a softmax is one kernel, with the pointwise ops around it.
+    norm or a softmax is one kernel, with the pointwise ops around it. Sums over
+    the rows, such as the gradients of biases and of a norm's weights, join the
+    kernel that makes those rows.
   }];
 }
 

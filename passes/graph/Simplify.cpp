@@ -1,9 +1,11 @@
 #include "dialects/lap/Generics.h"
 #include "passes/graph/Passes.h"
+#include "passes/graph/Strides.h"
 
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/IR/PatternMatch.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "mlir/Transforms/CSE.h"
 
 namespace shiplap {
@@ -104,7 +106,7 @@ static void normalise(RewriterBase &rewriter, linalg::LinalgOp op) {
                                          keptLoops, body);
 }
 
-static void foldView(RewriterBase &rewriter, Operation *view) {
+void shiplap::foldView(RewriterBase &rewriter, Operation *view) {
   SmallVector<OpFoldResult> folded;
   while (succeeded(view->fold(folded)))
     if (!folded.empty())
@@ -118,29 +120,6 @@ static Value getElementwiseResult(GenericOp op) {
                     [](AffineMap map) { return map.isIdentity(); }))
     return {};
   return op.getBody()->getTerminator()->getOperand(0);
-}
-
-/// reshape(f(reshape(x), ...)) is f(x, ...) if x has the outer result's shape.
-static void cancelReshapes(RewriterBase &rewriter, ReshapeOp outer) {
-  auto op = outer.getSource().getDefiningOp<GenericOp>();
-  if (!getElementwiseResult(op) || !op->hasOneUse() || op.hasIndexSemantics())
-    return;
-  SmallVector<Value> inputs;
-  for (Value input : op.getInputs()) {
-    auto inner = input.getDefiningOp<ReshapeOp>();
-    if (!inner || getSizes(inner.getSource()) != getSizes(outer.getType()))
-      return;
-    inputs.push_back(inner.getSource());
-  }
-  auto body = [&](OpBuilder &inner, ValueRange elements) {
-    IRMapping mapping;
-    mapping.map(op.getRegionInputArgs(), elements);
-    for (Operation &scalar : op.getBody()->without_terminator())
-      inner.clone(scalar, mapping);
-    return mapping.lookupOrDefault(getElementwiseResult(op));
-  };
-  rewriter.replaceOp(outer, buildPointwise(rewriter, op.getLoc(),
-                                           outer.getType(), inputs, body));
 }
 
 static bool isZeros(Value tensor) {
@@ -169,6 +148,24 @@ static void foldSumIntoScatter(RewriterBase &rewriter, GenericOp op) {
     merged.getBaseMutable().assign(op.getInputs()[1 - side]);
     return rewriter.replaceOp(op, merged);
   }
+}
+
+/// Under autocast, a weight's gradient is a 16-bit product that is widened.
+/// Where the cast could not fuse with a reader, the matmul writes f32 itself.
+static void foldWideningIntoMatmul(RewriterBase &rewriter, GenericOp op) {
+  Value narrow = getWidened(op), wide = op.getResult(0);
+  if (!narrow || !getElementTypeOrSelf(wide).isF32() || isReadByGeneric(wide))
+    return;
+  SmallVector<Value> chain = {narrow};
+  while (isa_and_present<PermuteOp, ReshapeOp>(chain.back().getDefiningOp()))
+    chain.push_back(chain.back().getDefiningOp()->getOperand(0));
+  auto matmul = chain.back().getDefiningOp<MatmulOp>();
+  if (!matmul || matmul.getBias() ||
+      !llvm::all_of(chain, std::mem_fn(&Value::hasOneUse)))
+    return;
+  for (Value value : chain)
+    value.setType(getTensorType(getSizes(value), rewriter.getF32Type()));
+  rewriter.replaceOp(op, narrow);
 }
 
 void shiplap::eraseDeadOps(Block &block) {
@@ -224,10 +221,12 @@ static void simplify(func::FuncOp function) {
   DominanceInfo dominance(function);
   eliminateCommonSubExpressions(rewriter, dominance, function);
   forEachOp(function, rewriter, [&](Operation *op) {
-    if (auto reshape = dyn_cast<ReshapeOp>(op))
-      cancelReshapes(rewriter, reshape);
-    else if (auto generic = dyn_cast<GenericOp>(op))
+    if (auto generic = dyn_cast<GenericOp>(op))
       foldSumIntoScatter(rewriter, generic);
+  });
+  forEachOp(function, rewriter, [&](Operation *op) {
+    if (auto generic = dyn_cast<GenericOp>(op))
+      foldWideningIntoMatmul(rewriter, generic);
   });
 }
 

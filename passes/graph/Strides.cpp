@@ -1,5 +1,6 @@
 #include "passes/graph/Strides.h"
 
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
@@ -10,6 +11,13 @@ Value shiplap::skipViews(Value value) {
   while (auto view = value.getDefiningOp<ViewOpInterface>())
     value = view.getSource();
   return value;
+}
+
+bool shiplap::isReadByGeneric(Value tensor) {
+  return llvm::any_of(tensor.getUsers(), [](Operation *user) {
+    return isa<linalg::GenericOp>(user) ||
+           (isa<ViewOpInterface>(user) && isReadByGeneric(user->getResult(0)));
+  });
 }
 
 Sizes shiplap::getDenseStrides(ArrayRef<Size> sizes, ArrayRef<int64_t> order) {

@@ -10,6 +10,9 @@ namespace shiplap {
 /// The tensor whose memory `value` is a view of; itself if it is no view.
 mlir::Value skipViews(mlir::Value value);
 
+/// Whether a generic takes `tensor`, or a view of it, as an input.
+bool isReadByGeneric(mlir::Value tensor);
+
 /// The strides of a dense tensor whose dimensions, slowest first, are `order`.
 Sizes getDenseStrides(llvm::ArrayRef<Size> sizes,
                       llvm::ArrayRef<int64_t> order);

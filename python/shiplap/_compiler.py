@@ -37,6 +37,8 @@ class Stats:
 
 
 STATS = Stats()
+# Options from lowering/kernels/Tuning.cpp, for the benchmark that sweeps them.
+tuning: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def lay_out_buckets(graphs: Sequence[str]) -> dict[str, Any]:
 
 def _cached(ir: str, target: str, label: str) -> Compiled:
     """Without a target, the answer is the layout of the buckets."""
-    key = hashlib.sha256(f"{_identity(target)}\0{ir}".encode()).hexdigest()
+    key = hashlib.sha256(f"{_identity(target)}{tuning}\0{ir}".encode()).hexdigest()
     stored = _cache.read(key)
     if stored is None:
         with _cache.turn(key):
@@ -117,7 +119,7 @@ def _run(ir: str, target: str, label: str, key: str) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="shiplap-") as name:
         source, module, report = (Path(name) / f"graph.{end}" for end in ("mlir", "slap", "json"))
         source.write_text(ir, encoding="utf-8")
-        options = ["-o", str(module), _mode(target), f"--report={report}"]
+        options = ["-o", str(module), _mode(target), f"--report={report}", *tuning]
         report.touch()
         started = time.monotonic()
         status, diagnostics = _wait_for([str(_compiler()), str(source), *options], label)

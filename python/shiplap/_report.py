@@ -15,6 +15,7 @@ from ._program import Program
 
 _NAMES_SHOWN = 3
 _WIDEST_CELL = 72
+_KERNEL_FIELDS = "name", "variant", "source", "bytes", "flops", "seconds"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Kernel:
     name: str
     variant: str
     source: str
+    bytes: int = 0  # read and written, each element once
+    flops: int = 0
+    seconds: float = 0.0  # modelled
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Report:
                 starts += [len(kernels)] * (step.started_before - len(starts))
             for command in program.report["commands"]:
                 if command["kind"] in ("launch", "matmul"):
-                    fields = (command[key] for key in ("name", "variant", "source"))
+                    fields = (command[key] for key in _KERNEL_FIELDS)
                     kernels.append(Kernel(program.name, *fields))
                 elif command["kind"] == "start" and command["group"] == GROUP:
                     starts.append(len(kernels))

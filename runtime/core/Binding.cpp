@@ -239,6 +239,7 @@ private:
     } else if (command.action_as_Matmul()) {
       info.kind = SHIPLAP_COMMAND_MATMUL;
       step.operation = bindMatmul(command);
+      skipsSpares = step.operation && step.operation->hasEpilogue();
     } else if (const auto *zero = command.action_as_Zero()) {
       info.kind = SHIPLAP_COMMAND_ZERO;
       Tensor tensor = bindView(*zero->view());
@@ -277,6 +278,8 @@ private:
 
   std::unique_ptr<Operation> bindLaunch(const format::Command &command) {
     const format::Launch &launch = *command.action_as_Launch();
+    if (launch.spare() && skipsSpares)
+      return nullptr;
     BoundLaunch bound{
         uint32_t(binding.steps.size()), &command, &launch, {1, 1, 1}};
     bound.besideCollective = isBesideCollective(command);
@@ -325,11 +328,12 @@ private:
       require(false, "the product of shapes ", spell(lhs.sizes.data(), rank),
               " and ", spell(rhs.sizes.data(), rank), " cannot have shape ",
               spell(result.sizes.data(), rank));
-    if (result.elements == 0)
+    bool addsNothing = k == 0 && matmul.accumulate() && !matmul.divisor();
+    if (result.elements == 0 || addsNothing)
       return nullptr;
 
-    BoundMatmul bound{result.dtype,  batch,           m, n, k, asMatrix(lhs),
-                      asMatrix(rhs), asMatrix(result)};
+    BoundMatmul bound{lhs.dtype,     result.dtype,  batch,           m, n, k,
+                      asMatrix(lhs), asMatrix(rhs), asMatrix(result)};
     require(batch == 1 || bound.result.batchStride > 0,
             "the results of a batch overlap");
     bound.scratch = scratches[binding.steps.size()];
@@ -349,6 +353,18 @@ private:
                   !bound.result.columnMajor,
               "a bias must be a dense row of a row-major result");
       bound.bias = bias.address;
+    }
+    if (matmul.epilogue() != format::Epilogue::None) {
+      bound.epilogue = matmul.epilogue();
+      Tensor extra = bindView(*matmul.extra());
+      int64_t wanted = bound.epilogue == format::Epilogue::LhsSums ? m
+                       : bound.epilogue == format::Epilogue::RhsSums
+                           ? n
+                           : result.elements;
+      require(extra.elements == wanted && extra.isContiguous() &&
+                  result.isContiguous(),
+              "an epilogue needs dense results of the right size");
+      bound.extra = extra.address;
     }
     if (bound.result.columnMajor) { // Compute the transpose.
       std::swap(bound.m, bound.n);
@@ -399,6 +415,7 @@ private:
   const Program *program;
   std::vector<std::optional<int64_t>> values;
   const char *subject = nullptr; // the port or command that errors name
+  bool skipsSpares = false;      // the last matmul does its epilogue
   bool inCommands = false;       // the ports are bound
   // For each of the module's buffers.
   std::vector<int64_t> sizes;

@@ -40,7 +40,7 @@ struct Matrix {
 /// result[m, n] = alpha lhs[m, k] x rhs[k, n] + beta result, or else the plain
 /// product + bias[n]. The result is row-major and not empty, but k may be 0.
 struct BoundMatmul {
-  shiplap_dtype dtype;
+  shiplap_dtype dtype, resultDtype; // They differ only if the second is F32.
   int64_t batch, m, n, k;
   Matrix lhs, rhs, result;
   std::optional<Address> bias;
@@ -48,6 +48,13 @@ struct BoundMatmul {
   bool allowTf32, besideCollective;
   const char *name;
   double alpha = 1, beta = 0; // If beta is 0, the result is not read.
+  format::Epilogue epilogue = format::Epilogue::None;
+  Address extra;
+
+  /// Of one of its own three matrices.
+  shiplap_dtype dtypeOf(const Matrix &matrix) const {
+    return &matrix == &result ? resultDtype : dtype;
+  }
 };
 
 /// A command that is ready to run, on any memory and from any thread.
@@ -55,6 +62,8 @@ class Operation {
 public:
   virtual ~Operation() = default;
   virtual void run(const shiplap_run_state &state) const = 0;
+  /// Of a matmul: whether it does the epilogue that it was asked for.
+  virtual bool hasEpilogue() const { return false; }
 };
 
 /// A module's code on a device. It outlives its operations.

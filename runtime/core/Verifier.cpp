@@ -222,9 +222,12 @@ private:
     const View &result = *matmul.result();
     size_t rank = result.sizes()->size();
     require(rank == 2 || rank == 3, "a matmul has rank 2 or 3");
+    DType factor = matmul.lhs()->dtype();
+    bool widens = (factor == DType::F16 || factor == DType::BF16) &&
+                  result.dtype() == DType::F32 && !matmul.bias();
     auto checkOperand = [&](const View *view, size_t expectedRank) {
       checkView(view);
-      require(view->dtype() == result.dtype() &&
+      require((view->dtype() == factor || (view == &result && widens)) &&
                   view->sizes()->size() == expectedRank,
               "its operands differ in dtype or rank");
     };
@@ -234,6 +237,16 @@ private:
       checkOperand(matmul.bias(), 1);
     if (flatbuffers::Optional<uint32_t> divisor = matmul.divisor())
       checkExpression(*divisor);
+    checkEnum(matmul.epilogue(), "epilogue");
+    if (matmul.epilogue() != Epilogue::None) {
+      require(matmul.extra() && rank == 2 && !matmul.accumulate() &&
+                  !matmul.divisor() &&
+                  !(matmul.bias() && matmul.epilogue() >= Epilogue::LhsSums),
+              "this matmul cannot have that epilogue");
+      checkView(matmul.extra());
+      require(matmul.extra()->dtype() == result.dtype(),
+              "its operands differ in dtype");
+    }
     require(!matmul.bias() || !(matmul.accumulate() || matmul.divisor()),
             "a matmul with a bias neither accumulates nor divides");
     require(isFloat(shiplap_dtype(result.dtype())), "a matmul cannot take ",

@@ -20,11 +20,11 @@ struct Operand {
 
 /// result = alpha lhs x rhs + beta result. The result is row-major, and no size
 /// is 0.
-template <typename T>
+template <typename T, typename Result = T>
 struct Gemm {
   int64_t m, n, k;
   Operand<T> lhs, rhs;
-  T *result;
+  Result *result;
   int64_t resultLeading;
   double alpha, beta;
 };

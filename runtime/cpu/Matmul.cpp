@@ -22,8 +22,8 @@ static void forRows(int threads, int64_t rows, int64_t columns, Body body) {
 
 namespace {
 
-/// `T` holds one element; `Wide` is what the library computes in.
-template <typename T, typename Wide>
+/// `T` holds an operand's element; `Wide` is what the library computes in.
+template <typename T, typename Wide, typename Result = T>
 class Matmul final : public Operation {
 public:
   Matmul(const BoundMatmul &matmul, GemmFunction<Wide> *multiply)
@@ -54,13 +54,14 @@ private:
       return reinterpret_cast<T *>(matrix.address.in(buffers)) +
              item * matrix.batchStride;
     };
-    Gemm<T> gemm{
+    Gemm<T, Result> gemm{
         matmul.m,
         matmul.n,
         matmul.k,
         {locate(matmul.lhs), matmul.lhs.columnMajor, matmul.lhs.leading},
         {locate(matmul.rhs), matmul.rhs.columnMajor, matmul.rhs.leading},
-        locate(matmul.result),
+        reinterpret_cast<Result *>(matmul.result.address.in(buffers)) +
+            item * matmul.result.batchStride,
         matmul.result.leading,
         matmul.alpha,
         matmul.bias ? 1 : matmul.beta};
@@ -84,7 +85,8 @@ private:
   }
 
   /// Works in tiles, so that its fp32 copies take little memory.
-  void multiplyWidened(const Gemm<T> &gemm, const T *bias, int threads) const {
+  void multiplyWidened(const Gemm<T, Result> &gemm, const T *bias,
+                       int threads) const {
     auto evenTile = [](int64_t size, int64_t most) {
       int64_t tiles = (size + most - 1) / most;
       return ((size + tiles - 1) / tiles + 15) / 16 * 16;
@@ -109,21 +111,29 @@ private:
       for (int64_t j = 0; j < gemm.n; j += tileN) {
         int64_t m = std::min(tileM, gemm.m - i),
                 n = std::min(tileN, gemm.n - j);
-        if (bias)
-          widenTile({bias, false, 0}, 0, j, m, n, sums);
-        else if (gemm.beta != 0)
-          widenTile({gemm.result, false, gemm.resultLeading}, i, j, m, n, sums);
-        for (int64_t p = 0; p < gemm.k; p += tileK) {
-          int64_t k = std::min(tileK, gemm.k - p);
-          multiply({m, n, k, widenTile(gemm.lhs, i, p, m, k, lhs),
-                    widenTile(gemm.rhs, p, j, k, n, rhs), sums, n, gemm.alpha,
-                    p > 0 ? 1 : gemm.beta},
-                   threads);
+        auto multiplyInto = [&](float *tile, int64_t leading) {
+          for (int64_t p = 0; p < gemm.k; p += tileK) {
+            int64_t k = std::min(tileK, gemm.k - p);
+            multiply({m, n, k, widenTile(gemm.lhs, i, p, m, k, lhs),
+                      widenTile(gemm.rhs, p, j, k, n, rhs), tile, leading,
+                      gemm.alpha, p > 0 ? 1 : gemm.beta},
+                     threads);
+          }
+        };
+        Result *corner = gemm.result + i * gemm.resultLeading + j;
+        if constexpr (std::is_same_v<Result, float>) {
+          multiplyInto(corner, gemm.resultLeading);
+        } else {
+          if (bias)
+            widenTile({bias, false, 0}, 0, j, m, n, sums);
+          else if (gemm.beta != 0)
+            widenTile({corner, false, gemm.resultLeading}, 0, 0, m, n, sums);
+          multiplyInto(sums, n);
+          forRows(threads, m, n, [&](int64_t row) {
+            narrow(matmul.dtype, sums + row * n,
+                   corner + row * gemm.resultLeading, n);
+          });
         }
-        forRows(threads, m, n, [&](int64_t row) {
-          narrow(matmul.dtype, sums + row * n,
-                 gemm.result + (i + row) * gemm.resultLeading + j, n);
-        });
       }
     }
   }
@@ -141,5 +151,8 @@ std::unique_ptr<Operation> cpu::prepareMatmul(const BoundMatmul &matmul) {
     return std::make_unique<Matmul<double, double>>(matmul, findDoubleGemm());
   if (matmul.dtype == SHIPLAP_F32)
     return std::make_unique<Matmul<float, float>>(matmul, findSingleGemm());
+  if (matmul.resultDtype == SHIPLAP_F32)
+    return std::make_unique<Matmul<uint16_t, float, float>>(matmul,
+                                                            findSingleGemm());
   return std::make_unique<Matmul<uint16_t, float>>(matmul, findSingleGemm());
 }

@@ -131,10 +131,12 @@ private:
                              matrix.columnMajor ? 1 : matrix.leading,
                              matrix.columnMajor ? matrix.leading : 1};
       int skip = matmul.batch == 1;
+      bool isWide = matmul.dtypeOf(matrix) == SHIPLAP_F32;
       dnnl_memory_desc_t result{};
-      valid &= api.dnnl_memory_desc_init_by_strides(
-                   &result, 3 - skip, sizes + skip, dnnl_bf16,
-                   strides + skip) == dnnl_success;
+      valid &=
+          api.dnnl_memory_desc_init_by_strides(&result, 3 - skip, sizes + skip,
+                                               isWide ? dnnl_f32 : dnnl_bf16,
+                                               strides + skip) == dnnl_success;
       return result;
     };
     dnnl_memory_desc_t lhs = describe(matmul.lhs, matmul.m, matmul.k);

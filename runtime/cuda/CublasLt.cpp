@@ -9,6 +9,7 @@
 using namespace shiplap;
 using namespace shiplap::runtime;
 using namespace shiplap::runtime::cuda;
+using format::Epilogue;
 
 static constexpr int64_t kWorkspaceAlignment = 256;
 
@@ -43,7 +44,7 @@ using Owned = std::unique_ptr<T, cublasStatus_t (*)(T *)>;
 
 /// cuBLASLt promises no algorithm for any problem. Each of these asks less of
 /// it than the one before.
-enum class Request { Everything, NoEpilogue, Bare };
+enum class Request { Everything, OnlyBias, NoEpilogue, Bare };
 
 /// One call of cuBLASLt.
 class Matmul final : public Operation {
@@ -65,15 +66,23 @@ public:
     b = layOut(matmul.lhs, matmul.m, matmul.k);
     d = layOut(matmul.result, matmul.m, matmul.n);
     cublasStatus_t status;
-    for (Request request :
-         {Request::Everything, Request::NoEpilogue, Request::Bare}) {
-      if (matmul.bias && request != Request::Everything)
+    for (Request request : {Request::Everything, Request::OnlyBias,
+                            Request::NoEpilogue, Request::Bare}) {
+      if (request == Request::Everything && (given.k == 0 || !suitsEpilogue()))
+        continue;
+      if (request != Request::Everything)
+        matmul.epilogue = Epilogue::None;
+      if (matmul.bias && request >= Request::NoEpilogue)
         biasWriter = &RowRepeater::of(gpu);
       describe(gpu, request);
       if ((status = chooseAlgorithm(request)) == CUBLAS_STATUS_SUCCESS)
         return;
     }
     check(status);
+  }
+
+  bool hasEpilogue() const override {
+    return matmul.epilogue != Epilogue::None;
   }
 
   void run(const shiplap_run_state &state) const override {
@@ -100,6 +109,12 @@ public:
                        CUstream(state.stream));
     else if (matmul.bias)
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, matmul.bias->in(state.buffers));
+    if (matmul.epilogue == Epilogue::Gelu)
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, result);
+    if (matmul.epilogue >= Epilogue::LhsSums)
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, matmul.extra.in(state.buffers));
+    else if (hasEpilogue())
+      result = matmul.extra.in(state.buffers);
     check(api.cublasLtMatmul(handle, descriptor.get(), scalar(0), rhs, a.get(),
                              lhs, b.get(), scalar(1), result, d.get(), result,
                              d.get(), &algorithm,
@@ -134,6 +149,31 @@ private:
                                              sizeof(T)));
   }
 
+  /// The library states no alignment for these, so they get its fullest.
+  bool suitsEpilogue() const {
+    return hasEpilogue() && !matmul.result.columnMajor && matmul.n % 8 == 0 &&
+           (matmul.extra.offset | matmul.result.address.offset) %
+                   abi::kGpuBufferAlignment ==
+               0;
+  }
+
+  cublasLtEpilogue_t getEpilogue() const {
+    bool addsBias = matmul.bias && !biasWriter;
+    switch (matmul.epilogue) {
+    case Epilogue::Gelu:
+      return addsBias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS
+                      : CUBLASLT_EPILOGUE_GELU_AUX;
+    case Epilogue::GeluOnly:
+      return addsBias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+    case Epilogue::LhsSums:
+      return CUBLASLT_EPILOGUE_BGRADB;
+    case Epilogue::RhsSums:
+      return CUBLASLT_EPILOGUE_BGRADA;
+    default:
+      return addsBias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+    }
+  }
+
   void describe(const Gpu &gpu, Request request) {
     bool isDouble = matmul.dtype == SHIPLAP_F64;
     bool tf32 = matmul.dtype == SHIPLAP_F32 && matmul.allowTf32;
@@ -148,12 +188,17 @@ private:
         matmul.rhs.columnMajor ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB,
         matmul.lhs.columnMajor ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (matmul.bias && !biasWriter) {
-      set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-      // The heuristic looks at the alignment of this address, and no further.
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, getEpilogue());
+    // The heuristic looks at the alignment of these addresses, and no further.
+    constexpr size_t kAligned = abi::kGpuBufferAlignment;
+    if (matmul.bias && !biasWriter)
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-          abi::kGpuBufferAlignment +
-              matmul.bias->offset % abi::kGpuBufferAlignment);
+          kAligned + matmul.bias->offset % kAligned);
+    if (matmul.epilogue >= Epilogue::LhsSums)
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, kAligned);
+    if (matmul.epilogue == Epilogue::Gelu) {
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, kAligned);
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, matmul.result.leading);
     }
     if (matmul.besideCollective && request != Request::Bare)
       set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, int32_t(gpu.processors(true)));
@@ -166,8 +211,8 @@ private:
     if (!matrix.columnMajor)
       std::swap(rows, columns);
     cublasLtMatrixLayout_t made;
-    check(api.cublasLtMatrixLayoutCreate(&made, types[matmul.dtype], rows,
-                                         columns, matrix.leading));
+    check(api.cublasLtMatrixLayoutCreate(&made, types[matmul.dtypeOf(matrix)],
+                                         rows, columns, matrix.leading));
     Owned<cublasLtMatrixLayoutOpaque_t> layout(made,
                                                api.cublasLtMatrixLayoutDestroy);
     if (auto count = int32_t(matmul.batch); count > 1) {
@@ -192,7 +237,7 @@ private:
     };
     // Unless told, the heuristic assumes 256 bytes.
     auto alignment = [&](const Matrix &matrix, size_t alsoOf = 0) {
-      int64_t width = byteWidth(matmul.dtype);
+      int64_t width = byteWidth(matmul.dtypeOf(matrix));
       return uint32_t(std::gcd(abi::kGpuBufferAlignment,
                                int64_t(matrix.address.offset | alsoOf) |
                                    matrix.leading * width |
@@ -245,7 +290,7 @@ public:
       rest.batch -= part.batch;
       for (Matrix *matrix : {&rest.lhs, &rest.rhs, &rest.result})
         matrix->address.offset +=
-            part.batch * matrix->batchStride * byteWidth(rest.dtype);
+            part.batch * matrix->batchStride * byteWidth(rest.dtypeOf(*matrix));
     }
   }
 

@@ -283,6 +283,8 @@ FailureOr<Kernel> shiplap::emitCpuAttention(const KernelRequest &request) {
   else
     planner.planForward(cast<lap::AttentionOp>(request.op),
                         functions.getEnvironment());
+  kernel.launches.front().bytes = request.getBytes();
+  kernel.launches.front().flops = request.getFlops();
   kernel.variant = "fused, " + std::to_string(request.target.lanes) + " lanes";
 
   auto code = functions.lower();

@@ -31,6 +31,9 @@ _KEPT = """
     grid_sampler_2d im2col col2im upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d
 """
 
+# The partitioner would save their operand, as it does a matmul's, rather than compute it again.
+_UNKNOWN_TO_THE_CUT = aten.tanh_backward.default, aten.sigmoid_backward.default
+
 
 def _full_like(x: torch.Tensor, value: Any, **options: Any) -> Any:
     """With no use of `x`, which backward would otherwise keep alive for its shape."""
@@ -102,5 +105,6 @@ def _pytorchs() -> dict[Any, Callable[..., Any]]:
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """An op that has a lowering stays whole."""
-    return {**{op: rule for op, rule in _pytorchs().items() if op not in LOWERINGS}, **_OWN}
+    """An op that has a lowering stays whole, with a few exceptions."""
+    is_whole = lambda op: op in LOWERINGS and op not in _UNKNOWN_TO_THE_CUT
+    return {**{op: rule for op, rule in _pytorchs().items() if not is_whole(op)}, **_OWN}

@@ -2,8 +2,10 @@
 #include "test/emulator/machine/Machine.h"
 #include "test/emulator/standins/Device.h"
 
+#include <cmath>
 #include <cstring>
 #include <cublasLt.h>
+#include <numbers>
 
 using namespace shiplap::emulator;
 
@@ -27,7 +29,10 @@ struct Description {
   cudaDataType scale;
   int32_t transposeA = CUBLAS_OP_N, transposeB = CUBLAS_OP_N, processors = 0;
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
-  const void *bias = nullptr;
+  void *bias = nullptr, *auxiliary = nullptr;
+  int64_t auxiliaryLeading = 0;
+
+  bool has(uint32_t part) const { return (epilogue & part) == part; }
 };
 
 struct Preference {
@@ -131,9 +136,18 @@ cublasStatus_t Problem::validate() const {
       (d.type != a.type && (input.bits != 16 || d.type != CUDA_R_32F)))
     return refuse("there is no matmul for this combination of types",
                   CUBLAS_STATUS_NOT_SUPPORTED);
-  if (description.epilogue != CUBLASLT_EPILOGUE_DEFAULT &&
-      description.epilogue != CUBLASLT_EPILOGUE_BIAS)
+  constexpr uint32_t kEmulated[] = {
+      CUBLASLT_EPILOGUE_DEFAULT,  CUBLASLT_EPILOGUE_BIAS,
+      CUBLASLT_EPILOGUE_GELU,     CUBLASLT_EPILOGUE_GELU_BIAS,
+      CUBLASLT_EPILOGUE_GELU_AUX, CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
+      CUBLASLT_EPILOGUE_BGRADA,   CUBLASLT_EPILOGUE_BGRADB};
+  if (!std::ranges::count(kEmulated, description.epilogue))
     return refuse("this epilogue is not emulated", CUBLAS_STATUS_NOT_SUPPORTED);
+  if (description.has(CUBLASLT_EPILOGUE_GELU_AUX) &&
+      (description.auxiliaryLeading % 8 ||
+       description.auxiliaryLeading < int64_t(d.rows)))
+    return refuse("the auxiliary matrix's leading dimension is too small, or "
+                  "no multiple of 8");
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -165,6 +179,16 @@ double load(const void *base, size_t offset, Type type) {
   return toDouble(bits, type);
 }
 
+void store(void *base, size_t offset, Type type, double value) {
+  uint64_t bits = fromDouble(value, type);
+  std::memcpy(static_cast<uint8_t *>(base) + offset, &bits, type.bytes());
+}
+
+double gelu(double x) {
+  double inner = std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
+  return 0.5 * x * (1 + std::tanh(inner));
+}
+
 /// One batch as a dense column-major matrix, with its transposition applied.
 std::vector<double> gather(const void *base, const Layout &layout,
                            uint64_t batch, bool transposed, bool asTf32) {
@@ -186,8 +210,15 @@ struct Matmul : Problem {
   void *result, *workspace;
   size_t workspaceBytes;
 
-  bool hasBias() const {
-    return description.epilogue == CUBLASLT_EPILOGUE_BIAS;
+  bool hasBias() const { return description.has(CUBLASLT_EPILOGUE_BIAS); }
+  Layout auxiliary() const {
+    return {d.type, d.rows, d.columns, description.auxiliaryLeading};
+  }
+  /// How many sums along the depth the epilogue writes.
+  uint64_t countSums() const {
+    return description.has(CUBLASLT_EPILOGUE_BGRADA)   ? d.rows
+           : description.has(CUBLASLT_EPILOGUE_BGRADB) ? d.columns
+                                                       : 0;
   }
   std::vector<Use> uses() const;
   bool operator()(Footprint &) const;
@@ -218,6 +249,11 @@ std::vector<Use> Matmul::uses() const {
     addColumns(uses, addend, c, false);
   if (hasBias())
     uses.push_back(Use::read(description.bias, offsetOf(d, 0, d.rows, 0)));
+  if (description.has(CUBLASLT_EPILOGUE_GELU_AUX))
+    addColumns(uses, description.auxiliary, auxiliary(), true);
+  if (countSums())
+    uses.push_back(
+        Use::write(description.bias, offsetOf(d, 0, countSums(), 0)));
   return uses;
 }
 
@@ -230,6 +266,13 @@ bool Matmul::operator()(Footprint &) const {
   for (int32_t batch = 0; batch < d.batches; ++batch) {
     auto x = gather(left, a, batch, description.transposeA, asTf32);
     auto y = gather(right, b, batch, description.transposeB, asTf32);
+    for (uint64_t i = 0; i < countSums(); ++i) {
+      double sum = 0;
+      for (uint64_t k = 0; k < depth(); ++k)
+        sum += description.has(CUBLASLT_EPILOGUE_BGRADA) ? x[k * d.rows + i]
+                                                         : y[i * depth() + k];
+      store(description.bias, i * type.bytes(), type, sum);
+    }
     for (uint64_t column = 0; column < d.columns; ++column) {
       std::vector<double> sums(d.rows);
       for (uint64_t k = 0, count = depth(); k < count; ++k) {
@@ -243,10 +286,11 @@ bool Matmul::operator()(Footprint &) const {
           value += beta * load(addend, offsetOf(c, batch, row, column), type);
         if (hasBias())
           value += load(description.bias, row * type.bytes(), type);
-        uint64_t bits = fromDouble(value, type);
-        std::memcpy(static_cast<uint8_t *>(result) +
-                        offsetOf(d, batch, row, column),
-                    &bits, type.bytes());
+        if (description.has(CUBLASLT_EPILOGUE_GELU_AUX))
+          store(description.auxiliary, offsetOf(auxiliary(), 0, row, column),
+                type, value);
+        store(result, offsetOf(d, batch, row, column), type,
+              description.has(CUBLASLT_EPILOGUE_GELU) ? gelu(value) : value);
       }
     }
   }
@@ -304,6 +348,10 @@ cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
     return set(description.epilogue, value, bytes);
   case CUBLASLT_MATMUL_DESC_BIAS_POINTER:
     return set(description.bias, value, bytes);
+  case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER:
+    return set(description.auxiliary, value, bytes);
+  case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD:
+    return set(description.auxiliaryLeading, value, bytes);
   case CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET:
     return set(description.processors, value, bytes);
   default:
@@ -414,7 +462,7 @@ cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t description,
                     CUBLAS_STATUS_NOT_SUPPORTED);
 
   // The bias is read with the same vector width as D is written.
-  if (problem.description.epilogue == CUBLASLT_EPILOGUE_BIAS &&
+  if (problem.description.has(CUBLASLT_EPILOGUE_BIAS) &&
       reinterpret_cast<uint64_t>(problem.description.bias) %
           algorithm.needs.alignment[3])
     return refuse("the bias is less aligned than the heuristic was told of D",

@@ -12,16 +12,16 @@ func.func @views_cancel(%x: tensor<2x3xf32>) -> tensor<2x3xf32> {
 
 // -----
 
-// CHECK-LABEL: @reshapes_around_a_pointwise_op_cancel
-// CHECK-NOT: lap.reshape
-// CHECK: linalg.generic {{.*}} ins(%arg0 : tensor<6xf32>)
-// CHECK-NOT: lap.reshape
-func.func @reshapes_around_a_pointwise_op_cancel(%x: tensor<6xf32>) -> tensor<6xf32> {
-  %a = lap.reshape %x : tensor<6xf32> -> tensor<2x3xf32>
-  %e = tensor.empty() : tensor<2x3xf32>
-  %b = linalg.exp ins(%a : tensor<2x3xf32>) outs(%e : tensor<2x3xf32>) -> tensor<2x3xf32>
-  %c = lap.reshape %b : tensor<2x3xf32> -> tensor<6xf32>
-  return %c : tensor<6xf32>
+// CHECK-LABEL: @a_widened_product_is_written_in_f32
+// CHECK-NEXT: lap.matmul {{.*}} -> tensor<4x2xf32>
+// CHECK-NEXT: lap.permute
+// CHECK-NEXT: return
+func.func @a_widened_product_is_written_in_f32(%a: tensor<4x8xbf16>, %b: tensor<8x2xbf16>) -> tensor<2x4xf32> {
+  %m = lap.matmul %a, %b : (tensor<4x8xbf16>, tensor<8x2xbf16>) -> tensor<4x2xbf16>
+  %t = lap.permute %m [1, 0] : tensor<4x2xbf16> -> tensor<2x4xbf16>
+  %e = tensor.empty() : tensor<2x4xf32>
+  %w = linalg.copy ins(%t : tensor<2x4xbf16>) outs(%e : tensor<2x4xf32>) -> tensor<2x4xf32>
+  return %w : tensor<2x4xf32>
 }
 
 // -----

@@ -1,0 +1,83 @@
+// Moves a concatenation past the pointwise ops that follow it.
+#include "dialects/lap/Generics.h"
+#include "passes/graph/Passes.h"
+#include "passes/graph/Strides.h"
+
+namespace shiplap {
+#define GEN_PASS_DEF_SINKCONCATS
+#include "passes/graph/Passes.h.inc"
+} // namespace shiplap
+
+using namespace mlir;
+using namespace shiplap;
+using namespace shiplap::lap;
+using linalg::GenericOp;
+
+/// Each part repeats the code of the ops that follow.
+static constexpr size_t kMaxParts = 4;
+
+/// The only reader of `tensor`, if it maps each element to the same place.
+static GenericOp getPointwiseReader(Value tensor) {
+  if (!tensor.hasOneUse())
+    return nullptr;
+  OpOperand &use = *tensor.use_begin();
+  auto op = dyn_cast<GenericOp>(use.getOwner());
+  return op && !op.getNumReductionLoops() &&
+                 op.getMatchingIndexingMap(&use) ==
+                     op.getIndexingMapsArray().back()
+             ? op
+             : nullptr;
+}
+
+/// Equal parts become one kernel. It pays if some part takes a kernel or a copy
+/// as it is, and the last of the ops that follow is stored in any case.
+static bool isWorthSinking(ConcatOp concat) {
+  auto isWrittenInPlace = [](Value part) {
+    return isa_and_present<MatmulOp, AttentionOpInterface>(
+        part.getDefiningOp());
+  };
+  Value last = concat;
+  while (GenericOp next = getPointwiseReader(last))
+    last = next.getResult(0);
+  return last != concat && !isReadByGeneric(last) &&
+         concat.getParts().size() <= kMaxParts &&
+         llvm::all_equal(concat.getParts().getTypes()) &&
+         getSizes(concat.getParts()[0])[concat.getDim()] != 1 &&
+         product(getSizes(concat)) != 0 &&
+         !llvm::all_of(concat.getParts(), isWrittenInPlace);
+}
+
+static ConcatOp sink(ConcatOp concat, GenericOp reader) {
+  IRRewriter rewriter(reader);
+  unsigned dim = concat.getDim();
+  unsigned loop = reader.getIndexingMapsArray().back().getDimPosition(dim);
+  SmallVector<Value> results;
+  Interval range;
+  for (Value part : concat.getParts()) {
+    range = {range.begin + range.count, getSizes(part)[dim]};
+    results.push_back(buildPart(
+        rewriter, reader, loop, range, [&](Value input, unsigned along) {
+          return input == concat ? part
+                                 : buildSlice(rewriter, input, along, range);
+        }));
+  }
+  Value joined = buildConcat(rewriter, concat.getLoc(), results, dim);
+  rewriter.replaceOp(reader, joined);
+  rewriter.eraseOp(concat);
+  return joined.getDefiningOp<ConcatOp>();
+}
+
+namespace {
+struct SinkConcats : shiplap::impl::SinkConcatsBase<SinkConcats> {
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (failed(normaliseInput(function)))
+      return signalPassFailure();
+    for (ConcatOp concat : llvm::to_vector(function.getOps<ConcatOp>()))
+      if (isWorthSinking(concat))
+        while (GenericOp reader = getPointwiseReader(concat))
+          concat = sink(concat, reader);
+    eraseDeadOps(function.front());
+  }
+};
+} // namespace
