@@ -33,11 +33,22 @@ constexpr uint32_t keyKey(uint64_t head, uint64_t key) {
   return mix(head + (2 * key + 2) * kGolden) >> 32;
 }
 
+/// The first step of a draw. It distributes over the sum of the two keys, so a
+/// kernel may take it once for each.
+template <typename Word>
+constexpr Word spread(Word key) {
+  return key * 0x7feb352dU;
+}
+
+template <typename Word>
+constexpr Word finishDraw(Word spreadKeys) {
+  return (spreadKeys ^ (spreadKeys >> 15)) * 0x846ca68bU;
+}
+
 /// A uniform word for one pair. `Word` is uint32_t or a vector of them.
 template <typename Word>
 constexpr Word draw(Word queryKey, Word keyKey) {
-  Word x = (queryKey + keyKey) * 0x7feb352dU;
-  return (x ^ (x >> 15)) * 0x846ca68bU;
+  return finishDraw(spread(queryKey + keyKey));
 }
 
 /// A pair is kept if its draw is at least this.

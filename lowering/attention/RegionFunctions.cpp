@@ -107,6 +107,12 @@ RegionFunction::emit(Region &region, ArrayRef<LaneValue> arguments,
     return SmallVector<LaneValue>{arguments.front()};
   }
 
+  bind(region, arguments);
+  return emitter.emitBlock(region.front(), hook);
+}
+
+void RegionFunction::bind(Region &region, ArrayRef<LaneValue> arguments) {
+  auto op = cast<lap::AttentionOpInterface>(owner.request.op);
   for (auto [argument, value] : llvm::zip(region.getArguments(), arguments))
     emitter.bind(argument, value);
   for (auto [position, capture] :
@@ -114,7 +120,6 @@ RegionFunction::emit(Region &region, ArrayRef<LaneValue> arguments,
     if (!capture.use_empty())
       emitter.bind(capture, getTensor(op.getCaptures().getBeginOperandIndex() +
                                       position));
-  return emitter.emitBlock(region.front(), hook);
 }
 
 RegionFunctions::RegionFunctions(const KernelRequest &request)

@@ -43,6 +43,9 @@ public:
   emit(mlir::Region &region, llvm::ArrayRef<LaneValue> arguments,
        ScalarEmitter::Hook hook = nullptr);
 
+  /// Gives a region's arguments those values, and its captures their tensors.
+  void bind(mlir::Region &region, llvm::ArrayRef<LaneValue> arguments);
+
   /// One of the request's tensors, which joins the environment.
   TensorMemory getTensor(unsigned index);
   /// The gradient of the capture that `op` names, which joins the environment.

@@ -1,8 +1,10 @@
 // Plans the launches of one attention op on a GPU.
 #include "lowering/attention/Dropout.h"
 #include "lowering/attention/gpu/Regions.h"
+#include "lowering/attention/gpu/ScoreArithmetic.h"
 #include "lowering/attention/gpu/Specializer.h"
 #include "lowering/attention/gpu/Tiling.h"
+#include "lowering/kernels/Tuning.h"
 #include "runtime/format/KernelAbi.h"
 
 #include "llvm/IR/InstIterator.h"
@@ -12,8 +14,6 @@ using namespace shiplap;
 using namespace shiplap::gpu;
 using Kind = LaunchArgument::Kind;
 
-/// How much of the L2 cache the streamed rows of one section of heads may fill.
-static constexpr int64_t kSectionBytes = int64_t{16} << 20;
 /// A block this large covers any length, and its size still fits an int.
 static constexpr int64_t kMaxBlockSize = int64_t{1} << 30;
 
@@ -27,6 +27,8 @@ struct Step {
   CaptureMode captureMode = CaptureMode::Ignore;
   /// The tensors that TMA loads, and the rows of each copy.
   SmallVector<std::pair<unsigned, uint32_t>> sheets;
+  /// As in KernelLaunch.
+  double bytes = 0, flops = 0;
 };
 
 class Planner {
@@ -42,6 +44,8 @@ private:
   int64_t getAlignment(ArrayRef<unsigned> tensors) const;
   std::optional<Tiling> tryGroups() const;
   Size countTasks(const Step &step) const;
+  void countWork(Step &prepare, Step &keys, Step &queries,
+                 const Size &statisticBytes, const Size &sumBytes) const;
   void describeOp(Skeleton &skeleton) const;
   void describeStep(Skeleton &skeleton, const Step &step) const;
   LogicalResult launch(const Step &step, const Size &blocks);
@@ -68,6 +72,7 @@ private:
   Specializer &specializer;
   Sizes q, k;
   Problem problem;
+  bool drawsTickets = false;
   /// The tensors of [batch, head, row, width] that are read, and written.
   SmallVector<unsigned> inputs = {0, 1, 2}, results;
   /// All launches take these, and then the environment.
@@ -93,11 +98,13 @@ Planner::Planner(const KernelRequest &request, RowSums rowSums,
       backward(dyn_cast<lap::AttentionBackwardOp>(request.op)),
       rowSums(rowSums), environment(environment), specializer(specializer),
       q(lap::getSizes(op.getQuery())), k(lap::getSizes(op.getKey())),
-      problem{getPrecision(op), static_cast<int>(*q[3].getConstant()),
+      problem{getPrecision(op),
+              static_cast<int>(*q[3].getConstant()),
               static_cast<int>(*lap::getSizes(op.getValue())[3].getConstant()),
               backward != nullptr,
               !op.getScore().empty() || getDropoutRate(op) > 0 ||
-                  !op.getCaptures().empty()} {}
+                  !op.getCaptures().empty(),
+              backward && backward.getDeterministic()} {}
 
 /// A power of two, in bytes, that divides the address of every row.
 int64_t Planner::getAlignment(ArrayRef<unsigned> tensors) const {
@@ -122,11 +129,10 @@ std::optional<Tiling> Planner::tryGroups() const {
       return std::get<0>(dim) != 1 && std::get<1>(dim) == 0;
     });
   };
-  lap::AttentionBackwardOp backward = this->backward;
   if (request.target.kind != Target::Kind::Sm90a ||
       getAlignment(inputs) < abi::kGpuBufferAlignment ||
       llvm::any_of(inputs, repeats) || q[2] == 0 || k[2] == 0 ||
-      (backward && backward.getDeterministic()))
+      problem.isRepeatable)
     return std::nullopt;
   return tileForGroups(problem);
 }
@@ -143,6 +149,8 @@ void Planner::describeOp(Skeleton &skeleton) const {
   skeleton.setInteger("shiplap_width", problem.width);
   skeleton.setInteger("shiplap_value_width", problem.valueWidth);
   skeleton.setFloat("shiplap_scale", op.getScaleAttr().getValueAsDouble());
+  skeleton.setFloat("shiplap_score_unit", getScoreUnit(op));
+  skeleton.setInteger("shiplap_draws_tickets", drawsTickets);
   skeleton.setInteger("shiplap_input_alignment", getAlignment(inputs));
   skeleton.setInteger("shiplap_result_alignment", getAlignment(results));
   skeleton.setInteger("shiplap_has_score", !op.getScore().empty());
@@ -199,6 +207,9 @@ void Planner::describeStep(Skeleton &skeleton, const Step &step) const {
            {"shiplap_step", tiling.step},
            {"shiplap_stages", tiling.stages},
            {"shiplap_slices", tiling.slices},
+           {"shiplap_query_sums", static_cast<int>(tiling.querySums)},
+           {"shiplap_query_slice", tiling.querySlice},
+           {"shiplap_splits_tiles", tiling.splitsTiles},
            {"shiplap_slice", tiling.slice},
            {"shiplap_value_slice", tiling.valueSlice}})
     skeleton.setInteger(name, value);
@@ -209,6 +220,8 @@ LogicalResult Planner::launch(const Step &step, const Size &blocks) {
   launch.grid[0] = blocks;
   launch.threads = step.tiling.threads;
   launch.localBytes = step.tiling.sharedBytes;
+  launch.bytes = step.bytes;
+  launch.flops = step.flops;
   launch.persistent = !step.sheets.empty() && !problem.isBackward;
   for (auto [tensor, rows] : step.sheets)
     launch.arguments.push_back(
@@ -272,7 +285,7 @@ void Planner::addCommon(Op concrete, unsigned output) {
   int64_t rowBytes =
       (problem.width + problem.valueWidth) * problem.getElementBytes() +
       (problem.isBackward ? 4 * problem.width : 0);
-  add(Size(kSectionBytes)
+  add(Size(int64_t{tuning::sectionMiB} << 20)
           .floorDiv(q[2].max(k[2]) * rowBytes)
           .min(q[0] * k[1])
           .max(1));
@@ -283,12 +296,11 @@ void Planner::addCommon(Op concrete, unsigned output) {
   addBlockMap(concrete.getBlockMapMutable());
   addOptional(concrete.getSeedMutable());
   arguments.push_back({Kind::Fault});
+  addScratch(drawsTickets, sizeof(uint32_t), true);
 }
 
 LogicalResult Planner::planForward(lap::AttentionOp forward) {
   results = {getTensorIndex(forward->getOpResult(0))};
-  addCommon(forward, results[0]);
-  assert(arguments.size() * sizeof(int64_t) == sizeof(Arguments));
   kernel.variant = "fused, mma.sync";
   Step step{"forward", "forward", tileForWarps(problem)};
   if (std::optional<Tiling> tiling = tryGroups()) {
@@ -296,8 +308,46 @@ LogicalResult Planner::planForward(lap::AttentionOp forward) {
     step = {"group_forward", "forward", *tiling};
     step.sheets = {
         {0, tiling->rows}, {1, tiling->columns}, {2, tiling->columns}};
+    // Without a mask all tasks are equally long.
+    drawsTickets =
+        tuning::tickets && (!op.getMask().empty() || op.getBlockMap());
   }
+  addCommon(forward, results[0]);
+  assert(arguments.size() * sizeof(int64_t) == sizeof(Arguments));
+  step.bytes = request.getBytes();
+  step.flops = request.getFlops();
   return launch(step, countTasks(step));
+}
+
+void Planner::countWork(Step &prepare, Step &keys, Step &queries,
+                        const Size &statisticBytes,
+                        const Size &sumBytes) const {
+  auto evaluate = [&](const Size &size) {
+    return static_cast<double>(
+        size.evaluate(lap::getTypicalSymbols(request.op)));
+  };
+  unsigned outputGrad = inputs[3], output = inputs[4];
+  double statistics = evaluate(statisticBytes);
+  double rows = request.getBytes({output, output + 1, output + 2});
+  prepare.bytes = rows + request.getBytes(outputGrad) + statistics;
+  keys.bytes =
+      request.getBytes() - rows - request.getBytes(results[0]) + statistics;
+  queries.bytes = request.getBytes(results[0]);
+
+  // Each slice of a launch computes the scores and the weights' gradients.
+  double perColumn =
+      request.getFlops() / (3 * problem.width + 2 * problem.valueWidth);
+  double both = perColumn * (problem.width + problem.valueWidth);
+  keys.flops = both * (keys.tiling.slices + 1);
+  if (keys.tiling.querySums == QuerySums::None) {
+    queries.bytes +=
+        request.getBytes(ArrayRef(inputs).drop_back()) + statistics;
+    queries.flops = both * queries.tiling.slices + perColumn * problem.width;
+    return;
+  }
+  keys.bytes += evaluate(sumBytes);
+  queries.bytes += evaluate(sumBytes);
+  keys.flops += perColumn * problem.width;
 }
 
 LogicalResult Planner::planBackward() {
@@ -308,7 +358,7 @@ LogicalResult Planner::planBackward() {
     results.push_back(getTensorIndex(gradient));
 
   bool learns = !backward.getLearned().empty();
-  bool fixed = learns && backward.getDeterministic();
+  bool fixed = learns && problem.isRepeatable;
   Step keys{"backward", "keys", tileForWarps(problem), /*rowsAreKeys=*/true};
   Step queries{"backward", "queries", tileForWarps(problem)};
   if (learns)
@@ -325,10 +375,18 @@ LogicalResult Planner::planBackward() {
                    {1, groups->rows},
                    {2, groups->rows},
                    {outputGrad, groups->columns}};
-    queries = {"convert_queries",
-               "queries",
-               {.rows = kStatisticsPadding, .slice = groups->slice}};
   }
+  QuerySums sums = keys.tiling.querySums;
+  int sumWidth = keys.tiling.slices * keys.tiling.slice;
+  if (sums != QuerySums::None)
+    queries = {sums == QuerySums::Bulk ? "stage_queries" : "convert_queries",
+               "queries",
+               {.rows = kStatisticsPadding,
+                .slice = sumWidth,
+                .querySums = sums,
+                .sharedBytes = sums == QuerySums::Bulk
+                                   ? kHelperThreads / kWarp * kStagingBytes
+                                   : 0}};
 
   addCommon(backward, output);
   for (unsigned tensor : {outputGrad, results[0], results[1], results[2]})
@@ -339,8 +397,8 @@ LogicalResult Planner::planBackward() {
   Size prepared = padded.floorDiv(kPreparedRows);
   addScratch(true, padded * kStatisticsBytes, false);
   addScratch(true, prepared, false);
-  addScratch(groups.has_value(), padded * keys.tiling.slice * sizeof(float),
-             true);
+  Size sumBytes = padded * sumWidth * sizeof(float);
+  addScratch(sums != QuerySums::None, sumBytes, true);
   addScratch(fixed, kFormats * sizeof(float), true);
   add(countTasks(keys) * keys.tiling.threads);
   assert(arguments.size() * sizeof(int64_t) == sizeof(BackwardArguments));
@@ -357,8 +415,10 @@ LogicalResult Planner::planBackward() {
     mostElements = mostElements.max(elements);
   }
 
+  Step prepare{"prepare", "prepare"};
+  countWork(prepare, keys, queries, padded * kStatisticsBytes, sumBytes);
   return success(
-      succeeded(launch({"prepare", "prepare"}, prepared)) &&
+      succeeded(launch(prepare, prepared)) &&
       succeeded(launch(keys, countTasks(keys))) &&
       succeeded(launch(queries, countTasks(queries))) &&
       (!fixed || succeeded(launch({"convert_captures", "captures"},

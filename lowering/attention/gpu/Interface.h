@@ -19,6 +19,10 @@ enum class Precision : int32_t { F16, BF16, TF32, F32 };
 /// terms, and then adds them in a fixed-point format that they cannot overflow.
 enum class CaptureMode : int32_t { Ignore, Add, Measure, AddFixed };
 
+/// How the kernel of the keys gives the query's gradient: not at all, or as f32
+/// sums to which blocks add with atomics, or with TMA.
+enum class QuerySums : int32_t { None, Atomic, Bulk };
+
 inline constexpr int kWarp = 32;
 /// The rows of one tensor-core instruction that a warp holds.
 inline constexpr int kStrip = 16;
@@ -65,6 +69,8 @@ struct Arguments {
   Address rowMax, logSum;
   BlockMap map;
   Address seed, fault;
+  /// A counter that starts at 0, from which persistent blocks take tasks.
+  Address tickets;
 };
 
 struct BackwardArguments : Arguments {
@@ -99,24 +105,35 @@ constexpr int getPitch(int width, int elementBytes) {
   return width * elementBytes + 16;
 }
 
-/// Offsets in bytes. Each pair of panels is a query or key, then a value or
-/// the output's gradient.
+/// Offsets in bytes. Each pair of tiles is a query or key, then a value or the
+/// output's gradient.
 struct WarpLayout {
   int pitch, valuePitch;
   int residentValues, stages;
-  /// Within a stage.
-  int streamedValues, statistics, stageBytes;
+  /// Within a stage. If tiles are split, the rest of each element lies `rest`
+  /// bytes after its leading bits.
+  int streamedValues, rest, statistics, stageBytes;
+  /// The scores' gradients, which the warps exchange for the fifth matmul.
+  int gradPitch, grads, bytes;
 
-  constexpr WarpLayout(int rows, int columns, int width, int valueWidth,
-                       int elementBytes, bool isBackward)
-      : pitch(getPitch(width, elementBytes)),
-        valuePitch(getPitch(valueWidth, elementBytes)),
-        residentValues(rows * pitch),
-        stages(residentValues + (isBackward ? rows * valuePitch : 0)),
-        streamedValues(columns * pitch),
-        statistics(streamedValues + columns * valuePitch),
-        stageBytes(statistics + (isBackward ? columns * kStatisticsBytes : 0)) {
-  }
+  struct Shape {
+    int rows, columns, width, valueWidth, elementBytes, stageCount;
+    bool isBackward, splitsTiles, addsQueries;
+  };
+  constexpr explicit WarpLayout(const Shape &shape)
+      : pitch(getPitch(shape.width, shape.elementBytes)),
+        valuePitch(getPitch(shape.valueWidth, shape.elementBytes)),
+        residentValues(shape.rows * pitch),
+        stages(residentValues +
+               (shape.isBackward ? shape.rows * valuePitch : 0)),
+        streamedValues(shape.columns * pitch),
+        rest(streamedValues + shape.columns * valuePitch),
+        statistics(shape.splitsTiles ? 2 * rest : rest),
+        stageBytes(statistics +
+                   (shape.isBackward ? shape.columns * kStatisticsBytes : 0)),
+        gradPitch(getPitch(shape.columns, shape.elementBytes)),
+        grads(stages + shape.stageCount * stageBytes),
+        bytes(grads + (shape.addsQueries ? shape.rows * gradPitch : 0)) {}
 };
 
 //===----------------------------------------------------------------------===//
@@ -131,6 +148,9 @@ inline constexpr int kSheetColumns = 64, kSheetPitch = 128;
 /// A warp's f32 sums for that many columns.
 inline constexpr int kPatchBytes = 4 * kStrip * kSheetColumns;
 
+/// What a warp's results pass through on their way out.
+inline constexpr int kStagingBytes = kStrip * kSheetPitch;
+
 /// Offsets in bytes. Each is a multiple of 1024, where the swizzle repeats. The
 /// queues come first. Widths are multiples of kSheetColumns.
 struct GroupLayout {
@@ -138,18 +158,26 @@ struct GroupLayout {
   int resident = 1024, residentValues, stages;
   /// Within a stage, which starts with the columns.
   int values, statistics, stageBytes;
-  int grads, patches, bytes;
+  /// Backward has two sheets of the scores' gradients. Each warp's staging
+  /// follows, unless the groups share their rows.
+  int grads, staging, stagingBytes;
+  /// Forward: dropout's hashes of the keys, for twice as many tiles as stages.
+  int hashes, bytes;
 
-  constexpr GroupLayout(int columns, int width, int valueWidth, int stageCount,
-                        bool isBackward)
-      : residentValues(resident + 2 * kRows * width),
-        stages(residentValues + (isBackward ? 2 * kRows * valueWidth : 0)),
+  constexpr GroupLayout(int rows, int columns, int width, int valueWidth,
+                        int stageCount, bool isBackward)
+      : residentValues(resident + 2 * rows * width),
+        stages(residentValues + (isBackward ? 2 * rows * valueWidth : 0)),
         values(2 * columns * width),
         statistics(values + 2 * columns * valueWidth),
         stageBytes(statistics + (isBackward ? columns * kStatisticsBytes : 0)),
         grads(stages + stageCount * stageBytes),
-        patches(grads + 2 * kRows * kSheetPitch),
-        bytes(isBackward ? patches + kComputingWarps * kPatchBytes : grads) {}
+        staging(grads + (isBackward ? 2 * kRows * kSheetPitch : 0)),
+        stagingBytes(rows < kRows ? 0
+                     : isBackward ? kPatchBytes
+                                  : kStagingBytes),
+        hashes(staging + kComputingWarps * stagingBytes),
+        bytes(hashes + (isBackward ? 0 : 2 * stageCount * 4 * columns)) {}
 };
 
 } // namespace shiplap::gpu

@@ -1,6 +1,7 @@
 #include "lowering/attention/gpu/Regions.h"
 
 #include "lowering/attention/gpu/Interface.h"
+#include "lowering/attention/gpu/ScoreArithmetic.h"
 #include "lowering/kernels/Expr.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -19,7 +20,9 @@ enum Parameter : unsigned {
   kQ,
   kK,
   kActive,
-  kScore,
+  kProduct,
+  kQueryOffset,
+  kKeyOffset,
   kGrad,
   kSums,
   kRow,
@@ -41,27 +44,44 @@ static Expr toFlag(RegionFunction &function, LaneValue truth) {
   return Expr(function.builder, truth.value).to(function.builder.getI32Type());
 }
 
-/// Emits a region whose arguments are `leading`, then b, h, q and k.
-static FailureOr<Value> emitPair(RegionFunction &function, Region &region,
-                                 ArrayRef<Parameter> leading,
+/// Emits the score, or with `isDerivative` that.
+static FailureOr<Value> emitPair(RegionFunction &function,
+                                 lap::AttentionOpInterface op, Region &region,
+                                 bool isDerivative,
                                  ScalarEmitter::Hook hook = nullptr) {
-  function.emitter.setActive({getParameter(function, kActive) != 0});
+  auto get = [&](Parameter which) { return getParameter(function, which); };
+  function.emitter.setActive({get(kActive) != 0});
+  gpu::PairValues pair{get(kProduct), get(kQ), get(kQueryOffset), get(kK),
+                       get(kKeyOffset)};
   SmallVector<LaneValue> arguments;
-  for (Parameter parameter : leading)
-    arguments.emplace_back(function.getParameter(parameter));
-  for (Parameter index : {kB, kH, kQ, kK})
-    arguments.push_back(getIndex(function, index, index));
-  auto results = function.emit(region, arguments, hook);
-  if (failed(results))
-    return failure();
-  return results->front().value;
+  if (isDerivative)
+    arguments.emplace_back(get(kGrad));
+  bool isDeferred = region.empty() && gpu::getScoreUnit(op) != 1;
+  arguments.emplace_back(isDeferred ? pair.product
+                                    : pair.product *
+                                          op.getScaleAttr().getValueAsDouble());
+  Type i64 = function.builder.getI64Type();
+  arguments.append(
+      {getIndex(function, kB, kB), getIndex(function, kH, kH),
+       function.bound({(pair.firstQuery + pair.queryOffset).to(i64)}, kQ),
+       function.bound({(pair.firstKey + pair.keyOffset).to(i64)}, kK)});
+  if (region.empty()) {
+    auto results = function.emit(region, arguments);
+    return failed(results) ? FailureOr<Value>() : results->front().value;
+  }
+  function.bind(region, arguments);
+  return gpu::emitScoreRegion(function, region, isDerivative, pair, hook);
 }
 
 static FailureOr<Value> emitMask(RegionFunction &function, Region &region) {
-  FailureOr<Value> kept = emitPair(function, region, {});
+  function.emitter.setActive({getParameter(function, kActive) != 0});
+  SmallVector<LaneValue> arguments;
+  for (Parameter index : {kB, kH, kQ, kK})
+    arguments.push_back(getIndex(function, index, index));
+  auto kept = function.emit(region, arguments);
   if (failed(kept))
     return failure();
-  return Value(toFlag(function, *kept));
+  return Value(toFlag(function, kept->front()));
 }
 
 static FailureOr<Value> emitTiles(RegionFunction &function, Region &region) {
@@ -131,9 +151,10 @@ static void emitAccumulate(RegionFunction &function, lap::AccumulateOp op,
       .setPrivate();
 }
 
-static FailureOr<Value> emitDerivative(RegionFunction &function, Region &region,
+static FailureOr<Value> emitDerivative(RegionFunction &function,
+                                       lap::AttentionBackwardOp backward,
                                        RowSums &rowSums) {
-  return emitPair(function, region, {kGrad, kScore},
+  return emitPair(function, backward, backward.getDerivative(), true,
                   [&](Operation *op) -> LogicalResult {
                     auto accumulate = dyn_cast<lap::AccumulateOp>(op);
                     if (!accumulate)
@@ -148,8 +169,8 @@ FailureOr<RowSums> gpu::defineRegions(RegionFunctions &functions,
   Builder builder(op.getContext());
   Type i32 = builder.getI32Type(), f32 = builder.getF32Type();
   Type pointer = LLVM::LLVMPointerType::get(op.getContext());
-  std::array<Type, kParameters> types = {i32, i32, i32,     i32, i32,
-                                         f32, f32, pointer, i32};
+  std::array<Type, kParameters> types = {i32, i32, i32, i32,     i32, f32,
+                                         i32, i32, f32, pointer, i32};
   auto upTo = [&](Parameter last) {
     return ArrayRef(types).take_front(last + 1);
   };
@@ -158,10 +179,10 @@ FailureOr<RowSums> gpu::defineRegions(RegionFunctions &functions,
                               [&](RegionFunction &function) {
                                 return emitMask(function, op.getMask());
                               })) ||
-      failed(functions.define("shiplap_score", upTo(kScore), 1,
+      failed(functions.define("shiplap_score", upTo(kKeyOffset), 1,
                               [&](RegionFunction &function) {
-                                return emitPair(function, op.getScore(),
-                                                kScore);
+                                return emitPair(function, op, op.getScore(),
+                                                false);
                               })) ||
       failed(functions.define("shiplap_tiles", SmallVector<Type>(6, i32), 1,
                               [&](RegionFunction &function) {
@@ -171,11 +192,11 @@ FailureOr<RowSums> gpu::defineRegions(RegionFunctions &functions,
 
   RowSums rowSums;
   auto backward = dyn_cast<lap::AttentionBackwardOp>(op.getOperation());
-  if (backward &&
-      failed(functions.define(
-          "shiplap_derivative", types, 1, [&](RegionFunction &function) {
-            return emitDerivative(function, backward.getDerivative(), rowSums);
-          })))
+  if (backward && failed(functions.define("shiplap_derivative", types, 1,
+                                          [&](RegionFunction &function) {
+                                            return emitDerivative(
+                                                function, backward, rowSums);
+                                          })))
     return failure();
   return rowSums;
 }

@@ -16,6 +16,7 @@ struct Problem {
   /// A score function, dropout or a mask that reads captures needs registers
   /// beside the tiles.
   bool needsRegisters;
+  bool isRepeatable;
 
   int getElementBytes() const { return precision <= Precision::BF16 ? 2 : 4; }
 };
@@ -26,6 +27,9 @@ struct Tiling {
   int threads = kHelperThreads;
   int rows = 0, columns = 0, strips = 1, step = 0, stages = 0;
   int slices = 1, slice = 0, valueSlice = 0;
+  QuerySums querySums = QuerySums::None;
+  int querySlice = 0;
+  bool splitsTiles = false;
   int sharedBytes = 0;
 };
 

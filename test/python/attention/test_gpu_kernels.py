@@ -1,5 +1,6 @@
 """The sm_90a kernels, and what ptxas and the emulator's counters say of every GPU kernel."""
 
+import itertools
 import re
 import subprocess
 from pathlib import Path
@@ -54,7 +55,7 @@ def test_standard_variants(device, name, width, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width, value_width", [(40, 128), (96, 56)])
+@pytest.mark.parametrize("width, value_width", [(40, 128), (96, 56), (256, 192)])
 def test_shared_heads_learned_captures_and_many_tasks(device, width, value_width):
     options = {"groups": 3, "keys": 150, "value_width": value_width, "dtype": torch.bfloat16}
     score_of = lambda t: lambda s, b, h, i, j: s * t[h] + t[j % 6]
@@ -63,6 +64,32 @@ def test_shared_heads_learned_captures_and_many_tasks(device, width, value_width
         lambda q, k, v, t: dense.attention(q, k, v, score_of(t))[0],
         *dense.inputs(device, 3, 6, 30, width, **options),
         torch.rand(6, device=device, requires_grad=True),
+    )
+
+
+@pytest.mark.gpu
+def test_the_widest_heads(device):
+    plain = lambda *qkv: dense.attention(*qkv, *variant("alibi", device, 200)[:2])[0]
+    inputs = dense.inputs(device, 1, 2, 200, 256, dtype=torch.bfloat16)
+    dense.check(attend("alibi", device, 200), plain, *inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda s, b, h, i, j: s - (i - j).abs() * 1e9,
+        lambda s, b, h, i, j: (2 * j - i + 3) * (0.01 * h) + s,
+        lambda s, b, h, i, j: 0.02 * (i - j) - s / 3,
+        lambda s, b, h, i, j: 1e6 * torch.tanh(s / 1e6),
+    ],
+    ids=["steep", "uneven", "negated", "huge cap"],
+)
+def test_cheaper_arithmetic_keeps_the_scores(device, score):
+    dense.check(
+        lambda *qkv: shiplap.flex_attention(*qkv, score),
+        lambda *qkv: dense.attention(*qkv, score)[0],
+        *dense.inputs(device, 1, 2, 140, 64, keys=150, dtype=torch.bfloat16),
     )
 
 
@@ -122,8 +149,9 @@ def assemble(function, inputs, target, folder, monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("width", [64, 128])
-@pytest.mark.parametrize("name", [*STANDARD, "dropout"])
+@pytest.mark.parametrize(
+    "name, width", [*itertools.product([*STANDARD, "dropout"], [64, 128]), ("alibi", 256)]
+)
 def test_attention_assembles_without_spills(name, width, target, tmp_path, monkeypatch):
     inputs = dense.inputs("cpu", 2, 2, 512, width, dtype=torch.bfloat16)
     ptx, log = assemble(attend(name, "cpu", 512), inputs, target, tmp_path, monkeypatch)

@@ -1,7 +1,8 @@
 // The functions that the compiler looks for. It wraps each that takes a block
 // of arguments in a kernel.
 #include "lowering/attention/gpu/skeleton/Sm80Kernels.h"
-#include "lowering/attention/gpu/skeleton/Sm90Kernels.h"
+#include "lowering/attention/gpu/skeleton/Sm90Backward.h"
+#include "lowering/attention/gpu/skeleton/Sm90Forward.h"
 
 using namespace shiplap::gpu;
 
@@ -16,7 +17,17 @@ void group_forward(const Arguments &op, const TensorMaps &maps) {
 void group_backward(const BackwardArguments &op, const TensorMaps &maps) {
   runGroupBackward(op, maps);
 }
-void convert_queries(const BackwardArguments &op) { convertQuerySums(op); }
+void convert_queries(const BackwardArguments &op) {
+  convertQuerySums(op, [](Slice &tile, const Matrix &matrix, int first) {
+    tile.store(matrix, first, 0);
+  });
+}
+void stage_queries(const BackwardArguments &op) {
+  convertQuerySums(op, [](Slice &tile, const Matrix &matrix, int first) {
+    storeStaged(tile, ptx::getSharedMemory() + ptx::getWarp() * kStagingBytes,
+                matrix, first);
+  });
+}
 void convert_captures(const BackwardArguments &op) { convertCaptures(op); }
 
 /// Called by `shiplap_derivative`. The slots are for rows of queries and keys.

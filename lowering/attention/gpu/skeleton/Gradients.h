@@ -18,7 +18,8 @@ public:
       dropoutKey = head.getDropoutKey();
     UNROLLED_FOR (int row = 0; row < getHeldRows(); ++row) {
       if (shiplap_rows_are_keys) {
-        ofRows[row].words[kHash] = dropout::keyKey(dropoutKey, getRow(row));
+        ofRows[row].words[kHash] =
+            hashKey(dropoutKey, firstRow + placeRow(row));
         continue;
       }
       Address start =
@@ -53,8 +54,8 @@ public:
                               4 * even * kStatisticsBytes,
                           ofColumns[0].words[which], ofColumns[1].words[which]);
           else if (which == kHash)
-            UNROLLED_FOR (int i = 0; i < 2; ++i)
-              ofColumns[i].words[kHash] = hashes.get(even + i);
+            hashes.get(even, ofColumns[0].words[kHash],
+                       ofColumns[1].words[kHash]);
         };
         if (weighs)
           fetch(kOffset);
@@ -67,16 +68,17 @@ public:
 
         UNROLLED_FOR (int i = 0; i < 2 * getHeldRows(); ++i) {
           int row = i / 2, column = even + i % 2;
-          Pair pair = {row, visit.firstColumn + placeColumn(column),
+          Pair pair = {row, Place::ofRow(firstRow, row),
+                       Place::ofColumn(visit.firstColumn, column),
                        shiplap_rows_are_keys ? ofColumns[i % 2] : ofRows[row],
                        shiplap_rows_are_keys ? ofRows[row] : ofColumns[i % 2]};
           float &cell = products.at(row, column);
-          float scaled = cell * shiplap_scale;
+          float product = cell;
           if (weighs)
             cell = getProbability(pair, cell, irregular,
                                   !irregular || keeps(row, column));
           if (differentiates)
-            differentiate(pair, scaled, cell, grads.at(row, column));
+            differentiate(pair, product, cell, grads.at(row, column));
         }
       }
     };
@@ -102,26 +104,24 @@ private:
     float get(Statistic which) const { return asFloat(words[which]); }
   };
   struct Pair {
-    int heldRow, column;
+    int heldRow;
+    Place row, column;
     const Line &query, &key;
   };
-
-  int getRow(int heldRow) const { return firstRow + placeRow(heldRow); }
 
   float getProbability(const Pair &pair, float product, bool irregular,
                        bool kept) const {
     float offset = pair.query.get(kOffset);
-    if (!irregular && !shiplap_has_score)
-      return ptx::exp2(__builtin_fmaf(product, shiplap_scale * kLog2E, offset));
-    int row = getRow(pair.heldRow);
-    float score = head.score(product * shiplap_scale, row, pair.column, kept);
-    if (irregular)
-      score -= pair.query.get(kShift);
+    float score = head.score(product, pair.row, pair.column, kept);
+    if (!irregular)
+      return ptx::exp2(
+          __builtin_fmaf(score, shiplap_score_unit * kLog2E, offset));
+    score = score * shiplap_score_unit - pair.query.get(kShift);
     float power = __builtin_fmaf(score, kLog2E, offset);
     return ptx::exp2(kept ? power : -kInfinity);
   }
 
-  void differentiate(const Pair &pair, float scaled, float &weight,
+  void differentiate(const Pair &pair, float product, float &weight,
                      float &grad) {
     float probability = weight, delta = pair.query.get(kDelta);
     if (shiplap_has_dropout) {
@@ -137,9 +137,8 @@ private:
       return;
     // The derivative may not be finite where the pair is not kept.
     bool active = probability != 0;
-    float result =
-        head.differentiate(grad, scaled, getRow(pair.heldRow), pair.column,
-                           active, captures, pair.heldRow);
+    float result = head.differentiate(grad, product, pair.row, pair.column,
+                                      active, captures, pair.heldRow);
     grad = active || shiplap_derivative_is_identity ? result : 0;
   }
 

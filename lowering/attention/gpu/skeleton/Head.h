@@ -3,8 +3,7 @@
 #ifndef SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_HEAD_H
 #define SHIPLAP_LOWERING_ATTENTION_GPU_SKELETON_HEAD_H
 
-#include "lowering/attention/Dropout.h"
-#include "lowering/attention/gpu/skeleton/Tile.h"
+#include "lowering/attention/gpu/skeleton/Draws.h"
 #include "runtime/format/KernelAbi.h"
 
 namespace shiplap::gpu {
@@ -99,17 +98,19 @@ public:
     return (asks & answer) | (inside & (mark == kAll));
   }
 
-  float score(float scaled, int row, int column, bool active) const {
-    return shiplap_score(getEnvironment(), fault, batch, head,
-                         getQuery(row, column), getKey(row, column), active,
-                         scaled);
+  /// In units of `shiplap_score_unit`.
+  float score(float product, Place row, Place column, bool active) const {
+    Place q = getQuery(row, column), k = getKey(row, column);
+    return shiplap_score(getEnvironment(), fault, batch, head, q.first, k.first,
+                         active, product, q.offset, k.offset);
   }
 
-  float differentiate(float grad, float scaled, int row, int column,
+  float differentiate(float grad, float product, Place row, Place column,
                       bool active, CaptureSums &sums, int heldRow) const {
-    return shiplap_derivative(getEnvironment(), fault, batch, head,
-                              getQuery(row, column), getKey(row, column),
-                              active, scaled, grad, &sums, heldRow);
+    Place q = getQuery(row, column), k = getKey(row, column);
+    return shiplap_derivative(getEnvironment(), fault, batch, head, q.first,
+                              k.first, active, product, q.offset, k.offset,
+                              grad, &sums, heldRow);
   }
 
   /// Reads what the score function needs for the head and for the thread's
@@ -117,8 +118,8 @@ public:
   void preload(int firstRow) const {
     if (shiplap_has_score)
       UNROLLED_FOR (int row = 0; row < getHeldRows(); ++row)
-        ptx::keep(score(asFloat(ptx::getLane()), firstRow + placeRow(row),
-                        ptx::getLane(), false));
+        ptx::keep(score(asFloat(ptx::getLane()), Place::ofRow(firstRow, row),
+                        {ptx::getLane(), 0}, false));
   }
 
   /// Judges the block's rows against the tile at `firstColumn`.
@@ -150,10 +151,12 @@ private:
   /// The marks of a block map.
   enum { kNone, kAsk, kAll };
 
-  static int getQuery(int row, int column) {
+  template <typename T>
+  static T getQuery(T row, T column) {
     return shiplap_rows_are_keys ? column : row;
   }
-  static int getKey(int row, int column) {
+  template <typename T>
+  static T getKey(T row, T column) {
     return shiplap_rows_are_keys ? row : column;
   }
   static bool straddlesBlocks() {
@@ -252,21 +255,22 @@ public:
         tiles(ceilDiv(getColumnCount(head.op), shiplap_columns)) {}
 
   Visit next() {
-    while (!pending) {
+    uint32_t pending;
+    while (!(pending = ptx::ballot(verdict))) {
       if (judged >= tiles)
         return {-1, false, false};
-      Visit visit = {-1, false, false};
       if (judged + ptx::getLane() < tiles)
-        visit = head.classify(firstRow, place(judged + ptx::getLane()));
-      pending = ptx::ballot(bool(visit));
-      masked = ptx::ballot(visit.masked);
-      irregular = ptx::ballot(visit.irregular);
+        if (Visit visit =
+                head.classify(firstRow, place(judged + ptx::getLane())))
+          verdict =
+              kPending | visit.masked * kMasked | visit.irregular * kIrregular;
       judged += kWarp;
     }
     int lane = __builtin_ctz(pending);
-    pending &= pending - 1;
-    return {place(judged - kWarp + lane), bool(masked >> lane & 1),
-            bool(irregular >> lane & 1)};
+    uint32_t found = ptx::shuffle(verdict, lane);
+    verdict = lane == ptx::getLane() ? 0 : verdict;
+    return {place(judged - kWarp + lane), bool(found & kMasked),
+            bool(found & kIrregular)};
   }
 
 private:
@@ -276,30 +280,10 @@ private:
 
   const Head &head;
   int firstRow, tiles, judged = 0;
-  /// A bit for each of the last 32 tiles judged.
-  uint32_t pending = 0, masked = 0, irregular = 0;
+  enum { kPending = 1, kMasked = 2, kIrregular = 4 };
+  /// Of the lane's tile among the last 32, until that is visited.
+  uint32_t verdict = 0;
 };
-
-/// Dropout's hashes of the keys in a warp's columns. Each lane computes a few,
-/// and fetches the ones that it needs.
-class KeyHashes {
-public:
-  KeyHashes(uint64_t headKey, int firstKey) {
-    UNROLLED_FOR (int i = 0; i < ceilDiv(shiplap_step, kWarp); ++i)
-      hashes[i] = dropout::keyKey(
-          headKey, uint32_t(firstKey + i * kWarp + ptx::getLane()));
-  }
-  uint32_t get(int column) const {
-    return ptx::shuffle(hashes[column / 8], placeColumn(column % 8));
-  }
-
-private:
-  uint32_t hashes[4];
-};
-
-inline bool survivesDropout(uint32_t queryHash, uint32_t keyHash) {
-  return dropout::draw(queryHash, keyHash) >= shiplap_dropout_threshold;
-}
 
 } // namespace shiplap::gpu
 

@@ -74,9 +74,6 @@ struct alignas(64) TensorMap {
   char bytes[128];
 };
 
-inline void storeWord(Shared address, uint32_t word) {
-  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word));
-}
 inline void storeFloats(Shared address, const float *four) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));

@@ -28,8 +28,20 @@ using Floats4 = float __attribute__((ext_vector_type(4)));
 //===----------------------------------------------------------------------===//
 
 inline int getThread() { return __nvvm_read_ptx_sreg_tid_x(); }
+/// The same, but nothing that follows from it moves out of a loop.
+inline uint32_t rereadThread() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  __builtin_assume(thread < 1024);
+  return thread;
+}
 inline int getLane() { return getThread() % kWarp; }
 inline int getBlock() { return __nvvm_read_ptx_sreg_ctaid_x(); }
+inline int rereadBlock() {
+  int block;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
+  return block;
+}
 inline int getBlockCount() { return __nvvm_read_ptx_sreg_nctaid_x(); }
 
 inline uint32_t shuffle(uint32_t value, int lane) {
@@ -105,6 +117,17 @@ inline void atomicAddIf(bool wanted, Address address, int64_t value) {
                " @p red.global.add.u64 [%1], %2; }" ::"r"(uint32_t{wanted}),
                "l"(address), "l"(value));
 }
+inline void atomicAdd(Address address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
+}
+/// Gives the counter's value, and adds 1 to it.
+inline uint32_t drawTicket(Address counter) {
+  uint32_t ticket;
+  asm volatile("atom.global.add.u32 %0, [%1], 1;"
+               : "=r"(ticket)
+               : "l"(counter));
+  return ticket;
+}
 inline void atomicMax(Address address, uint32_t value) {
   asm volatile("red.global.max.u32 [%0], %1;" ::"l"(address), "r"(value));
 }
@@ -121,6 +144,20 @@ inline void loadPair(Shared address, uint32_t &first, uint32_t &second) {
   asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
                : "=r"(first), "=r"(second)
                : "r"(address));
+}
+inline Words4 loadWords(Shared address) {
+  uint32_t a, b, c, d;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+               : "r"(address));
+  return {a, b, c, d};
+}
+inline void storeWord(Shared address, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word));
+}
+inline void storeWords(Shared address, const uint32_t *four) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]));
 }
 inline void storeHalf(Shared address, uint16_t bits) {
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(bits));

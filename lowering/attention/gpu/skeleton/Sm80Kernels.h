@@ -5,6 +5,7 @@
 
 #include "lowering/attention/gpu/skeleton/Gradients.h"
 #include "lowering/attention/gpu/skeleton/PaddedSharedTile.h"
+#include "lowering/attention/gpu/skeleton/QuerySums.h"
 
 namespace shiplap::gpu {
 
@@ -12,9 +13,10 @@ namespace shiplap::gpu {
 class WarpBlock {
 public:
   WarpBlock()
-      : layout(shiplap_rows, shiplap_columns, shiplap_slices * shiplap_slice,
-               shiplap_slices * shiplap_value_slice, getElementBytes(),
-               shiplap_is_backward) {
+      : layout({shiplap_rows, shiplap_columns, shiplap_slices * shiplap_slice,
+                shiplap_slices * shiplap_value_slice, getElementBytes(),
+                shiplap_stages, shiplap_is_backward, shiplap_splits_tiles,
+                shiplap_query_sums != QuerySums::None}) {
     uint32_t warp = ptx::getWarp();
     row = warp / shiplap_slices * shiplap_strips * kStrip;
     slice = warp % shiplap_slices;
@@ -25,6 +27,18 @@ public:
   }
   PaddedSharedTile getResidentValues() const {
     return {ptx::getSharedMemory() + layout.residentValues, layout.valuePitch};
+  }
+  PaddedSharedTile getGrads() const {
+    return {ptx::getSharedMemory() + layout.grads, layout.gradPitch};
+  }
+  /// To be called once those two have been asked for.
+  void roundResidents() const {
+    if (!getResident().isRounded())
+      return;
+    ptx::waitForCopies();
+    getResident().round(shiplap_rows);
+    if (shiplap_is_backward)
+      getResidentValues().round(shiplap_rows);
   }
 
   struct Stage {
@@ -53,8 +67,11 @@ public:
     int number = 0;
     do {
       Visit next = walk.next();
-      if (visit)
+      if (visit) {
         ptx::waitForCopies();
+        getStage(number).columns.round(shiplap_columns);
+        getStage(number).values.round(shiplap_columns);
+      }
       ptx::syncBlock();
       if (shiplap_stages == 2 && next)
         fill(next, number ^ 1);
@@ -77,8 +94,9 @@ private:
   Stage getStage(int number) const {
     ptx::Shared start =
         ptx::getSharedMemory() + layout.stages + number * layout.stageBytes;
-    return {{start, layout.pitch},
-            {start + layout.streamedValues, layout.valuePitch},
+    int rest = shiplap_splits_tiles ? layout.rest : 0;
+    return {{start, layout.pitch, rest},
+            {start + layout.streamedValues, layout.valuePitch, rest},
             start + layout.statistics};
   }
 
@@ -94,6 +112,7 @@ inline void runWarpForward(const Arguments &op) {
   block.getResident().fill(
       {op.query, task.batch, task.head, int(op.queries), shiplap_width},
       task.firstRow, shiplap_rows);
+  block.roundResidents();
 
   int firstQuery = task.firstRow + block.row;
   int firstColumn = block.slice * shiplap_value_slice;
@@ -112,15 +131,37 @@ inline void runWarpForward(const Arguments &op) {
         softmax.rescale(output);
         addWeighted(output, scores, stage.values.from(0, firstColumn));
       });
-  softmax.finish(output, block.slice == 0);
+  // Finding the task again spares the main loop the registers that held it.
+  task = Task::get(op, ptx::rereadBlock());
+  softmax.finish(output, task, block.slice == 0);
   output.store(
       {op.output, task.batch, task.head, int(op.queries), shiplap_value_width},
       firstQuery, firstColumn);
 }
 
+/// The fifth product. The warps exchange the scores' gradients, and each then
+/// takes some queries against all of the block's keys.
+inline void addQueryGradients(const WarpBlock &block, const Head &head,
+                              Scores &grads, int firstQuery) {
+  storeScores(block.getGrads().from(block.row), grads);
+  ptx::syncBlock();
+  uint32_t strips = shiplap_columns / kStrip;
+  uint32_t patches = strips * (shiplap_slice / shiplap_query_slice);
+  for (uint32_t number = block.row / kStrip; number < patches;
+       number += shiplap_rows / kStrip) {
+    int query = number % strips * kStrip;
+    int column = number / strips * shiplap_query_slice;
+    Tile<shiplap_query_slice> patch;
+    patch.clear();
+    addTransposed(patch, block.getGrads().from(0, query),
+                  block.getResident().from(0, column), shiplap_rows);
+    addAtomically(locateQuerySums(head, firstQuery + query, column), patch);
+  }
+}
+
 /// Gives the gradients of the block's rows: of keys and values, or of queries.
-/// One launch for each recomputes the scores twice, but no two blocks add to
-/// the same result, so the sums are repeatable.
+/// With one launch for each, no two blocks add to the same result, so the sums
+/// are repeatable. Otherwise that of the keys also adds to the queries'.
 inline void runWarpBackward(const BackwardArguments &op) {
   Fault fault(op);
   Task task = Task::get(op, ptx::getBlock());
@@ -134,6 +175,7 @@ inline void runWarpBackward(const BackwardArguments &op) {
   block.getResidentValues().fill(
       getRows(byKey ? op.value : op.outputGrad, shiplap_value_width),
       task.firstRow, shiplap_rows);
+  block.roundResidents();
 
   int firstRow = task.firstRow + block.row;
   int firstColumn = block.slice * shiplap_slice;
@@ -171,10 +213,13 @@ inline void runWarpBackward(const BackwardArguments &op) {
             addWeighted(valueGrads, weights,
                         stage.values.from(0, firstValueColumn));
           addWeighted(rowGrads, grads, stage.columns.from(0, firstColumn));
+          if (shiplap_query_sums != QuerySums::None)
+            addQueryGradients(block, head, grads, visit.firstColumn);
         });
   }
 
   captures.finish();
+  task = Task::get(op, ptx::rereadBlock());
   rowGrads.scale(shiplap_scale);
   rowGrads.store(getRows(byKey ? op.keyGrad : op.queryGrad, shiplap_width),
                  firstRow, firstColumn);

@@ -24,30 +24,35 @@ public:
     UNROLLED_FOR (int row = 0; row < getHeldRows(); ++row) {
       max[row] = -kInfinity;
       sum[row] = 0;
-      queryHashes[row] = dropout::queryKey(dropoutKey, getQuery(row));
+      queryHashes[row] = hashQuery(dropoutKey, getQuery(row));
     }
   }
 
   /// Turns products of queries and keys into the weights of values.
-  void weigh(Scores &tile, const Visit &visit) {
+  template <typename Hashes>
+  void weigh(Scores &tile, const Visit &visit, const Hashes &hashes) {
     applyRegions(tile, visit);
     exponentiate(tile);
     if (shiplap_has_dropout)
-      drop(tile, visit.firstColumn);
+      drop(tile, hashes);
+  }
+  void weigh(Scores &tile, const Visit &visit) {
+    weigh(tile, visit, KeyHashes(dropoutKey, visit.firstColumn));
   }
 
   /// Brings the sum over earlier tiles to the scale of the last weights.
   void rescale(ValueSlice &output) const { output.scaleRows(decay); }
 
   /// Normalises the output. One warp of those that share rows `writes`.
-  void finish(ValueSlice &output, bool writes) {
+  void finish(ValueSlice &output, const Task &task, bool writes) {
     float factors[kMaxRows];
     UNROLLED_FOR (int row = 0; row < getHeldRows(); ++row) {
       float total = sumAlongRow(sum[row]);
       factors[row] = total == 0 ? 0 : shiplap_kept_scale / total;
       if (!writes || ptx::getLane() % 4 || getQuery(row) >= head.op.queries)
         continue;
-      int64_t offset = 4 * (head.getNumber() * head.op.queries + getQuery(row));
+      int64_t number = task.batch * head.op.heads + task.head;
+      int64_t offset = 4 * (number * head.op.queries + getQuery(row));
       ptx::global<float>(head.op.rowMax + offset) = max[row];
       ptx::global<float>(head.op.logSum + offset) =
           total == 0 ? 0 : ptx::log2(total) * (1 / kLog2E);
@@ -58,19 +63,15 @@ public:
 private:
   int getQuery(int row) const { return firstQuery + placeRow(row); }
 
-  /// Whether the scale can wait, to become part of the exponential's factor.
-  static bool defersScale() { return !shiplap_has_score && shiplap_scale > 0; }
-
   void applyRegions(Scores &tile, const Visit &visit) const {
     auto apply = [&](bool irregular) {
       Kept keeps(head, visit, firstQuery);
       if (irregular)
         keeps.prepare();
       tile.forEach([&](float &cell, int row, int column) {
-        int q = getQuery(row), k = visit.firstColumn + placeColumn(column);
         bool kept = !irregular || keeps(row, column);
-        if (!defersScale())
-          cell = head.score(cell * shiplap_scale, q, k, kept);
+        cell = head.score(cell, Place::ofRow(firstQuery, row),
+                          Place::ofColumn(visit.firstColumn, column), kept);
         cell = kept ? cell : -kInfinity;
       });
     };
@@ -81,7 +82,7 @@ private:
   }
 
   void exponentiate(Scores &tile) {
-    float scale = defersScale() ? shiplap_scale : 1;
+    float scale = shiplap_score_unit;
     float shifts[kMaxRows];
     bool huge = false;
     UNROLLED_FOR (int row = 0; row < getHeldRows(); ++row) {
@@ -108,13 +109,14 @@ private:
     });
   }
 
-  void drop(Scores &tile, int firstKey) const {
-    KeyHashes hashes(dropoutKey, firstKey);
-    UNROLLED_FOR (int column = 0; column < Scores::getHeldColumns(); ++column) {
-      uint32_t hash = hashes.get(column);
-      UNROLLED_FOR (int row = 0; row < getHeldRows(); ++row) {
-        float &cell = tile.at(row, column);
-        cell = survivesDropout(queryHashes[row], hash) ? cell : 0;
+  template <typename Hashes>
+  void drop(Scores &tile, const Hashes &hashes) const {
+    UNROLLED_FOR (int even = 0; even < Scores::getHeldColumns(); even += 2) {
+      uint32_t pair[2];
+      hashes.get(even, pair[0], pair[1]);
+      UNROLLED_FOR (int i = 0; i < 2 * getHeldRows(); ++i) {
+        float &cell = tile.at(i / 2, even + i % 2);
+        cell = survivesDropout(queryHashes[i / 2], pair[i % 2]) ? cell : 0;
       }
     }
   }

@@ -17,6 +17,8 @@ extern "C" {
 extern const Precision shiplap_precision;
 extern const int shiplap_width, shiplap_value_width;
 extern const float shiplap_scale;
+/// What `shiplap_score` gives must still be multiplied by this. It is positive.
+extern const float shiplap_score_unit;
 /// The size of the block map's blocks; 0 if there is none.
 extern const int shiplap_block_queries, shiplap_block_keys;
 extern const bool shiplap_has_score, shiplap_has_dropout;
@@ -46,16 +48,24 @@ extern const int shiplap_stages;
 /// Results too wide for one warp's registers are cut into slices, each of these
 /// widths. The warps that share rows each compute those rows' scores.
 extern const int shiplap_slices, shiplap_slice, shiplap_value_slice;
+extern const QuerySums shiplap_query_sums;
+/// sm_80: the columns of those sums that a warp computes at one time.
+extern const int shiplap_query_slice;
+/// sm_80: shared memory holds both TF32 parts of each streamed f32 element.
+extern const bool shiplap_splits_tiles;
+/// sm_90a: blocks take their tasks from a counter.
+extern const bool shiplap_draws_tickets;
 
 // A pair that is not `active` never faults or accumulates.
 int shiplap_mask(const int64_t *environment, int32_t *fault, int b, int h,
                  int q, int k, int active);
+/// The pair lies at q + dq and k + dk, where the offsets should be constants.
 float shiplap_score(const int64_t *environment, int32_t *fault, int b, int h,
-                    int q, int k, int active, float score);
+                    int q, int k, int active, float product, int dq, int dk);
 /// Calls `accumulate` for each term of a capture's gradient.
 float shiplap_derivative(const int64_t *environment, int32_t *fault, int b,
-                         int h, int q, int k, int active, float score,
-                         float grad, CaptureSums *sums, int row);
+                         int h, int q, int k, int active, float product, int dq,
+                         int dk, float grad, CaptureSums *sums, int row);
 /// Bit 0: the mask may keep some pair. Bit 1: it surely keeps all.
 int shiplap_tiles(const int64_t *environment, int32_t *fault, int b, int h,
                   int firstQuery, int lastQuery, int firstKey, int lastKey);

@@ -91,7 +91,7 @@ inline void prepareStatistics(const BackwardArguments &op) {
       empty ? -kInfinity : (huge ? logSum : rowMax + logSum) * -kLog2E;
   uint32_t hash = 0;
   if (shiplap_has_dropout)
-    hash = dropout::queryKey(
+    hash = hashQuery(
         dropout::headKey(ptx::global<uint64_t>(op.seed), batch, head), query);
   auto statistic = Statistic(ptx::getLane() % 4);
   ptx::global<uint32_t>(locateStatistics(op, number, 0) +

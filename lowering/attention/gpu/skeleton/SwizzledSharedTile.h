@@ -91,9 +91,13 @@ void startWeightedSums(Tile<Width> &sums, Weights &weights,
   pin(sums);
   pin(weights);
   ptx::fenceProducts();
+  constexpr int kWidest = 2 * kSheetColumns;
   UNROLLED_FOR (int step = 0; step < Weights::getSteps(); ++step)
-    ptx::multiplyHeld(sums.cells, Width, weights.words + 4 * step,
-                      shared.describeRows(step));
+    UNROLLED_FOR (int column = 0; column < Width; column += kWidest)
+      ptx::multiplyHeld(
+          sums.getFragment(0, column / 8), min(Width - column, kWidest),
+          weights.words + 4 * step,
+          shared.from(0, column / kSheetColumns).describeRows(step));
   ptx::commitProducts();
 }
 
@@ -102,6 +106,32 @@ template <int Left, typename... Registers>
 void finishProducts(Registers &...registers) {
   ptx::waitForProducts<Left>();
   (pin(registers), ...);
+}
+
+/// Stores a warp's rows of a result in whole 16-byte pieces, by way of
+/// kStagingBytes that are its own.
+template <const int &Width>
+void storeStaged(Tile<Width> &tile, ptx::Shared staging, const Matrix &matrix,
+                 int firstRow) {
+  if (shiplap_result_alignment < 16 || matrix.width % 8)
+    return tile.store(matrix, firstRow, 0);
+  SwizzledSharedTile sheet{staging, kStrip, kSheetColumns};
+  uint32_t lane = ptx::rereadThread() % kWarp;
+  UNROLLED_FOR (int first = 0; first < Width; first += kSheetColumns) {
+    UNROLLED_FOR (int step = 0; step < kSheetColumns / 16; ++step) {
+      uint32_t words[4];
+      tile.pack(words, 0, first / 16 + step);
+      ptx::storeMatrices(sheet.locate(lane % 16, 2 * step + lane / 16), words);
+    }
+    ptx::syncWarp();
+    UNROLLED_FOR (int quarter = 0; quarter < 4; ++quarter) {
+      int row = 4 * quarter + lane / 8, column = first + lane % 8 * 8;
+      ptx::Words4 piece = ptx::loadWords(sheet.locate(row, lane % 8));
+      if (firstRow + row < matrix.rows && column < matrix.width)
+        ptx::global<ptx::Words4>(matrix.locate(firstRow + row, column)) = piece;
+    }
+    ptx::syncWarp();
+  }
 }
 
 /// Hands stages of shared memory from the loading warp to the computing warps
@@ -119,6 +149,10 @@ public:
     }
   }
   int getStage() const { return position & (stages - 1); }
+  /// One of twice as many slots. With two stages or more, the loader may fill
+  /// it before `push`, and the others may read it until their next `release`
+  /// but one.
+  int getLongerSlot() const { return position & (2 * stages - 1); }
 
   /// For the loading warp. One thread calls `load(barrier)`, which must copy
   /// `bytes`, unless the visit only says that a walk has ended.

@@ -26,6 +26,19 @@ inline int placeColumn(int column) {
   return ptx::getLane() % 4 * 2 + (column / 2 * 8 + column % 2);
 }
 
+/// A thread's row or column of the score matrix: its first one, and the
+/// constant from there.
+struct Place {
+  int first, offset;
+
+  static Place ofRow(int firstRow, int row) {
+    return {firstRow + placeRow(0), 8 * row};
+  }
+  static Place ofColumn(int firstColumn, int column) {
+    return {firstColumn + placeColumn(0), column / 2 * 8 + column % 2};
+  }
+};
+
 // These combine the four lanes that share a row.
 inline float sumAlongRow(float x) {
   x += ptx::shuffleXor(x, 1);
