@@ -17,7 +17,7 @@ from ._errors import BUGS, raise_as_internal
 from ._fallbacks import Announcer
 from ._graphs import BackwardGraph, Graph, Traced, first_line
 from ._ir import Location
-from ._lower import cross_entropy, one_hot, padded_sums, random, sharded_random
+from ._lower import cross_entropy, loss_head, one_hot, padded_sums, random, sharded_random
 from ._lower.boundary import Fallback, Layout
 from ._lower.decompositions import decompositions
 from ._lower.graph import output_nodes
@@ -83,6 +83,7 @@ class Backend:
             return self.run_in_pytorch(graph, _overlap_in(graph))
         in_order = _streams.join(modules)
         for module in modules:
+            loss_head.rewrite(module)
             cross_entropy.rewrite(module)
             one_hot.rewrite(module)
             _keep_assertions(module)
@@ -102,7 +103,7 @@ class Backend:
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
             self.joined(_rewritten(joint))
-            forward, backward = aot.min_cut(joint, joint_inputs, **options)
+            forward, backward = aot.min_cut(joint, joint_inputs, self.is_for_gpu(joint), **options)
             aot.copy_saved_inputs(forward, options["num_fwd_outputs"])
             donated.update(_unshared_activations(forward, options["num_fwd_outputs"]))
             return forward, backward
@@ -141,6 +142,10 @@ class Backend:
 
         return run_and_label
 
+    def is_for_gpu(self, joint: fx.GraphModule) -> bool:
+        fakes = map(core.fake_of, joint.graph.find_nodes(op="placeholder"))
+        return any(isinstance(fake, torch.Tensor) and fake.is_cuda for fake in fakes)
+
     def joined(self, joint: fx.GraphModule) -> None:
         """Sees forward and backward as one graph, before that is cut in two."""
 
@@ -163,6 +168,7 @@ class Backend:
 
 def _rewritten(graph: fx.GraphModule) -> fx.GraphModule:
     graph.graph.eliminate_dead_code()
+    loss_head.mark_saved(graph)
     padded_sums.rewrite(graph)
     random.share_seeds(graph)
     return graph

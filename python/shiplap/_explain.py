@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _eager
+from . import _eager, _settings
 from ._backend import Backend
 from ._compile import Captured, original_of
 from ._ddp.forecast import Step
@@ -81,6 +81,10 @@ class _Explainer(Backend):
             return run(*args)
 
         return watcher.unwatched(keeping_originals)
+
+    def is_for_gpu(self, joint: fx.GraphModule) -> bool:
+        chosen = _settings.target()
+        return chosen.startswith("sm_") if chosen else super().is_for_gpu(joint)
 
     def restore(self) -> None:
         for tensor, original in reversed(self._originals):

@@ -55,6 +55,7 @@ def _has_no_fast_path() -> bool:
 
 @functools.cache
 def _substitute() -> None:
+    from .._lower import loss_head
     from .functions import flex_attention
 
     for function, replacement in (
@@ -62,8 +63,13 @@ def _substitute() -> None:
         (attention.DEVICE_TEST, _take_any_device),
         (attention.CAUSAL_TEST, _trust_causal_hint),
         (torch.backends.mha.get_fastpath_enabled, _has_no_fast_path),
+        (
+            getattr(torch.nn.functional, "linear_cross_entropy", None),
+            loss_head.linear_cross_entropy,
+        ),
     ):
-        dynamo.substitute(function, replacement, lambda: _thread.depth > 0)
+        if function:
+            dynamo.substitute(function, replacement, lambda: _thread.depth > 0)
 
 
 @contextlib.contextmanager

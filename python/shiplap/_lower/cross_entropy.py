@@ -24,17 +24,32 @@ def rewrite(module: fx.GraphModule) -> None:
         node.target = lean_cross_entropy
 
 
+def bind(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Every argument of `cross_entropy`, by its name."""
+    call = _SIGNATURE.bind(*args, **kwargs)
+    call.apply_defaults()
+    return call.arguments
+
+
+def _checked(target: torch.Tensor, classes: int) -> torch.Tensor:
+    """A column of int32. Looking a target up makes one that is out of range an error."""
+    return torch.arange(classes, device=target.device).gather(0, target).int().unsqueeze(1)
+
+
+def is_target(target: torch.Tensor, classes: int) -> torch.Tensor:
+    """For each row and class."""
+    positions = torch.arange(classes, dtype=torch.int32, device=target.device)
+    return positions == _checked(target, classes)
+
+
 class _RowLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        classes = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-        # Looking the target up makes one that is out of range an error.
-        target = classes.gather(0, target).unsqueeze(1)
         wide = logits.to(compute_dtype(logits.dtype))
         peak = wide.amax(1, keepdim=True)
         log_sum = (wide - peak).exp().sum(1, keepdim=True).log()
-        chosen = torch.where(classes == target, wide, 0).sum(1, keepdim=True)
-        ctx.save_for_backward(logits, target, peak, log_sum)
+        chosen = torch.where(is_target(target, logits.shape[1]), wide, 0).sum(1, keepdim=True)
+        ctx.save_for_backward(logits, target.int().unsqueeze(1), peak, log_sum)
         return (log_sum - (chosen - peak)).squeeze(1)
 
     @staticmethod
@@ -48,15 +63,13 @@ class _RowLosses(torch.autograd.Function):
 
 
 def lean_cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor:
-    call = _SIGNATURE.bind(*args, **kwargs)
-    call.apply_defaults()
-    given = call.arguments
+    given = bind(*args, **kwargs)
     logits, target = given["input"], given["target"]
     if (
         any(given[name] is not None for name in ("weight", "size_average", "reduce"))
         or given["label_smoothing"] != 0
         or given["reduction"] not in ("none", "mean", "sum")
-        or not all(map(_is_plain, (logits, target)))
+        or not all(map(is_plain, (logits, target)))
         or (logits.dim(), target.dim(), target.dtype) != (2, 1, torch.int64)
         or logits.shape[1] == 0
         or logits.shape[0] != target.shape[0]
@@ -71,6 +84,6 @@ def lean_cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor:
     return losses if torch.is_autocast_enabled(logits.device.type) else losses.to(logits.dtype)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor | None) -> bool:
     """A subclass such as DTensor has its own idea of the op."""
     return not hasattr(tensor, "__tensor_flatten__")

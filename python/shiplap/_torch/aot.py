@@ -76,8 +76,13 @@ def _keep_symbols(guards: Any) -> None:
     guards._suppress_guards_tls = lambda: guards.frozen or is_suppressed()
 
 
-def min_cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+def min_cut(joint: fx.GraphModule, inputs: Any, on_gpu: bool, **options: Any) -> Any:
     """Saves the fewest bytes that it can without recomputing a matmul."""
+    # Autograd detaches a result that it saves, and the cut would take that for a reader in memory.
+    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        if "recompute" not in node.meta and all(user.op != "output" for user in node.users):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            joint.graph.erase_node(node)
     # Nothing marks the nodes of a custom function's backward, but they follow from its gradients.
     backward: set[fx.Node] = set()
     for node in joint.graph.nodes:
@@ -96,11 +101,9 @@ def min_cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
         if node not in backward and core.is_random(core.wrapped_op(node)):
             for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
                 must_save(kept)
-    # On a CPU a saved tensor is fresh pages, which cost as much as computing it again for a matmul.
-    fakes = (node.meta.get("val") for node in joint.graph.find_nodes(op="placeholder"))
-    on_gpu = any(isinstance(fake, torch.Tensor) and fake.is_cuda for fake in fakes)
     # With a budget of exactly 0, PyTorch would not even save a draw.
     budget = max(config.activation_memory_budget, 1e-9)
+    # On a CPU a saved tensor is fresh pages, which cost as much as computing it again for a matmul.
     with config.patch(ban_recompute_materialized_backward=on_gpu, activation_memory_budget=budget):
         return min_cut_rematerialization_partition(joint, inputs, **options)
 

@@ -86,6 +86,11 @@ def expression_of(value: Any) -> Any:
     return expression if expression.free_symbols else value.node.pytype(expression)
 
 
+def fix_size(size: Any) -> None:
+    """Makes a constant of it, under a guard."""
+    int(size)
+
+
 def hint_of(value: Any) -> Any:
     """What a symbolic number was while tracing. Asking adds no guard."""
     return value.node.hint if isinstance(value, SYMBOLIC) else value
