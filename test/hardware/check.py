@@ -21,8 +21,12 @@ from shiplap._check.isolation import Job, Result, Runner
 ROOT = Path(__file__).resolve().parents[2]
 
 # The share of the time for each part, in the order they run. What one leaves goes to the rest.
-SHARES = {"kernels": 10, "gpt2": 25, "attention": 20, "tests": 45}
-SCRIPTS = {"gpt2": "benchmarks/gpt2_gpu.py", "attention": "benchmarks/attention_gpu.py"}
+SHARES = {"kernels": 10, "gpt2": 20, "attention": 20, "tuning": 15, "tests": 35}
+SCRIPTS = {
+    "gpt2": "benchmarks/gpt2_gpu.py",
+    "attention": "benchmarks/attention_gpu.py",
+    "tuning": "benchmarks/tune_gpu.py",
+}
 PYTEST = ["-q", "--tb=short", "-p", "no:cacheprovider", "-W", "ignore"]
 # These have no test for a card, and import what the bundle lacks.
 PYTEST += ["--ignore=test/python/emulator", "--ignore=test/python/frontend/test_opinfo.py"]

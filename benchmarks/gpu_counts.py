@@ -1,0 +1,171 @@
+"""The memory traffic and launches of real-size models on an H100, beside Inductor's.
+
+It needs no GPU: it traces fake CUDA tensors under the emulator, and runs nothing. Bytes and
+launches are counted, and times are modelled. With a GPU it runs gpt2_gpu.py, which measures.
+"""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import shiplap
+import torch
+import transformers
+from timing import milliseconds, print_table
+from torch import nn
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import compile_fx, config, graph
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional as F
+from transformers.models.llama import modeling_llama as llama
+
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT / "examples"))
+import gpt  # noqa: E402
+
+BATCH, LENGTH = 16, 1024
+Case = tuple[Callable[..., Any], Sequence[Any]]
+
+
+class Count(NamedTuple):
+    """Of the kernels that are neither matmuls nor attention."""
+
+    megabytes: float
+    launches: int
+
+
+def tokens() -> torch.Tensor:
+    return torch.zeros(BATCH, LENGTH, dtype=torch.long)
+
+
+class CausalAttention(gpt.Attention):
+    def attend(self, q: Any, k: Any, v: Any, mask: Any) -> torch.Tensor:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def plain_gpt2(layers: int) -> Case:
+    with mock.patch.object(gpt, "Attention", CausalAttention):
+        return gpt.Gpt(50257, layers, 768, 12), (tokens(), tokens(), None)
+
+
+def hugging_face_gpt2(layers: int) -> Case:
+    settings = transformers.GPT2Config(n_layer=layers, use_cache=False)
+    blocks = transformers.models.gpt2.modeling_gpt2.GPT2Block
+    settings._attn_implementation = "sdpa"
+    model = nn.Sequential(*(blocks(settings, index) for index in range(layers)))
+    return model, (torch.zeros(BATCH, LENGTH, 768, requires_grad=True),)
+
+
+def llama_block() -> Case:
+    settings = transformers.LlamaConfig(intermediate_size=14336, num_key_value_heads=8)
+    settings._attn_implementation = "sdpa"
+    layer = llama.LlamaDecoderLayer(settings, 0)
+    x, angles = torch.zeros(BATCH, LENGTH, 4096, requires_grad=True), torch.zeros(1, LENGTH, 128)
+    return lambda x, *turn: layer(x, position_embeddings=turn), (x, angles.cos(), angles.sin())
+
+
+def explain(case: Case) -> Any:
+    report = shiplap.explain(case[0], *case[1])
+    assert not report.fallbacks and not report.graph_breaks, report
+    return report
+
+
+def count_shiplap(case: Case) -> Count:
+    kernels = [k for k in explain(case).kernels if not k.name.startswith(("matmul", "attention"))]
+    return Count(sum(kernel.bytes for kernel in kernels) / 1e6, len(kernels))
+
+
+def flash_attention(q: Any, k: Any, v: Any, dropout_p: float = 0.0, **_: Any) -> torch.Tensor:
+    """The op that SDPA picks on a real card."""
+    q, k, v = (tensor.to(torch.bfloat16) for tensor in (q, k, v))
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, True)[0]
+
+
+def count_inductor(case: Case) -> Count:
+    """Inductor's own counts, once it has fused its loops. No Triton is compiled."""
+    sizes: list[int] = []
+
+    class Counted(BaseException):
+        """Inductor would wrap an Exception in its own."""
+
+    def count(lowering: Any) -> None:
+        lowering.init_wrapper_code()
+        lowering._update_scheduler()
+        loops = (node for node in lowering.scheduler.nodes if not node.is_extern())
+        sizes.extend(filter(None, (node.get_read_write_buffers_sizes() for node in loops)))
+        raise Counted
+
+    def stop(*_: Any) -> None:
+        raise Counted
+
+    def schedule(*args: Any, **options: Any) -> Any:
+        with contextlib.suppress(Counted):
+            compile_fx.compile_fx_inner(*args, **options)
+        return make_boxed_func(stop)
+
+    def backend(module: Any, inputs: Any) -> Any:
+        return compile_fx.compile_fx(module, inputs, inner_compile=schedule)
+
+    with (
+        config.patch(shape_padding=False, force_disable_caches=True),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        mock.patch.object(graph.GraphLowering, "compile_to_module", count),
+        mock.patch.object(F, "scaled_dot_product_attention", flash_attention),
+    ):
+        try:
+            torch.compile(case[0], backend=backend, dynamic=False, fullgraph=True)(*case[1])
+        except Counted:
+            return Count(sum(sizes) / 1e6, len(sizes))
+    raise AssertionError("Inductor ran the model")
+
+
+def measure(count: Callable[[Case], Any], make: Callable[..., Case], *args: Any) -> Any:
+    torch.compiler.reset()
+    with FakeTensorMode(), torch.device("cuda"):
+        case = make(*args)
+    with torch.autocast("cuda", torch.bfloat16):
+        return count(case)
+
+
+def one_more_block(count: Callable[[Case], Count], make: Callable[[int], Case]) -> Count:
+    two, three = measure(count, make, 2), measure(count, make, 3)
+    return Count(three.megabytes - two.megabytes, three.launches - two.launches)
+
+
+ROWS: dict[str, Callable[[Any], Count]] = {
+    "A GPT-2 block": lambda count: one_more_block(count, plain_gpt2),
+    "A block of Hugging Face's GPT-2, with dropout": lambda count: one_more_block(
+        count, hugging_face_gpt2
+    ),
+    "A Llama block of width 4096": lambda count: measure(count, llama_block),
+    "GPT-2 with 12 blocks and its loss": lambda count: measure(count, plain_gpt2, 12),
+}
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    if "emulated_torch" not in sys.modules:
+        if torch.cuda.is_available():
+            os.execl(sys.executable, sys.executable, ROOT / "benchmarks/gpt2_gpu.py")
+        os.environ["SHIPLAP_EMULATOR_SMS"] = "132"
+        os.execl(ROOT / "scripts/on-emulator", "on-emulator", sys.executable, __file__)
+    rows = []
+    for name, row in ROWS.items():
+        counts = row(count_shiplap), row(count_inductor)
+        rows.append([name, *(f"{c.megabytes:,.0f}" for c in counts), *(c.launches for c in counts)])
+    print_table(("Counted", "MB", "Inductor's MB", "Launches", "Inductor's"), rows)
+
+    seconds = dict.fromkeys(("matmul", "attention", "other"), 0.0)
+    for kernel in measure(explain, plain_gpt2, 12).kernels:
+        kind = kernel.name.partition("_")[0]
+        seconds[kind if kind in seconds else "other"] += kernel.seconds
+    print_table(("Modelled", *seconds), [("GPT-2's step", *map(milliseconds, seconds.values()))])
+
+
+if __name__ == "__main__":
+    main()
