@@ -25,8 +25,10 @@ inline int placeQuerySum(int cell) {
 
 template <const int &Width>
 void addAtomically(Address sums, Tile<Width> &patch) {
+  // Constants from one address become immediates, and take no registers.
+  Address first = sums + placeQuerySum(0);
   UNROLLED_FOR (int cell = 0; cell < Width / 2; ++cell)
-    ptx::atomicAdd(sums + placeQuerySum(cell), patch.cells[cell]);
+    ptx::atomicAdd(first + 4 * kWarp * cell, patch.cells[cell]);
 }
 
 /// Scales the sums, and calls `store(tile, matrix, first query)` for each warp.

@@ -67,6 +67,12 @@ public:
   template <typename StartNext, typename Finish>
   void add(const Head &head, int firstQuery, StartNext startNext,
            Finish finish) {
+    // The widest heads have no registers for both at once.
+    bool overlaps = shiplap_slices == 1;
+    if (!overlaps) {
+      startNext();
+      finish();
+    }
     ptx::syncAt(1, kComputingThreads);
     // The groups halve the blocks of columns, or take the only one in turn.
     int blocks = shiplap_slices * shiplap_slice / kSheetColumns;
@@ -76,7 +82,7 @@ public:
         int columnBlock = blocks > 1 ? block.group * own + i : 0;
         QueryPatch patch;
         startProduct(patch, columnBlock);
-        if (i + 1 < own) {
+        if (i + 1 < own || !overlaps) {
           finishProducts<0>(patch);
         } else {
           startNext();
@@ -86,7 +92,8 @@ public:
                         head, firstQuery + block.warp % kGroupWarps * kStrip,
                         columnBlock * kSheetColumns));
       }
-      finish();
+      if (overlaps)
+        finish();
     } else {
       startNext();
       finish();
@@ -155,8 +162,11 @@ inline void computeBackward(GroupBlock &block, const BackwardArguments &op,
     Gradients gradients(head, firstKey, captures);
     while (Visit visit = block.columns.awaitVisit()) {
       Scores scores, grads;
-      startRowProducts(scores, keys, block.getColumns());
-      startRowProducts(grads, values, block.getValues());
+      // Wide rows have more descriptors than registers are left. This zero,
+      // which ptxas cannot see through, keeps it from hoisting them.
+      int zero = shiplap_slices == 1 ? 0 : uint32_t(visit.firstColumn) % kStrip;
+      startRowProducts(scores, keys.from(zero), block.getColumns());
+      startRowProducts(grads, values.from(zero), block.getValues());
       finishProducts<1>(scores);
       gradients.compute(scores, grads, visit, block.getStatistics(), [&] {
         pin(scores);
