@@ -248,8 +248,8 @@ def compressed_under_autocast(rank, size):
     module = mlp(6, 16, 16, 8)
     whole = shiplap.DistributedDataParallel(copy.deepcopy(module))
     compressed = shiplap.DistributedDataParallel(module, reduce_dtype=torch.bfloat16)
-    # Each of the three weights' matmuls writes its bucket, and no kernel widens it first.
-    assert launches(compressed) == launches(whole) - 3
+    # Each weight's matmul writes its bucket in either dtype, so no kernel converts it.
+    assert launches(compressed) == launches(whole)
     for ours, theirs in zip(compressed.parameters(), whole.parameters()):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=2**-6, atol=2**-6)
 

@@ -49,7 +49,8 @@ def test_an_activation_is_computed_again_in_the_kernel_of_its_derivative():
     saved = check(model, x)(x).grad_fn.saved_tensors
     assert [tensor.shape for tensor in saved].count((6, 40)) == 1
     kernels = [k.name for k in shiplap.explain(model, x).kernels if k.graph == "backward"]
-    assert sum("gelu" in name for name in kernels) == 1
+    # The launch that finishes the bias's sum only shares the kernel's name.
+    assert sum("gelu" in name and "finish" not in name for name in kernels) == 1
 
 
 @pytest.mark.gpu
