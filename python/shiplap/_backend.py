@@ -61,6 +61,7 @@ class Backend:
         self.announcer = announcer
         self.graphs = 0  # how many Dynamo has handed over
         self.labels = False  # whether every backward node gets a GRAPH_LABEL
+        self.is_data_parallel = False
         self.__name__ = "shiplap"
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -83,7 +84,7 @@ class Backend:
             return self.run_in_pytorch(graph, _overlap_in(graph))
         in_order = _streams.join(modules)
         for module in modules:
-            loss_head.rewrite(module)
+            loss_head.rewrite(module, self.is_data_parallel)
             cross_entropy.rewrite(module)
             one_hot.rewrite(module)
             _keep_assertions(module)

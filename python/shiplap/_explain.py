@@ -33,6 +33,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     wrapper = model if isinstance(model, DistributedDataParallel) else None
     model = wrapper.module if wrapper else model
     backend, outside = _Explainer(), list[Fallback]()
+    backend.is_data_parallel = wrapper is not None
     cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with contextlib.ExitStack() as stack:
         mode = core.fake_mode_of((args, kwargs))

@@ -310,7 +310,9 @@ class Reducer:
         if self.control.rank == planner:
             measured, fixed = self.costs().snapped_to_cache(), self.fixed_buckets
             events: Any = [name for names in fixed for name in names] if fixed else sources.events()
-            layout = plan.lay_out(events, self.trainable(), measured, self.cap, fixed)
+            # Some may be frozen for the moment, as when a step toggles between optimizers.
+            watched = {name: self.parameters[name] for name in self._names.values()}
+            layout = plan.lay_out(events, watched, measured, self.cap, fixed)
             proposal = layout, dataclasses.astuple(measured), self._digest
         layout, numbers, self._planned = self.control.gather(proposal)[planner]
         self.plan = plan.Plan(layout, costs.Costs(*numbers), self.parameters)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -103,6 +104,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 raise NotImplementedError(f"Shiplap's wrapper does not support {name}")
         if not isinstance(module, nn.Module):
             raise TypeError(f"DistributedDataParallel takes a module, not {module!r}")
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        if fsdp and any(isinstance(part, fsdp.FSDPModule) for part in module.modules()):
+            raise NotImplementedError(
+                "Shiplap's wrapper cannot take an FSDP2 model, whose gradients fully_shard already "
+                "reduces. Give each block to shiplap.compile instead"
+            )
         if bucket_cap_mb is not None and not bucket_cap_mb >= 0:
             raise ValueError(f"bucket_cap_mb cannot be {bucket_cap_mb}")
         if reduce_dtype not in _HOOK_DTYPES.values():
@@ -130,6 +137,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _assemble(self) -> None:
         self._backend = Backend(Announcer(self._strict))
+        self._backend.is_data_parallel = True
         self._captured = Captured(self._backend)
         self._reducer = reducer = Reducer(self.module, self.process_group, self._cap)
         self.device = reducer.device
@@ -143,13 +151,21 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.device_ids and self.device.type != "cpu":
             args, kwargs = autograd.inputs_to(self.device, args, kwargs)
+        return self._run(original_of(self.module), args, kwargs)
+
+    def _run(self, function: Any, args: Any, kwargs: Any, gives_loss: bool = True) -> Any:
+        """Compiles a call of the module or of a method. Backward starts from what that gives."""
         if not torch.is_grad_enabled():
-            return self._captured(original_of(self.module), *args, **kwargs)
+            return self._captured(function, *args, **kwargs)
         self._reducer.before_forward()
         self._backend.labels = self._reducer.needs_plan
-        outputs = self._captured(original_of(self.module), *args, **kwargs)
-        self._reducer.after_forward(_tensors_in(outputs), self.require_backward_grad_sync)
+        outputs = self._captured(function, *args, **kwargs)
+        if gives_loss:
+            self._expect_backward(outputs)
         return outputs
+
+    def _expect_backward(self, outputs: Any) -> None:
+        self._reducer.after_forward(_tensors_in(outputs), self.require_backward_grad_sync)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

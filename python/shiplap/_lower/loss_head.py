@@ -21,6 +21,7 @@ from .scalar import compute_dtype
 
 # Those of `-lap-split-rows`. Logits that it would leave whole are better saved.
 _LEAST_CLASSES, _LEAST_WIDENING, _LEAST_BYTES = 4096, 6, 64 << 20
+_FEW_TOKENS = 1024
 # Small probabilities stay normal numbers in float16, as under a loss scaler.
 _FLOAT16_GAIN = 256.0
 
@@ -39,10 +40,10 @@ _AFTER = torch.ops.shiplap_loss.after.default
 LOWERINGS[_AFTER] = lambda ctx, loss, gradients: loss
 
 
-def rewrite(module: fx.GraphModule) -> None:
+def rewrite(module: fx.GraphModule, is_data_parallel: bool) -> None:
     """A pass over Dynamo's graph. The ops that it replaces are left for tracing to drop."""
     for node in module.graph.find_nodes(op="call_function", target=functional.cross_entropy):
-        _join(node)
+        _join(node, is_data_parallel)
 
 
 def linear_cross_entropy(
@@ -136,18 +137,29 @@ def _find_head(logits: fx.Node) -> tuple[fx.Node, list[Any], list[Step]] | None:
     return None
 
 
-def _join(loss: fx.Node) -> None:
+def _join(loss: fx.Node, is_data_parallel: bool) -> None:
     given = cross_entropy.bind(*loss.args, **loss.kwargs)
     found = _find_head(given["input"])
     if found is None or found[0].kwargs:
         return
     linear, slices, steps = found
-    x, weight, bias = [*linear.args, None][:3]
-    fakes = fx.node.map_arg((x, weight, bias, given["target"]), dynamo.example_of)
+    x, weight, bias = list[Any]([*linear.args, None])[:3]
+    fakes: Any = fx.node.map_arg((x, weight, bias, given["target"]), dynamo.example_of)
     logits, result = dynamo.example_of(linear), dynamo.example_of(loss)
     if not (
         _is_worth_it(logits, *fakes, given)  # type: ignore[call-arg,misc]
         and logits.requires_grad == result.requires_grad
+    ):
+        return
+    # A tied weight's all-reduce comes last, and hides behind its matmul if that stays in backward.
+    # With few tokens that matters more than their logits do. A guard watches for more.
+    tokens = logits.numel() // logits.shape[-1]
+    is_tied = len(weight.users) > 1
+    if (
+        is_data_parallel
+        and is_tied
+        and core.hint_of(tokens) <= _FEW_TOKENS
+        and tokens <= _FEW_TOKENS
     ):
         return
     for size in fakes[1].shape:  # A weight that is an argument may have symbolic sizes.

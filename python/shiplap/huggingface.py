@@ -1,0 +1,60 @@
+"""Hugging Face's `Accelerator` and `Trainer`, with Shiplap in place of DDP and `torch.compile`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import accelerate
+import transformers
+from accelerate import DistributedType
+from torch import nn
+
+from . import _compile
+from ._ddp.wrapper import DistributedDataParallel
+
+__all__ = ["Accelerator", "Trainer"]
+
+_DATA_PARALLEL = DistributedType.MULTI_CPU, DistributedType.MULTI_GPU
+# The mark with which Accelerate keeps from preparing a model twice.
+_PREPARED = "_is_accelerate_prepared"
+
+
+class Accelerator(accelerate.Accelerator):
+    """`prepare` compiles a model, and on several processes wraps it for data parallelism."""
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if self.distributed_type not in (DistributedType.NO, *_DATA_PARALLEL):
+            raise NotImplementedError(
+                f"Shiplap's Accelerator does not support {self.distributed_type.value}"
+            )
+        if isinstance(model, DistributedDataParallel):
+            return model
+        # This places the model and puts autocast around its forward, but wraps it in nothing.
+        model = super().prepare_model(model, device_placement, evaluation_mode=True)
+        model = accelerate.utils.extract_model_from_parallel(model, keep_torch_compile=False)
+        learns = not evaluation_mode and any(p.requires_grad for p in model.parameters())
+        if not (learns and self.distributed_type in _DATA_PARALLEL):
+            return _compile.compile(model)
+        options = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
+        devices = None if self.device.type == "cpu" else [self.device]
+        wrapper = DistributedDataParallel(model, devices, **options)
+        if self.ddp_handler:
+            self.ddp_handler.register_comm_hook(wrapper)
+        setattr(wrapper, _PREPARED, True)
+        return wrapper
+
+
+class Trainer(transformers.Trainer):
+    """Its accelerator is Shiplap's."""
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if self.args.n_gpu > 1:
+            raise NotImplementedError(
+                "Shiplap's Trainer takes one GPU for each process, and no nn.DataParallel: "
+                "start it with torchrun, or set CUDA_VISIBLE_DEVICES"
+            )
+        super().create_accelerator_and_postprocess()
+        # The stock method names the class itself, and the subclass adds no state.
+        self.accelerator.__class__ = Accelerator

@@ -1,0 +1,134 @@
+"""Hugging Face's Trainer and Accelerator on two ranks, beside the stock classes."""
+
+import os
+import warnings
+
+import pytest
+import ranks
+import shiplap
+import torch
+
+
+def launched(rank, size):
+    """What torchrun would have set."""
+    local = ranks.device.index or 0 if ranks.device.type == "cuda" else rank
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local), WORLD_SIZE=str(size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    warnings.simplefilter("error", shiplap._errors.FallbackWarning)
+    warnings.simplefilter("error", shiplap._errors.OverlapWarning)
+
+
+def llama(lora=False):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    settings = transformers.LlamaConfig(
+        vocab_size=50, num_attention_heads=2, use_cache=False, **sizes
+    )
+    model = transformers.LlamaForCausalLM(settings)
+    if not lora:
+        return model
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+
+
+def texts(count):
+    ids = (torch.arange(count)[:, None] * 7 + torch.arange(12)) % 50
+    return [{"input_ids": row, "labels": row} for row in ids]
+
+
+def train(kind, folder, lora, resume=None, **options):
+    import transformers
+
+    settings = transformers.TrainingArguments(
+        folder,
+        use_cpu=ranks.device.type == "cpu",
+        max_steps=4,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=0.01,
+        max_grad_norm=0.5,
+        logging_steps=1,
+        eval_strategy="steps",
+        eval_steps=2,
+        save_steps=2,
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+        **options,
+    )
+    trainer = kind(llama(lora), settings, train_dataset=texts(32), eval_dataset=texts(4))
+    trainer.train(resume_from_checkpoint=resume)
+    names = "loss", "grad_norm", "eval_loss"
+    return trainer, [
+        log[name] for log in trainer.state.log_history for name in names if name in log
+    ]
+
+
+def trainers(rank, size, folder, lora, options):
+    launched(rank, size)
+    import shiplap.huggingface
+    import transformers
+
+    _, wanted = train(transformers.Trainer, f"{folder}/stock", lora, **options)
+    with shiplap.record() as recording:
+        trainer, got = train(shiplap.huggingface.Trainer, f"{folder}/ours", lora, **options)
+    assert isinstance(trainer.model_wrapped, shiplap.DistributedDataParallel)
+    assert got == pytest.approx(wanted, rel=2e-2 if "bf16" in options else 1e-3)
+    kinds = [event.kind for event in recording.events]
+    assert "matmul" in kinds[kinds.index("start") :]
+    if "bf16" in options:
+        ids = {name: torch.stack([row] * 2).to(ranks.device) for name, row in texts(1)[0].items()}
+        assert "xbf16" in shiplap.explain(trainer.model_wrapped, **ids).ir
+    else:
+        checkpoint = f"{folder}/ours/checkpoint-2"
+        _, resumed = train(
+            shiplap.huggingface.Trainer, f"{folder}/again", lora, checkpoint, **options
+        )
+        assert resumed == pytest.approx(got, rel=1e-5)
+
+
+@pytest.mark.gpu
+def test_bf16_and_checkpointing(tmp_path):
+    ranks.run(trainers, 2, tmp_path, False, {"bf16": True, "gradient_checkpointing": True})
+
+
+def test_lora_saving_resuming_and_a_leftover_compile(tmp_path):
+    ranks.run(
+        trainers, 2, tmp_path, True, {"torch_compile": True, "torch_compile_backend": "eager"}
+    )
+
+
+def accelerators(rank, size):
+    launched(rank, size)
+    if size == 1:
+        del os.environ["LOCAL_RANK"]
+    import accelerate
+    import shiplap.huggingface
+
+    weights = []
+    for kind in accelerate.Accelerator, shiplap.huggingface.Accelerator:
+        torch.manual_seed(0)
+        accelerator = kind(cpu=True, gradient_accumulation_steps=2)
+        plain = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+        model, optimizer = accelerator.prepare(plain, torch.optim.SGD(plain.parameters(), 0.1))
+        for x in torch.randn(4, size, 5, 6)[:, rank]:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(x).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        weights.append(accelerator.unwrap_model(model).state_dict())
+    assert isinstance(model, shiplap.DistributedDataParallel) == (size > 1)
+    with shiplap.record() as recording:
+        model(x)
+    assert recording.events
+    torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_accelerator(size):
+    ranks.run(accelerators, size)
