@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch.nn.attention import flex_attention as stock
+from torch.nn.attention import varlen as stock_varlen
 
 from .._torch import attention, core, dynamo
-from . import flex, lowering, mods, op, sdpa  # noqa: F401  (lowering registers its rules)
+from . import block_masks, flex, lowering, mods, op, sdpa  # noqa: F401  (lowering registers its rules)
 from .regions import TracedRegion
 
 
@@ -57,9 +58,12 @@ def _has_no_fast_path() -> bool:
 def _substitute() -> None:
     from .._lower import loss_head
     from .functions import flex_attention
+    from .varlen import varlen_attn
 
     for function, replacement in (
         (stock.flex_attention, flex_attention),
+        (stock.create_block_mask, block_masks.create_block_mask),
+        (stock_varlen.varlen_attn, varlen_attn),
         (attention.DEVICE_TEST, _take_any_device),
         (attention.CAUSAL_TEST, _trust_causal_hint),
         (torch.backends.mha.get_fastpath_enabled, _has_no_fast_path),

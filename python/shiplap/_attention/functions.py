@@ -46,7 +46,7 @@ def flex_attention(
         raise ValueError("give return_lse or return_aux, not both")
     q, k, v = sdpa.autocast(query, key, value)
     flex.check(q, k, v, block_mask, enable_gqa, dropout_p)
-    score_mod = _unchanged if score_mod is None else score_mod
+    score_mod = unchanged if score_mod is None else score_mod
     mask_mod = noop_mask if block_mask is None else block_mask.mask_mod
     wanted = (return_aux.lse, return_aux.max_scores) if return_aux else (return_lse, False)
     if torch.compiler.is_dynamo_compiling() and dynamo.traces_for_shiplap():
@@ -54,7 +54,7 @@ def flex_attention(
         if block_mask is not None and flex.has_blocks(block_mask):
             sizes = block_mask.BLOCK_SIZE
             block_map = _map_lists(flex.lists_of(block_mask), k.shape[2], sizes[1])
-        results = _lift(q, k, v, block_map, score_mod, mask_mod, sizes, scale, dropout_p, wanted)
+        results = lift(q, k, v, block_map, score_mod, mask_mod, sizes, scale, dropout_p, wanted)
     else:
         results = _run_flex(q, k, v, block_mask, score_mod, mask_mod, scale, dropout_p, wanted)
     if return_aux is not None:
@@ -83,11 +83,11 @@ def scaled_dot_product_attention(
     return _run_sdpa(*arguments)
 
 
-def _unchanged(score: Tensor, *_: Tensor) -> Tensor:
+def unchanged(score: Tensor, *_: Tensor) -> Tensor:
     return score
 
 
-def _lift(
+def lift(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -174,7 +174,7 @@ def _run_flex(
     key = _describe(q, k, v, block_map), kind, learning
     if run := _KNOWN.get(key):
         return run(*arguments)
-    run = _compiled(_lift, q.dtype, q.shape[1], q.shape[3], v.shape[3], *kind)
+    run = _compiled(lift, q.dtype, q.shape[1], q.shape[3], v.shape[3], *kind)
     return _first_run(key, run, *arguments)
 
 
