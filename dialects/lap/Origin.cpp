@@ -36,3 +36,13 @@ std::string shiplap::lap::getOriginLine(Location loc) {
              ? (file.getFilename().strref() + ":" + Twine(file.getLine())).str()
              : "";
 }
+
+std::string shiplap::lap::getOriginModule(Location loc) {
+  StringRef module;
+  loc->walk([&](Location part) {
+    if (auto fused = dyn_cast<FusedLocWith<StringAttr>>(part))
+      module = fused.getMetadata();
+    return WalkResult::advance();
+  });
+  return module.str();
+}

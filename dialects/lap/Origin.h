@@ -15,6 +15,10 @@ std::string getOriginName(mlir::Location loc);
 /// "file:line", or empty.
 std::string getOriginLine(mlir::Location loc);
 
+/// The user's module, such as "layers.3.mlp", or "". It is the metadata of a
+/// fused location. Of a kernel's several, this gives the last.
+std::string getOriginModule(mlir::Location loc);
+
 } // namespace shiplap::lap
 
 #endif // SHIPLAP_DIALECTS_LAP_ORIGIN_H

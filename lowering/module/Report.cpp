@@ -92,6 +92,7 @@ static json::Object describeCommand(Operation *op) {
       {"name", json::fixUTF8(getCommandName(op))},
       {"variant", variant},
       {"source", json::fixUTF8(lap::getOriginLine(op->getLoc()))},
+      {"module", json::fixUTF8(lap::getOriginModule(op->getLoc()))},
       {"beside_collective", op->hasAttr(lap::kBesideCollectiveAttr)}};
   if (auto start = dyn_cast<plan::StartOp>(op))
     command["group"] = json::fixUTF8(start.getGroup());

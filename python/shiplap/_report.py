@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from . import _runtime
 from ._ddp.forecast import Prediction, Step
@@ -14,8 +16,19 @@ from ._lower.boundary import Fallback
 from ._program import Program
 
 _NAMES_SHOWN = 3
+_MODULES_SHOWN = 8
 _WIDEST_CELL = 72
-_KERNEL_FIELDS = "name", "variant", "source", "bytes", "flops", "seconds"
+# What Dynamo's commonest reasons for a graph break mean.
+_BREAKS = {
+    "Data-dependent branching": "Python branches on a tensor's value; torch.where does not",
+    "Data dependent": "Python needs a tensor's value",
+    "Tensor.item": "Python needs a tensor's value, through .item()",
+    "Dynamic shape operator": "the size of a result depends on a tensor's values",
+    "compiler.disable": "it calls a function that is marked torch.compiler.disable",
+    "builtin operator": "it calls a builtin with an effect, such as print",
+    "marked as skipped": "it calls a library that Dynamo does not trace",
+}
+_KERNEL_FIELDS = "name", "variant", "source", "bytes", "flops", "seconds", "module"
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,7 @@ class Kernel:
     bytes: int = 0  # read and written, each element once
     flops: int = 0
     seconds: float = 0.0  # modelled
+    module: str = ""  # such as "layers.3.mlp"
 
 
 @dataclass(frozen=True)
@@ -104,10 +118,6 @@ class Report:
             _counted(len(self.fallbacks), "fallback"),
             _counted(len(self.graph_breaks), "graph break"),
         ]
-        kernels = [
-            (kernel.graph, str(count), kernel.name, kernel.variant, _short(kernel.source))
-            for kernel, count in Counter(self.kernels).items()
-        ]
         buckets = [
             (b.name, _size(b.bytes), _listed(b.parameters), _listed(k.name for k in b.overlaps))
             for b in self.buckets
@@ -117,16 +127,51 @@ class Report:
             for cause in dict.fromkeys(self._step.late.values())
         ]
         fallbacks = [(f.op, _short(f.source), f.reason) for f in self.fallbacks]
-        breaks = [(_short(f.source), f.reason) for f in self.graph_breaks]
+        breaks = [(_short(f.source), _plainly(f.reason)) for f in self.graph_breaks]
         sections = [
             f"Shiplap for {self.target}: {', '.join(counts)}",
-            _table(("Graph", "Runs", "Kernel", "Variant", "Source"), kernels),
-            _table(("Bucket", "Size", "Parameters", "Overlaps"), buckets),
-            _table(("Sent after its graph", "Reason"), late if self.buckets else []),
             _table(("Fallback", "Source", "Reason"), fallbacks),
             _table(("Graph break", "Reason"), breaks),
+            _table(("Sent after its graph", "Reason"), late if self.buckets else []),
+            _table(("Module", "Modelled time"), _time_by_module(self.kernels)),
+            _table(("Bucket", "Size", "Parameters", "Overlaps"), buckets),
+            _table(
+                ("Graph", "Runs", "Time", "Kernel", "Variant", "Module", "Source"),
+                _grouped(self.kernels),
+            ),
         ]
         return "\n\n".join(filter(None, sections))
+
+
+def _family(kernel: Kernel) -> str:
+    """Equal layers share a line."""
+    return re.sub(r"(?<=\.)\d+\b", "*", kernel.module)
+
+
+def _shares(kernels: Sequence[Kernel], key: Callable[[Kernel], Any]) -> dict[Any, float]:
+    total, shares = sum(kernel.seconds for kernel in kernels) or 1, defaultdict[Any, float](float)
+    for kernel in kernels:
+        shares[key(kernel)] += kernel.seconds / total
+    return shares
+
+
+def _time_by_module(kernels: Sequence[Kernel]) -> list[tuple[str, ...]]:
+    shares = sorted(_shares(kernels, _family).items(), key=lambda pair: -pair[1])
+    rows = [(name or "(the model itself)", f"{share:.0%}") for name, share in shares]
+    return list(rows[:_MODULES_SHOWN]) if len(rows) > 1 else []
+
+
+def _grouped(kernels: Sequence[Kernel]) -> list[tuple[str, ...]]:
+    key = lambda k: (k.graph, k.name, k.variant, _family(k), _short(k.source))
+    runs = Counter(map(key, kernels))
+    return [
+        (row[0], str(runs[row]), f"{share:.1%}", *row[1:])
+        for row, share in _shares(kernels, key).items()
+    ]
+
+
+def _plainly(reason: str) -> str:
+    return next((words for mark, words in _BREAKS.items() if mark in reason), reason)
 
 
 def _counted(count: int, noun: str) -> str:

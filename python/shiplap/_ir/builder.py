@@ -50,6 +50,7 @@ class Location:
     name: str = ""
     file: str = ""
     line: int = 0
+    module: str = field(default="", compare=False)  # such as "layers.3.mlp"
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.file else ""
@@ -228,11 +229,13 @@ class Builder:
 
         def define() -> str:
             line = f"{quote(place.file)}:{place.line}:0" if place.file else ""
-            if not place.name:
-                return f"loc({line})"
-            return f"loc({quote(place.name)}({line}))" if line else f"loc({quote(place.name)})"
+            named = f"{quote(place.name)}({line})" if line else quote(place.name)
+            inner = named if place.name else line
+            return (
+                f"loc(fused<{quote(place.module)}>[{inner}])" if place.module else f"loc({inner})"
+            )
 
-        return f" loc({self._alias(place, '#loc', define)})"
+        return f" loc({self._alias((place, place.module), '#loc', define)})"
 
     def _map(self, loops: int, map: Map) -> str:
         def define() -> str:

@@ -21,6 +21,7 @@ from . import (
     indexing,
     matmul,
     normalization,
+    patches,
     pointwise,
     random,
     reductions,
@@ -41,6 +42,7 @@ _RULE_MODULES = (
     indexing,
     matmul,
     normalization,
+    patches,
     pointwise,
     random,
     reductions,
@@ -194,7 +196,7 @@ class _GraphLowering:
             self.lowered.checks.append((args[0], args[1]))
             return None
         builder, name = self.function.builder, core.op_name(node.target)
-        builder.location = Location(name, *core.source_line(node))
+        builder.location = Location(name, *core.source_line(node), core.module_of(node))
         self.ctx.node = node
         emitted = len(builder.lines)
         try:

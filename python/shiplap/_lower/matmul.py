@@ -21,7 +21,7 @@ def _summed_products(ctx: Context, left: Value, right: Value, dim: int) -> Value
 
 
 @lowers(aten.mm.default, aten.bmm.default)
-def _matmul(ctx: Context, left: Value, right: Value, bias: Value | None = None) -> Value:
+def matmul(ctx: Context, left: Value, right: Value, bias: Value | None = None) -> Value:
     *batch, rows, inner = left.shape
     columns = right.shape[-1]
     right = ctx.conform(right, [*batch, inner, columns])
@@ -43,8 +43,8 @@ def _add_matmul(
 ) -> Value:
     is_row = bias.shape == right.shape[-1:] and bias.dtype.is_floating_point
     if is_row and beta == 1 and alpha == 1:
-        return _matmul(ctx, left, right, bias)
-    product, wide = _matmul(ctx, left, right), compute_dtype(left.dtype)
+        return matmul(ctx, left, right, bias)
+    product, wide = matmul(ctx, left, right), compute_dtype(left.dtype)
     scaled = lambda x, factor: x.to(wide) if factor == 1 else x.to(wide) * factor
     if beta == 0:  # The bias is then ignored, even where it is NaN.
         return product if alpha == 1 else ctx.map(lambda x: scaled(x, alpha), product)

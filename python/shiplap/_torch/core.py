@@ -229,6 +229,15 @@ def source_line(node: fx.Node) -> tuple[str, int]:
     return innermost_user_line([(file, int(line)) for file, line in frames])
 
 
+def module_of(node: fx.Node) -> str:
+    """The innermost module that made the node or its forward twin, such as "layers.3.mlp"."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = next(reversed(stack.values()), ("",))[0]
+    # It is spelled as code, such as L['model']._modules['layers'][3].mlp.
+    words = [word for word in re.findall(r"\w+", path) if word not in ("getattr", "_modules")]
+    return ".".join(words[2:])
+
+
 def innermost_user_line(frames: list[tuple[str, int]]) -> tuple[str, int]:
     own = __file__.removesuffix("_torch/core.py")
     frames = [frame for frame in frames if not frame[0].startswith(own)]
