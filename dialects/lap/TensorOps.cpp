@@ -162,6 +162,27 @@ LogicalResult MatmulOp::verify() {
   return verifyResultShape(*this, lhs);
 }
 
+LogicalResult GroupedMatmulOp::verify() {
+  if (!isa<FloatType>(getType().getElementType()))
+    return emitOpError("needs floating-point elements, but has ")
+           << getType().getElementType();
+  Sizes lhs = getSizes(getLhs()), rhs = getSizes(getRhs());
+  Sizes groups = getSizes(getEnds());
+  if (groups.size() != 1 || !getElementTypeOrSelf(getEnds()).isInteger(32))
+    return emitOpError("needs a vector of i32 as its ends");
+  if (lhs.size() != 2 || rhs.size() < 2 || rhs.size() > 3)
+    return emitOpError("needs an lhs of rank 2, and an rhs of rank 2 or 3");
+  if (lhs[1] != rhs[rhs.size() - 2])
+    return emitOpError("cannot multiply ")
+           << describe(lhs) << " by " << describe(rhs);
+  if (groupsDepth())
+    return verifyResultShape(*this, {groups[0], lhs[0], rhs[1]});
+  if (rhs[0] != groups[0])
+    return emitOpError("has ")
+           << groups[0].str() << " ends for " << rhs[0].str() << " matrices";
+  return verifyResultShape(*this, {lhs[0], rhs[2]});
+}
+
 LogicalResult ScaledSumOp::verify() {
   for (Value operand : getOperands()) {
     if (!isa<FloatType>(getElementTypeOrSelf(operand)) ||

@@ -131,6 +131,37 @@ def Lap_MatmulOp : Lap_Op<"matmul", [Pure, AllElementTypesMatch<["lhs", "rhs"]>]
   let hasVerifier = 1;
 }
 
+def Lap_GroupedMatmulOp : Lap_Op<"grouped_matmul",
+    [Pure, AllElementTypesMatch<["lhs", "rhs", "result"]>]> {
+  let summary = "A matrix product for each group, where data gives the groups' sizes";
+  let description = [{
+    `ends` holds an `i32` for each group: the position after its last. The first
+    group starts at 0, and any may be empty. An end that lies before the one in
+    front of it, or beyond the operand, is an error when the module runs.
+
+    If `rhs` has a matrix for each group, the groups are rows of `lhs` and of the
+    result. Rows after the last group are zero. If `rhs` is one matrix, the
+    groups are parts of the depth, and the result has a matrix for each.
+
+    ```mlir
+    %y = lap.grouped_matmul %x, %w ends %e
+        : (tensor<6x4xf32>, tensor<3x4x8xf32>, tensor<3xi32>) -> tensor<6x8xf32>
+    %dw = lap.grouped_matmul %xt, %dy ends %e
+        : (tensor<4x6xf32>, tensor<6x8xf32>, tensor<3xi32>) -> tensor<3x4x8xf32>
+    ```
+  }];
+  let arguments = (ins Lap_Tensor:$lhs, Lap_Tensor:$rhs, Lap_Tensor:$ends,
+                       UnitAttr:$allow_tf32);
+  let results = (outs Lap_Tensor:$result);
+  let assemblyFormat = [{
+    $lhs `,` $rhs `ends` $ends attr-dict `:` functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    bool groupsDepth() { return getRhs().getType().getRank() == 2; }
+  }];
+  let hasVerifier = 1;
+}
+
 def Lap_ScaledSumOp : Lap_Op<"scaled_sum", [Pure]> {
   let summary = "A tensor plus an addend, over a divisor, in another float type";
   let description = [{

@@ -185,15 +185,18 @@ def Plan_MatmulOp : Plan_Op<"matmul", [AttrSizedOperandSegments]> {
     tanh form, or the sums of an operand along the depth. With `gelu_only`,
     nothing else reads the output. The library may refuse, so `spare` launches
     follow, which compute the same and run only then.
+
+    With `ends`, it is a `lap.grouped_matmul` on a CPU.
   }];
   let arguments = (ins Plan_ViewType:$lhs, Plan_ViewType:$rhs,
-                       Optional<Plan_ViewType>:$bias, Plan_ViewType:$output,
+                       Optional<Plan_ViewType>:$bias,
+                       Optional<Plan_ViewType>:$ends, Plan_ViewType:$output,
                        Optional<Plan_ViewType>:$extra,
                        UnitAttr:$allow_tf32, UnitAttr:$accumulate,
                        OptionalAttr<Lap_SizeAttr>:$divisor,
                        DefaultValuedAttr<Plan_Epilogue, "Epilogue::None">:$epilogue);
   let assemblyFormat = [{
-    $lhs `,` $rhs (`bias` $bias^)? `writes` $output
+    $lhs `,` $rhs (`bias` $bias^)? (`ends` $ends^)? `writes` $output
     (`and` $epilogue $extra^)? attr-dict
   }];
   let hasVerifier = 1;

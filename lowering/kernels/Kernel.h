@@ -28,7 +28,8 @@ struct KernelTensor {
 };
 
 struct KernelRequest {
-  /// A lap.fusion, lap.scatter, lap.attention or lap.attention_backward.
+  /// A lap.fusion, lap.scatter, lap.grouped_matmul, lap.attention or
+  /// lap.attention_backward.
   mlir::Operation *op;
   /// The op's operands, then its results. A scatter's result already holds the
   /// base. In attention, query, key, value, output and their gradients have a
@@ -43,7 +44,7 @@ struct KernelRequest {
   /// At the typical sizes, those of some of its tensors, or of all.
   double getBytes(llvm::ArrayRef<unsigned> indices) const;
   double getBytes() const;
-  /// The same, of attention's matmuls.
+  /// The same, of its matmuls.
   double getFlops() const;
 };
 
@@ -96,6 +97,7 @@ struct Kernel {
 mlir::FailureOr<Kernel> emitLoopKernel(const KernelRequest &request);
 mlir::FailureOr<Kernel> emitCpuAttention(const KernelRequest &request);
 mlir::FailureOr<Kernel> emitGpuAttention(const KernelRequest &request);
+mlir::FailureOr<Kernel> emitGpuGroupedMatmul(const KernelRequest &request);
 
 /// Adds what the emitters need of MLIR.
 void registerKernelDialects(mlir::DialectRegistry &registry);

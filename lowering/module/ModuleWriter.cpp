@@ -169,6 +169,7 @@ void ModuleWriter::write(plan::MatmulOp op) {
   matmul.lhs = useView(op.getLhs());
   matmul.rhs = useView(op.getRhs());
   matmul.bias = useView(op.getBias());
+  matmul.ends = useView(op.getEnds());
   matmul.result = useView(op.getOutput());
   matmul.extra = useView(op.getExtra());
   matmul.epilogue = static_cast<format::Epilogue>(op.getEpilogue());
@@ -245,4 +246,20 @@ std::string ModuleWriter::run(func::FuncOp plan, const Target &target,
 std::string shiplap::writeModule(func::FuncOp plan, const Target &target,
                                  StringRef code) {
   return ModuleWriter().run(plan, target, code);
+}
+
+std::string shiplap::moveLines(StringRef file,
+                               const llvm::StringMap<StringRef> &moves) {
+  std::unique_ptr<format::ModuleT> module = format::UnPackModule(file.data());
+  for (auto &command : module->commands)
+    if (moves.contains(command->source))
+      command->source = moves.at(command->source).str();
+  for (auto &requirement : module->requirements)
+    for (const auto &move : moves)
+      if (StringRef rest = requirement->message;
+          rest.consume_front(move.first()) && rest.starts_with(": ")) {
+        requirement->message = (move.second + rest).str();
+        break;
+      }
+  return serialise(*module);
 }

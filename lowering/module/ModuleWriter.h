@@ -13,6 +13,11 @@ namespace shiplap {
 std::string writeModule(mlir::func::FuncOp plan, const Target &target,
                         llvm::StringRef code);
 
+/// A module that this compiler wrote, with each "file:line" among the keys of
+/// `moves` replaced.
+std::string moveLines(llvm::StringRef file,
+                      const llvm::StringMap<llvm::StringRef> &moves);
+
 /// What `explain` shows of such a plan: "commands" and "buckets".
 llvm::json::Object describePlan(mlir::func::FuncOp plan);
 

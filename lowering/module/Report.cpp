@@ -80,7 +80,8 @@ static json::Object describeCommand(Operation *op) {
           .Case([](plan::DispatchOp op) { return op.getVariant().str(); })
           .Case([](plan::MatmulOp op) {
             return describeShape(op.getLhs()) + " x " +
-                   describeShape(op.getRhs()) + describe(op.getEpilogue());
+                   describeShape(op.getRhs()) + describe(op.getEpilogue()) +
+                   (op.getEnds() ? ", grouped" : "");
           })
           .Case([](plan::StartOp op) {
             return plan::stringifyCollective(op.getKind()).str();

@@ -12,7 +12,7 @@ func::FuncOp KernelOutliner::outline(Operation *op) {
   FunctionType type =
       builder.getFunctionType(op->getOperandTypes(), op->getResultTypes());
   std::string name;
-  if (!isa<lap::AttentionOpInterface>(op))
+  if (!isa<lap::AttentionOpInterface, lap::GroupedMatmulOp>(op))
     name = lap::getOriginName(op->getLoc());
   if (name.empty())
     name = op->getName().stripDialect();

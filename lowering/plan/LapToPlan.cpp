@@ -41,6 +41,7 @@ private:
   Operation *buildLaunch(Operation *op, bool isSpare);
   std::optional<EpilogueMatch> chooseEpilogue(MatmulOp matmul);
   Operation *buildMatmul(MatmulOp matmul);
+  Operation *buildGroupedMatmul(GroupedMatmulOp matmul);
   /// Null for an op that runs nothing.
   Operation *buildCommand(Operation *op);
 
@@ -210,8 +211,8 @@ Operation *PlanBuilder::buildMatmul(MatmulOp matmul) {
   std::optional<EpilogueMatch> match = chooseEpilogue(matmul);
   Value extra = match ? getFlatView(match->fusion.getResult(0)) : nullptr;
   auto command = plan::MatmulOp::create(
-      builder, loc, lhs, rhs, bias, output, extra, matmul.getAllowTf32(),
-      matmul.getAccumulate(), matmul.getDivisorAttr(),
+      builder, loc, lhs, rhs, bias, /*ends=*/nullptr, output, extra,
+      matmul.getAllowTf32(), matmul.getAccumulate(), matmul.getDivisorAttr(),
       match ? match->kind : plan::Epilogue::None);
   if (match) {
     absorbed.insert(match->fusion);
@@ -220,12 +221,30 @@ Operation *PlanBuilder::buildMatmul(MatmulOp matmul) {
   return command;
 }
 
+/// A GPU's library takes sizes from the host, which would have to wait for
+/// them.
+Operation *PlanBuilder::buildGroupedMatmul(GroupedMatmulOp matmul) {
+  Value lhs = getMatrix(matmul.getLhs()), rhs = getMatrix(matmul.getRhs());
+  Value ends = getFlatView(matmul.getEnds());
+  Value output = getMatrix(matmul, /*byRows=*/true);
+  if (isForGpu(program))
+    return plan::LaunchOp::create(
+        builder, matmul.getLoc(), outliner.outline(matmul).getName(),
+        /*spare=*/false, ValueRange{lhs, rhs, ends}, output);
+  return plan::MatmulOp::create(
+      builder, matmul.getLoc(), lhs, rhs, /*bias=*/nullptr, ends, output,
+      /*extra=*/nullptr, matmul.getAllowTf32(), /*accumulate=*/false,
+      /*divisor=*/nullptr, plan::Epilogue::None);
+}
+
 Operation *PlanBuilder::buildCommand(Operation *op) {
   Location loc = op->getLoc();
   if (isa<FusionOp, ScatterOp, AttentionOpInterface>(op))
     return absorbed.contains(op) ? nullptr : buildLaunch(op, false);
   if (auto matmul = dyn_cast<MatmulOp>(op))
     return buildMatmul(matmul);
+  if (auto matmul = dyn_cast<GroupedMatmulOp>(op))
+    return buildGroupedMatmul(matmul);
   if (auto call = dyn_cast<CallOp>(op)) {
     SmallVector<Value> inputs = getViews(call.getInputs());
     SmallVector<Value> outputs = getViews(call.getOutputs());

@@ -65,6 +65,15 @@ static KernelTensor describeView(plan::ViewOp view, const Target &target) {
           view.getStrides().getValues(), alignment};
 }
 
+static FailureOr<Kernel> emitKernel(const KernelRequest &request) {
+  if (isa<lap::GroupedMatmulOp>(request.op))
+    return emitGpuGroupedMatmul(request);
+  if (!isa<lap::AttentionOpInterface>(request.op))
+    return emitLoopKernel(request);
+  return request.target.isGpu() ? emitGpuAttention(request)
+                                : emitCpuAttention(request);
+}
+
 void KernelSelector::addCode(Kernel &kernel, StringRef name, Location loc) {
   auto atEnd = OpBuilder::atBlockEnd(module.getBody());
   if (kernel.loops) {
@@ -99,17 +108,14 @@ KernelSelector::getKernel(plan::LaunchOp launch) {
       return &entry;
 
   Operation *op = function.isExternal() ? nullptr : &function.front().front();
-  if (!isa_and_present<lap::FusionOp, lap::ScatterOp,
+  if (!isa_and_present<lap::FusionOp, lap::ScatterOp, lap::GroupedMatmulOp,
                        lap::AttentionOpInterface>(op))
     return launch.emitOpError("needs a kernel that holds one lap op");
   // The number keeps names apart from each other and from the C library's.
   KernelRequest request{
       op, tensors, (function.getName() + "_k" + Twine(entries.size())).str(),
       target, context};
-  FailureOr<Kernel> kernel = !isa<lap::AttentionOpInterface>(op)
-                                 ? emitLoopKernel(request)
-                             : target.isGpu() ? emitGpuAttention(request)
-                                              : emitCpuAttention(request);
+  FailureOr<Kernel> kernel = emitKernel(request);
   if (failed(kernel))
     return failure();
   if (auto skipped = op->getAttrOfType<FloatAttr>(lap::kSkippedAttr))

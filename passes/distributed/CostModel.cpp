@@ -9,8 +9,8 @@
 using namespace mlir;
 using namespace shiplap;
 
-/// The share of matmul's speed that attention's kernels reach.
-static constexpr double kAttentionEfficiency = 0.6;
+/// The share of matmul's speed that Shiplap's own tensor kernels reach.
+static constexpr double kKernelEfficiency = 0.6;
 /// Nothing is known of what a call does. It is priced as this many kernels.
 static constexpr double kKernelsInCall = 8;
 /// No tensor counts for more, so that sums of bytes cannot overflow.
@@ -74,9 +74,12 @@ double Machine::getMatmulRate(Type element, bool allowTf32) const {
 double Machine::getRate(Operation *op) const {
   if (auto matmul = dyn_cast<lap::MatmulOp>(op))
     return getMatmulRate(matmul.getLhs().getType(), matmul.getAllowTf32());
+  if (auto grouped = dyn_cast<lap::GroupedMatmulOp>(op))
+    return kKernelEfficiency *
+           getMatmulRate(grouped.getType(), grouped.getAllowTf32());
   if (auto attention = dyn_cast<lap::AttentionOpInterface>(op))
-    return kAttentionEfficiency * getMatmulRate(attention.getQuery().getType(),
-                                                attention.getAllowTf32());
+    return kKernelEfficiency * getMatmulRate(attention.getQuery().getType(),
+                                             attention.getAllowTf32());
   return flops;
 }
 
@@ -85,11 +88,10 @@ double Machine::getSeconds(double bytes, double flops, double rate) const {
 }
 
 double CostModel::getFlops(Operation *op) const {
-  if (auto matmul = dyn_cast<lap::MatmulOp>(op)) {
-    Value lhs = matmul.getLhs();
-    int last = matmul.getLhs().getType().getRank() - 1;
-    double flops = 2 * getExtent(matmul.getRhs(), last);
-    for (int dim = 0; dim <= last; ++dim)
+  if (isa<lap::MatmulOp, lap::GroupedMatmulOp>(op)) {
+    Value lhs = op->getOperand(0), rhs = op->getOperand(1);
+    double flops = 2 * getExtent(rhs, lap::getSizes(rhs).size() - 1);
+    for (size_t dim = 0; dim < lap::getSizes(lhs).size(); ++dim)
       flops *= getExtent(lhs, dim);
     return flops;
   }

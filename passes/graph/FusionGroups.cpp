@@ -470,7 +470,7 @@ FusionGroups GroupFinder::run() {
     } else if (!isa<ViewOpInterface>(op)) {
       for (Value operand : op.getOperands())
         noteRead(skipViews(operand), nullptr);
-      if (isa<MatmulOp, AttentionOpInterface>(op))
+      if (isa<MatmulOp, GroupedMatmulOp, AttentionOpInterface>(op))
         forgetReaders(op);
     }
   }

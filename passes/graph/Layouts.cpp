@@ -137,7 +137,7 @@ Sizes LayoutAssigner::chooseStrides(OpResult result, OpOperand *reader) {
     auto known = layouts.tensors.find(input);
     if (known == layouts.tensors.end() || getSizes(input) != sizes ||
         llvm::is_contained(known->second.strides, 0) ||
-        isa<MatmulOp, CallOp>(result.getOwner()))
+        isa<MatmulOp, GroupedMatmulOp, CallOp>(result.getOwner()))
       continue;
     auto order = llvm::to_vector(llvm::seq<int64_t>(sizes.size()));
     llvm::sort(order, [&](int64_t a, int64_t b) {

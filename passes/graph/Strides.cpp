@@ -172,7 +172,7 @@ bool shiplap::canRead(OpOperand &use, ArrayRef<Size> strides) {
   Sizes sizes = getSizes(use.get());
   if (auto view = dyn_cast<ReshapeOp>(op))
     return getViewStrides(view, strides).has_value();
-  if (isa<MatmulOp>(op))
+  if (isa<MatmulOp, GroupedMatmulOp>(op))
     return sizes.size() == 1
                ? hasDenseRows(sizes, strides)
                : getMatrixStrides(sizes, strides, getTypicalSymbols(op))
@@ -198,6 +198,10 @@ bool shiplap::canWrite(OpResult result, ArrayRef<Size> strides) {
   if (auto matmul = dyn_cast<MatmulOp>(op))
     return getMatrixStrides(sizes, strides, getTypicalSymbols(op),
                             /*byRows=*/matmul.hasRowBias())
+        .has_value();
+  if (isa<GroupedMatmulOp>(op))
+    return getMatrixStrides(sizes, strides, getTypicalSymbols(op),
+                            /*byRows=*/true)
         .has_value();
   if (isa<WaitOp>(op))
     return isRowMajor(sizes, strides);

@@ -15,11 +15,12 @@ def is_beyond_tracing(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """AOTAutograd merges a written input and those that may overlap it into their base. It then
     rebuilds outputs that view them, and ops that depend on their strides, wrongly."""
     written = dynamo.written_inputs(graph)
+    if any(core.is_fake(x) for group in _sharers(inputs, written) for x in group.values()):
+        return True  # They come from an earlier segment, and their places are symbolic.
     overlapping = {position for position, *_ in _overlaps(inputs, written)}
     merged = {
         position
-        for group in _sharers(inputs)
-        if group.keys() & written
+        for group in _sharers(inputs, written)
         if group.keys() & overlapping or not all(x.is_contiguous() for x in group.values())
         for position in group
     }
@@ -46,7 +47,7 @@ def guarded(
 def _overlaps(args: Sequence[Any], written: Collection[int]) -> set[tuple[int, int, int]]:
     """A written input, another that may share an element with it, and the bytes between them."""
     found = set()
-    for tensors in _sharers(args):
+    for tensors in _sharers(args, written):
         spans = {position: _span(tensor) for position, tensor in tensors.items()}
         for position in spans.keys() & written:
             own = spans[position]
@@ -58,14 +59,14 @@ def _overlaps(args: Sequence[Any], written: Collection[int]) -> set[tuple[int, i
     return found
 
 
-def _sharers(args: Sequence[Any]) -> list[dict[int, torch.Tensor]]:
-    """The groups of tensors that have one storage, each by its position."""
+def _sharers(args: Sequence[Any], written: Collection[int]) -> list[dict[int, torch.Tensor]]:
+    """The groups of tensors that have one storage and a written member, each by its position."""
     groups: dict[int, dict[int, torch.Tensor]] = {}
     for position, value in enumerate(args):
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             local = core.local_of(value)
             groups.setdefault(autograd.storage_id(local), {})[position] = local
-    return [group for group in groups.values() if len(group) > 1]
+    return [group for group in groups.values() if len(group) > 1 and group.keys() & written]
 
 
 def _span(tensor: torch.Tensor) -> range:

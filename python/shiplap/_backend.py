@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _aliases, _streams, _versions
+from . import _aliases, _segments, _streams, _versions
 from ._attention import capture
 from ._errors import BUGS, raise_as_internal
 from ._fallbacks import Announcer
 from ._graphs import BackwardGraph, Graph, Traced, first_line
 from ._ir import Location
-from ._lower import cross_entropy, loss_head, one_hot, padded_sums, random, sharded_random
+from ._lower import cross_entropy, grouped, loss_head, one_hot, padded_sums, random, sharded_random
 from ._lower.boundary import Fallback, Layout
 from ._lower.decompositions import decompositions
 from ._lower.graph import output_nodes
@@ -25,6 +25,7 @@ from ._torch import aot, autograd, core, dtensor, dynamo, watcher
 
 # The key under which an autograd node's metadata holds its `BackwardGraph`.
 GRAPH_LABEL = "shiplap.graph"
+_FROM_DATA = "its size or value depends on data"
 
 
 @functools.cache
@@ -74,11 +75,17 @@ class Backend:
             raise_as_internal(error, "tracing the graph that begins", first_line(graph))
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        readers = _segments.find_readers(graph)
+        if readers and _segments.can_cut(graph):
+            return _segments.compose(graph, inputs, readers, self._compile_segment)
         modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
         for module in modules:
             capture.rewrite(module)
             module.recompile()
-        if fallback := _find_unknown_size(graph) or _find_second_gpu(graph):
+        if readers:
+            reason = f"{_FROM_DATA}, in a graph that changes a tensor's shape in place"
+            return self.run_in_pytorch(graph, _fallback_at(readers[0], reason))
+        if fallback := _find_sparse(graph) or _find_second_gpu(graph):
             return self.run_in_pytorch(graph, fallback)
         if _aliases.is_beyond_tracing(graph, inputs):
             return self.run_in_pytorch(graph, _overlap_in(graph))
@@ -86,11 +93,19 @@ class Backend:
         for module in modules:
             loss_head.rewrite(module, self.is_data_parallel)
             cross_entropy.rewrite(module)
+            grouped.rewrite(module)
             one_hot.rewrite(module)
             _keep_assertions(module)
             sharded_random.rewrite(module)
             module.recompile()
         return in_order(self.split(graph, inputs))
+
+    def _compile_segment(
+        self, segment: fx.GraphModule, inputs: Sequence[Any], reader: fx.Node | None
+    ) -> Callable[..., Any]:
+        if reader:
+            return self.run_in_pytorch(segment, _fallback_at(reader, _FROM_DATA))
+        return self(segment, inputs)
 
     def split(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         backwards: list[BackwardGraph] = []
@@ -187,12 +202,8 @@ def _keep_assertions(module: fx.GraphModule) -> None:
             node.kwargs = {}
 
 
-def _find_unknown_size(graph: fx.GraphModule) -> Fallback | None:
-    """A module's sizes are fixed before it runs, so none may depend on a tensor's elements."""
+def _find_sparse(graph: fx.GraphModule) -> Fallback | None:
     for node in graph.graph.nodes:
-        if node.op != "placeholder" and core.depends_on_data(dynamo.example_of(node)):
-            reason = "its size or value depends on data, so its whole graph runs in PyTorch"
-            return _fallback_at(node, reason)
         if core.is_sparse(node):
             reason = "its result or its gradient is sparse, so its whole graph runs in PyTorch"
             return _fallback_at(node, reason)

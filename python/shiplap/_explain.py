@@ -77,7 +77,7 @@ class _Explainer(Backend):
 
         def keeping_originals(*args: Any) -> Any:
             for position, tensor in enumerate(args):
-                if position in mutated or (not forwards and isinstance(tensor, torch.Tensor)):
+                if isinstance(tensor, torch.Tensor) and (position in mutated or not forwards):
                     self._originals.append((tensor.data, tensor.data.clone()))
             return run(*args)
 

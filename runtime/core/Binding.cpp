@@ -236,9 +236,10 @@ private:
     if (command.action_as_Launch()) {
       info.kind = SHIPLAP_COMMAND_LAUNCH;
       step.operation = bindLaunch(command);
-    } else if (command.action_as_Matmul()) {
+    } else if (const auto *matmul = command.action_as_Matmul()) {
       info.kind = SHIPLAP_COMMAND_MATMUL;
-      step.operation = bindMatmul(command);
+      step.operation =
+          matmul->ends() ? bindGroups(command) : bindMatmul(command);
       skipsSpares = step.operation && step.operation->hasEpilogue();
     } else if (const auto *zero = command.action_as_Zero()) {
       info.kind = SHIPLAP_COMMAND_ZERO;
@@ -372,6 +373,29 @@ private:
       for (Matrix *matrix : {&bound.lhs, &bound.rhs, &bound.result})
         matrix->columnMajor = !matrix->columnMajor;
     }
+    return program ? program->prepare(bound) : nullptr;
+  }
+
+  std::unique_ptr<Operation> bindGroups(const format::Command &command) {
+    const format::Matmul &matmul = *command.action_as_Matmul();
+    Tensor lhs = bindView(*matmul.lhs()), rhs = bindView(*matmul.rhs());
+    Tensor result = bindView(*matmul.result()), ends = bindView(*matmul.ends());
+    int64_t groups = ends.sizes[0], m = lhs.sizes[0], k = lhs.sizes[1];
+    int64_t n = rhs.sizes.back();
+    bool ofDepth = rhs.sizes.size() == 2;
+    using Shape = std::vector<int64_t>;
+    require(rhs.sizes == (ofDepth ? Shape{k, n} : Shape{groups, k, n}) &&
+                result.sizes == (ofDepth ? Shape{groups, m, n} : Shape{m, n}),
+            "the shapes of a grouped matmul do not agree");
+    if (result.elements == 0)
+      return nullptr;
+    BoundMatmul bound{lhs.dtype,     result.dtype,  groups,          m, n, k,
+                      asMatrix(lhs), asMatrix(rhs), asMatrix(result)};
+    require(ends.isContiguous() && !bound.result.columnMajor &&
+                (!ofDepth || groups == 1 || bound.result.batchStride > 0),
+            "a grouped matmul needs dense ends and a row-major result");
+    bound.name = command.name()->c_str();
+    bound.groups = {ends.address, ofDepth, &command};
     return program ? program->prepare(bound) : nullptr;
   }
 

@@ -50,6 +50,13 @@ struct BoundMatmul {
   double alpha = 1, beta = 0; // If beta is 0, the result is not read.
   format::Epilogue epilogue = format::Epilogue::None;
   Address extra;
+  /// On a CPU: `batch` counts groups of the rows, or of the depth.
+  struct Groups {
+    Address ends;
+    bool ofDepth;
+    const format::Command *command;
+  };
+  std::optional<Groups> groups;
 
   /// Of one of its own three matrices.
   shiplap_dtype dtypeOf(const Matrix &matrix) const {

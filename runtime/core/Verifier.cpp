@@ -160,7 +160,7 @@ private:
     if (const Launch *launch = command->action_as_Launch())
       return checkLaunch(*launch);
     if (const Matmul *matmul = command->action_as_Matmul())
-      return checkMatmul(*matmul);
+      return matmul->ends() ? checkGroups(*matmul) : checkMatmul(*matmul);
     if (const Zero *zero = command->action_as_Zero()) {
       checkView(zero->view());
     } else if (const auto *start = command->action_as_CollectiveStart()) {
@@ -251,6 +251,25 @@ private:
             "a matmul with a bias neither accumulates nor divides");
     require(isFloat(shiplap_dtype(result.dtype())), "a matmul cannot take ",
             dtypeName(shiplap_dtype(result.dtype())));
+  }
+
+  void checkGroups(const Matmul &matmul) const {
+    require(!isGpu && !matmul.bias() && !matmul.accumulate() &&
+                !matmul.divisor() && matmul.epilogue() == Epilogue::None,
+            "this matmul cannot have groups");
+    const View *lhs = matmul.lhs(), *rhs = matmul.rhs();
+    const View *result = matmul.result(), *ends = matmul.ends();
+    for (const View *view : {lhs, rhs, result, ends})
+      checkView(view);
+    auto [least, most] =
+        std::minmax({rhs->sizes()->size(), result->sizes()->size()});
+    require(lhs->sizes()->size() == 2 && least == 2 && most == 3 &&
+                ends->sizes()->size() == 1,
+            "its operands have the wrong ranks for groups");
+    require(isFloat(shiplap_dtype(lhs->dtype())) &&
+                rhs->dtype() == lhs->dtype() &&
+                result->dtype() == lhs->dtype() && ends->dtype() == DType::I32,
+            "its operands have the wrong dtypes for groups");
   }
 
   void checkCollective(const CollectiveStart &start) const {

@@ -136,7 +136,8 @@ public:
   }
 
   std::unique_ptr<Operation> prepare(const BoundMatmul &matmul) const override {
-    return prepareMatmul(matmul);
+    return matmul.groups ? prepareGroupedMatmul(matmul, *matmul.groups)
+                         : prepareMatmul(matmul);
   }
 
   std::unique_ptr<Operation> prepareZero(Address address,

@@ -9,6 +9,8 @@ namespace shiplap::runtime::cpu {
 Device &device();
 
 std::unique_ptr<Operation> prepareMatmul(const BoundMatmul &matmul);
+std::unique_ptr<Operation> prepareGroupedMatmul(const BoundMatmul &matmul,
+                                                BoundMatmul::Groups groups);
 
 std::unique_ptr<Communicator>
 createGloo(const shiplap_communicator_options &options);

@@ -180,6 +180,28 @@ struct GroupLayout {
         bytes(hashes + (isBackward ? 0 : 2 * stageCount * 4 * columns)) {}
 };
 
+//===----------------------------------------------------------------------===//
+// The grouped matmul
+//===----------------------------------------------------------------------===//
+
+/// Each `row` is the stride that is not 1, and no `head` is used.
+struct GroupedArguments {
+  int64_t groups, rows, columns, depth;
+  Matrices lhs, rhs, result;
+  Address ends, fault;
+};
+
+/// A block computes a square of the result, in steps of that much of the depth.
+inline constexpr int kProductSide = 128, kProductDepthBytes = 128;
+/// A warp's share of the square.
+inline constexpr int kProductStrips = 2, kProductColumns = 64;
+inline constexpr int kProductThreads = kWarp * kProductSide * kProductSide /
+                                       (kProductStrips * kStrip) /
+                                       kProductColumns;
+/// One step of one operand, in either orientation. There are two steps of each.
+inline constexpr int kOperandBytes =
+    kProductSide * getPitch(kProductDepthBytes, 1);
+
 } // namespace shiplap::gpu
 
 #endif // SHIPLAP_LOWERING_ATTENTION_GPU_INTERFACE_H

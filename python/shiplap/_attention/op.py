@@ -93,8 +93,8 @@ def _fake_map(mask: Tensor, queries: Any, keys: Any, block: int) -> Tensor:
 
 def _refuse_to_run(*_: Any) -> None:
     raise ShiplapError(
-        "attention shares a graph with an op whose size depends on data. Move that op out of the "
-        "graph with torch.compiler.disable"
+        "attention shares a graph with an op that sends all of it to PyTorch, which the warning "
+        "names. Move that op out of the graph with torch.compiler.disable"
     )
 
 

@@ -127,6 +127,8 @@ class _Tracer(Backend):
         return _stop
 
     def split(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self.error:
+            return _stop
         self.values, self.sources = inputs, dynamo.sources_of(graph)
         self.squeezed = list(_squeezed_sizes(graph))
         output = graph.graph.output_node()

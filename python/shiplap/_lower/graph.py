@@ -18,6 +18,7 @@ from .._torch import core
 from . import (
     collectives,
     creation,
+    grouped,
     indexing,
     matmul,
     normalization,
@@ -25,6 +26,7 @@ from . import (
     pointwise,
     random,
     reductions,
+    sorting,
     views,
 )
 from .boundary import Fallback, Layout, Lowered, Output, Seeds, Slot, SymbolValues, carried_type
@@ -39,6 +41,7 @@ __all__ = ["lower_graph", "output_nodes"]
 _RULE_MODULES = (
     collectives,
     creation,
+    grouped,
     indexing,
     matmul,
     normalization,
@@ -46,6 +49,7 @@ _RULE_MODULES = (
     pointwise,
     random,
     reductions,
+    sorting,
     views,
 )
 

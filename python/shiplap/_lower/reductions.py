@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from .._errors import Unsupported
-from .._ir import Size, Value, product
+from .._ir import Value, product
 from .context import Context, axis, identity
 from .registry import lowers
 from .scalar import Scalar, compute_dtype
@@ -21,7 +20,6 @@ prims = torch.ops.prims
 Dims = Sequence[int] | int | None
 
 _SCAN_BLOCK = 32
-_LONGEST_SORT = 512
 
 
 def axes(source: Value, dims: Dims) -> list[int]:
@@ -39,7 +37,7 @@ def mean(ctx: Context, source: Value, dims: Sequence[int]) -> Value:
     return ctx.map(lambda total: total / count, ctx.reduce("sum", source, dims))
 
 
-def _shaped(ctx: Context, *values: Value) -> Any:
+def shaped(ctx: Context, *values: Value) -> Any:
     """Drops the reduced dimensions if the node does."""
     fake = ctx.node.meta["val"]
     if isinstance(fake, torch.Tensor):
@@ -49,7 +47,7 @@ def _shaped(ctx: Context, *values: Value) -> Any:
 
 def _plain(kind: str, ctx: Context, source: Value, dim: Dims = None, *_: Any, **__: Any) -> Value:
     source = widened(ctx, ctx.cast(source, ctx.result.dtype))
-    return _shaped(ctx, ctx.reduce(kind, source, axes(source, dim)))
+    return shaped(ctx, ctx.reduce(kind, source, axes(source, dim)))
 
 
 for _kind, _targets in {
@@ -63,7 +61,7 @@ for _kind, _targets in {
 
 def _logical(kind: str, ctx: Context, source: Value, dim: Dims = None, *_: Any) -> Value:
     dims = [] if dim == [] else axes(source, dim)
-    return _shaped(ctx, ctx.reduce(kind, ctx.cast(source, torch.bool), dims))
+    return shaped(ctx, ctx.reduce(kind, ctx.cast(source, torch.bool), dims))
 
 
 lowers(aten.any.default, aten.any.dim, aten.any.dims)(functools.partial(_logical, "max"))
@@ -75,7 +73,7 @@ lowers(aten._is_all_true)(functools.partial(_logical, "min"))
 @lowers(aten.mean.default, aten.mean.dim)
 def _mean(ctx: Context, source: Value, dim: Dims = None, *_: Any, **__: Any) -> Value:
     source = widened(ctx, ctx.cast(source, ctx.result.dtype))
-    return _shaped(ctx, mean(ctx, source, axes(source, dim)))
+    return shaped(ctx, mean(ctx, source, axes(source, dim)))
 
 
 def moments(
@@ -94,7 +92,7 @@ def _variance(
     ctx: Context, source: Value, dim: Dims = None, correction: Any = None, **_: Any
 ) -> Any:
     correction = 1 if correction is None else correction
-    return _shaped(ctx, *moments(ctx, source, axes(source, dim), correction))
+    return shaped(ctx, *moments(ctx, source, axes(source, dim), correction))
 
 
 def _extreme(kind: str, ctx: Context, source: Value, dim: int | None) -> tuple[Value, Value]:
@@ -111,11 +109,11 @@ def _extreme(kind: str, ctx: Context, source: Value, dim: int | None) -> tuple[V
 
 
 def _arg(kind: str, ctx: Context, source: Value, dim: int | None = None, *_: Any) -> Value:
-    return _shaped(ctx, _extreme(kind, ctx, source, dim)[1])
+    return shaped(ctx, _extreme(kind, ctx, source, dim)[1])
 
 
 def _with_position(kind: str, ctx: Context, source: Value, dim: int, *_: Any) -> Any:
-    return _shaped(ctx, *_extreme(kind, ctx, source, dim))
+    return shaped(ctx, *_extreme(kind, ctx, source, dim))
 
 
 lowers(aten.argmax)(functools.partial(_arg, "max"))
@@ -124,7 +122,7 @@ lowers(aten.max.dim)(functools.partial(_with_position, "max"))
 lowers(aten.min.dim)(functools.partial(_with_position, "min"))
 
 
-def _to_last(ctx: Context, source: Value, dim: int) -> tuple[Value, list[int]]:
+def to_last(ctx: Context, source: Value, dim: int) -> tuple[Value, list[int]]:
     """The source with `dim` last, and the order that puts it back."""
     source = source if source.rank else ctx.reshape(source, [1])
     order = sorted(range(source.rank), key=axis(source, dim).__eq__)
@@ -157,53 +155,14 @@ def _scan_last(ctx: Context, kind: str, source: Value, inclusive: bool, typical:
 
 
 def _scan(kind: str, ctx: Context, source: Value, dim: int, **_: Any) -> Value:
-    rows, back = _to_last(ctx, widened(ctx, ctx.cast(source, ctx.result.dtype)), dim)
+    rows, back = to_last(ctx, widened(ctx, ctx.cast(source, ctx.result.dtype)), dim)
     length = rows.shape[-1]
     typical = length if isinstance(length, int) else max(ctx.hint(length), _SCAN_BLOCK**2)
-    return _shaped(ctx, ctx.permute(_scan_last(ctx, kind, rows, True, typical), back))
+    return shaped(ctx, ctx.permute(_scan_last(ctx, kind, rows, True, typical), back))
 
 
 lowers(aten.cumsum.default)(functools.partial(_scan, "sum"))
 lowers(aten.cumprod.default)(functools.partial(_scan, "prod"))
-
-
-def _sorted(ctx: Context, source: Value, dim: int, descending: bool, count: Size | None) -> Any:
-    """Counts the elements that precede each one, which suits short rows such as a router's."""
-    rows, back = _to_last(ctx, source, dim)
-    *lead, length = rows.shape
-    last = len(lead)
-    if not isinstance(length, int) or length > _LONGEST_SORT:
-        raise Unsupported(f"Shiplap sorts only rows of a fixed length up to {_LONGEST_SORT}")
-
-    def precedes(own: Scalar, other: Scalar) -> Scalar:
-        low, high = (own, other) if descending else (other, own)
-        low_nan, high_nan = low.ne(low), high.ne(high)
-        earlier = ctx.position(last + 1) < ctx.position(last)
-        tied = low.eq(high) | (low_nan & high_nan)
-        return (low < high) | (high_nan & ~low_nan) | (tied & earlier)
-
-    keys = widened(ctx, rows)
-    own, other = ctx.reshape(keys, [*lead, length, 1]), ctx.reshape(keys, [*lead, 1, length])
-    pairs = ctx.map(precedes, own, other, dtype=torch.int32)
-    places: list[Value | int] = [*range(last), ctx.reduce("sum", pairs, [last + 1], keep=False)]
-    positions = ctx.map(lambda: ctx.position(last), dtype=torch.int64, shape=rows.shape)
-    results = [
-        ctx.scatter(ctx.full(rows.shape, 0, part.dtype), part, places) for part in (rows, positions)
-    ]
-    kept = length if count is None else count
-    return _shaped(ctx, *(ctx.permute(ctx.slice(part, last, 0, kept), back) for part in results))
-
-
-@lowers(aten.sort.default, aten.sort.stable)
-def _sort(ctx: Context, source: Value, dim: int = -1, descending: bool = False, **_: Any) -> Any:
-    return _sorted(ctx, source, dim, descending, None)
-
-
-@lowers(aten.topk.default)
-def _topk(
-    ctx: Context, source: Value, k: Size, dim: int = -1, largest: bool = True, *_: Any
-) -> Any:
-    return _sorted(ctx, source, dim, largest, k if source.rank else None)
 
 
 @lowers(aten.logsumexp.default)
@@ -212,4 +171,4 @@ def _logsumexp(ctx: Context, source: Value, dim: Dims, *_: Any) -> Value:
     dims = axes(source, dim)
     peak = ctx.map(lambda m: abs(m).eq(math.inf).select(0, m), ctx.reduce("max", source, dims))
     total = ctx.reduce("sum", ctx.map(lambda x, m: (x - m).math("exp"), source, peak), dims)
-    return _shaped(ctx, ctx.map(lambda t, m: t.math("log") + m, total, peak))
+    return shaped(ctx, ctx.map(lambda t, m: t.math("log") + m, total, peak))

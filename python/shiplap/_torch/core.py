@@ -50,6 +50,21 @@ def op_name(target: Any) -> str:
     return getattr(target, "__name__", str(target))
 
 
+def is_grouped_matmul(target: Any) -> bool:
+    """Of a node in Dynamo's graph. Transformers has an op of its own for most dtypes."""
+    name = str(getattr(target, "overloadpacket", target))
+    stock = torch._grouped_mm, torch.nn.functional.grouped_mm
+    return target in stock or name in ("aten._grouped_mm", "transformers.grouped_mm_fallback")
+
+
+def changes_shape_in_place(node: fx.Node) -> bool:
+    """Of a node in Dynamo's graph, such as `x.unsqueeze_(0)`."""
+    name = op_name(node.target).removeprefix("aten.")
+    op = getattr(torch.ops.aten, name, None) if name[-1:] == "_" and name[-2:] != "__" else None
+    overloads = (getattr(op, overload) for overload in op.overloads()) if op else ()
+    return any(torch.Tag.inplace_view in each.tags for each in overloads)
+
+
 def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
@@ -92,8 +107,21 @@ def fix_size(size: Any) -> None:
 
 
 def hint_of(value: Any) -> Any:
-    """What a symbolic number was while tracing. Asking adds no guard."""
-    return value.node.hint if isinstance(value, SYMBOLIC) else value
+    """What a symbolic number was while tracing, or a guess if data gives it. It adds no guard."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    if value.node.hint is not None:
+        return value.node.hint
+    guards, expression = guards_of(value), value.node.expr
+
+    def guess(symbol: Any) -> Any:
+        bounds = guards.var_to_range[symbol]
+        traced = guards.backed_var_to_val.get(symbol)
+        return (
+            min(max(sympy.Integer(256), bounds.lower), bounds.upper) if traced is None else traced
+        )
+
+    return value.node.pytype(expression.xreplace({s: guess(s) for s in expression.free_symbols}))
 
 
 def least_value(value: torch.SymInt, symbol: Any) -> float:
@@ -188,15 +216,12 @@ def process_group(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
-def depends_on_data(value: Any) -> bool:
-    """Whether a fake value holds a number, or has a size, that only running the graph can tell."""
+def symbols_from_data(value: Any) -> set[Any]:
+    """Those in a fake value's numbers and sizes that only running the graph can tell."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-    return any(
-        free_unbacked_symbols(leaf)
-        for leaf in leaves(value)
-        if isinstance(leaf, (torch.Tensor, *SYMBOLIC))
-    )
+    fakes = (leaf for leaf in leaves(value) if isinstance(leaf, (torch.Tensor, *SYMBOLIC)))
+    return {symbol for fake in fakes for symbol in free_unbacked_symbols(fake)}
 
 
 # For each op that can be asked for a sparse gradient: that argument's name, and its position.

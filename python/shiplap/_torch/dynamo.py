@@ -17,6 +17,7 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._guards import TracingContext
 from torch.fx.experimental import _config as fx_config
 
 from . import core
@@ -34,6 +35,12 @@ GRAPH_BREAKS = exc.Unsupported, exc.UserError  # where they are errors
 def example_of(node: fx.Node) -> Any:
     """What a node of Dynamo's graph gave while tracing."""
     return node.meta.get("example_value")
+
+
+def stand_in_for(node: fx.Node) -> Any:
+    """The node's example, as an input for AOTAutograd."""
+    example, mode = example_of(node), TracingContext.get().fake_mode
+    return mode.from_tensor(example) if torch.is_tensor(example) else example  # type: ignore[union-attr]
 
 
 def sources_of(graph: fx.GraphModule) -> list[str]:

@@ -91,14 +91,10 @@ def test_llama_with_flex_attention():
         assert_near(ours.grad, theirs.grad, 1e-4)
 
 
-def test_vit_falls_back_for_its_convolution_alone():
+def test_vit():
     sizes = {"hidden_size": 16, "intermediate_size": 32, "image_size": 8, "patch_size": 4}
     config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
-    model = transformers.ViTForImageClassification(config)
-    with pytest.warns(UserWarning, match="falls back") as caught:
-        check(model, torch.randn(2, 3, 8, 8), strict=False)
-    (message,) = (str(w.message) for w in caught if "falls back" in str(w.message))
-    assert "aten.convolution at" in message and "modeling_vit.py" in message
+    check(transformers.ViTForImageClassification(config), torch.randn(2, 3, 8, 8))
 
 
 def data_parallel(rank, size):

@@ -1,5 +1,6 @@
 // The functions that the compiler looks for. It wraps each that takes a block
 // of arguments in a kernel.
+#include "lowering/attention/gpu/skeleton/GroupedMatmul.h"
 #include "lowering/attention/gpu/skeleton/Sm80Kernels.h"
 #include "lowering/attention/gpu/skeleton/Sm90Backward.h"
 #include "lowering/attention/gpu/skeleton/Sm90Forward.h"
@@ -29,6 +30,7 @@ void stage_queries(const BackwardArguments &op) {
   });
 }
 void convert_captures(const BackwardArguments &op) { convertCaptures(op); }
+void grouped_matmul(const GroupedArguments &op) { runGroupedMatmul(op); }
 
 /// Called by `shiplap_derivative`. The slots are for rows of queries and keys.
 void accumulate(CaptureSums *sums, int row, int querySlot, int keySlot,

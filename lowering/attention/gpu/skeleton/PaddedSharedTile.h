@@ -30,9 +30,10 @@ struct PaddedSharedTile {
   int pitch;
   /// If `round` has split its elements: the bytes from each to its rest.
   int rest = 0;
+  int padding = getPitch(0, 0);
 
   PaddedSharedTile from(int row, int column = 0) const {
-    return {locate(row, column * getElementBytes()), pitch, rest};
+    return {locate(row, column * getElementBytes()), pitch, rest, padding};
   }
   ptx::Shared locate(int row, int byte) const {
     return start + row * pitch + byte;
@@ -104,7 +105,7 @@ struct PaddedSharedTile {
   }
 
 private:
-  int getRowBytes() const { return pitch - getPitch(0, 0); }
+  int getRowBytes() const { return pitch - padding; }
 
   /// Calls `visit(row, byte)` for the thread's share of the pieces.
   template <typename Visit>

@@ -56,6 +56,11 @@ extern const bool shiplap_splits_tiles;
 /// sm_90a: blocks take their tasks from a counter.
 extern const bool shiplap_draws_tickets;
 
+// The grouped matmul.
+extern const bool shiplap_groups_depth;
+/// Whether elements that follow each other along the depth lie side by side.
+extern const bool shiplap_lhs_runs_deep, shiplap_rhs_runs_deep;
+
 // A pair that is not `active` never faults or accumulates.
 int shiplap_mask(const int64_t *environment, int32_t *fault, int b, int h,
                  int q, int k, int active);
