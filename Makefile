@@ -36,7 +36,7 @@ lint: build
 docs: build
 	scripts/generate-reference
 
-wheel: build
+wheel: setup
 	python -m pip wheel -q --no-deps --no-build-isolation -w dist .
 
 gpu-bundle: build

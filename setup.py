@@ -11,7 +11,8 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent.resolve()
-BUILD = ROOT / "build"
+# The tests name their own build here, whose compiler is not optimised.
+BUILD = ROOT / os.environ.get("SHIPLAP_BUILD_DIR", "build-wheel")
 LLVM = Path(os.environ.get("SHIPLAP_LLVM_ROOT", "/usr/lib/llvm-22"))
 SYSTEM = Path("/usr/lib/x86_64-linux-gnu")
 # The matmul library and what it links, with the Debian packages that hold their licences.
@@ -53,9 +54,11 @@ class BuildNative(build_py):
                 "CMAKE_C_COMPILER": LLVM / "bin/clang",
                 "CMAKE_CXX_COMPILER": LLVM / "bin/clang++",
                 "CMAKE_EXE_LINKER_FLAGS": "-fuse-ld=lld",
+                "CMAKE_SHARED_LINKER_FLAGS": "-fuse-ld=lld",
                 "SHIPLAP_BUILD_TESTS": "OFF",
                 "SHIPLAP_CUDA_INCLUDE_DIRS": ";".join(map(str, cuda_includes())),
                 "SHIPLAP_LLVM_ROOT": LLVM,
+                "SHIPLAP_OPTIMIZE_COMPILER": "ON",
             }
             options = [f"-D{name}={value}" for name, value in settings.items()]
             subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", *options], check=True)

@@ -19,10 +19,10 @@ target_include_directories(mlir SYSTEM INTERFACE ${SHIPLAP_LLVM_ROOT}/include)
 target_link_libraries(mlir INTERFACE ${archives} z libzstd.a ${CMAKE_DL_LIBS})
 # LLVM needs a newer libstdc++ than RHEL 9 has.
 target_link_options(mlir INTERFACE -Wl,--gc-sections -static-libstdc++)
-# Compile time is spent in MLIR and LLVM, so our own code is built for a
-# quick build instead.
-target_compile_options(mlir INTERFACE -O0 -fno-exceptions
-                                      "SHELL:-Xclang -fno-pch-timestamp")
+# A wheel's compiler is optimised. Without that it builds several times sooner.
+option(SHIPLAP_OPTIMIZE_COMPILER "Build the compiler with -O2" OFF)
+target_compile_options(mlir INTERFACE $<IF:$<BOOL:${SHIPLAP_OPTIMIZE_COMPILER}>,-O2,-O0>
+                                      -fno-exceptions "SHELL:-Xclang -fno-pch-timestamp")
 
 add_library(mlir-pch OBJECT EXCLUDE_FROM_ALL cmake/Precompiled.cpp)
 target_link_libraries(mlir-pch PRIVATE mlir)

@@ -6,6 +6,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[3]
 
 TRAIN = """
@@ -21,7 +23,9 @@ assert sys.prefix in next(line for line in open("/proc/self/maps") if "shiplap_r
 """
 
 
-def test_the_wheel_trains_outside_the_checkout(tmp_path):
+@pytest.mark.parametrize("folder", ["build", pytest.param("build-wheel", marks=pytest.mark.slow)])
+def test_the_wheel_trains_outside_the_checkout(tmp_path, monkeypatch, folder):
+    monkeypatch.setenv("SHIPLAP_BUILD_DIR", folder)
     pip = [sys.executable, "-m", "pip"]
     build = [*pip, "wheel", "-q", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT]
     subprocess.run(build, check=True)
