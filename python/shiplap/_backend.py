@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _aliases, _segments, _streams, _versions
+from . import _aliases, _progress, _segments, _streams, _traces, _versions
 from ._attention import capture
 from ._errors import BUGS, raise_as_internal
 from ._fallbacks import Announcer
@@ -69,7 +69,7 @@ class Backend:
         prepare()
         self.graphs += 1
         try:
-            with capture.stock_calls():
+            with capture.stock_calls(), _progress.stage("tracing the gradients"):
                 return watcher.unwatched(self._compile(graph, inputs))
         except BUGS as error:
             raise_as_internal(error, "tracing the graph that begins", first_line(graph))
@@ -78,6 +78,7 @@ class Backend:
         readers = _segments.find_readers(graph)
         if readers and _segments.can_cut(graph):
             return _segments.compose(graph, inputs, readers, self._compile_segment)
+        entry = _traces.Entry(graph, inputs)
         modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
         for module in modules:
             capture.rewrite(module)
@@ -98,7 +99,7 @@ class Backend:
             _keep_assertions(module)
             sharded_random.rewrite(module)
             module.recompile()
-        return in_order(self.split(graph, inputs))
+        return in_order(self.split(graph, inputs, entry))
 
     def _compile_segment(
         self, segment: fx.GraphModule, inputs: Sequence[Any], reader: fx.Node | None
@@ -107,44 +108,26 @@ class Backend:
             return self.run_in_pytorch(segment, _fallback_at(reader, _FROM_DATA))
         return self(segment, inputs)
 
-    def split(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        backwards: list[BackwardGraph] = []
-        donated: set[str] = set()
-        traced, written = Traced(inputs), dynamo.written_inputs(graph)
-
-        def compile_forward(aten: fx.GraphModule, name: str) -> Any:
-            mutated = map(aot.mutated_input, aot.output_descriptions(aten))
-            written.update(index for index in mutated if index is not None)
-            return self.made(Graph(aten, name, self.announcer))
-
-        def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
-            self.joined(_rewritten(joint))
-            forward, backward = aot.min_cut(joint, joint_inputs, self.is_for_gpu(joint), **options)
-            aot.copy_saved_inputs(forward, options["num_fwd_outputs"])
-            donated.update(_unshared_activations(forward, options["num_fwd_outputs"]))
-            return forward, backward
-
-        def compile_backward(aten: fx.GraphModule) -> Any:
-            backwards.append(BackwardGraph(aten, self.announcer, traced, donated))
-            return self.made(backwards[0])
-
-        run = aot.split(
-            graph,
-            inputs,
-            decompositions(),
-            partition=partition,
-            inference=lambda aten: compile_forward(_rewritten(aten), "inference"),
-            forward=lambda aten: compile_forward(aten, "forward"),
-            backward=compile_backward,
-            dense_outputs=_has_dense_outputs(graph),
-        )
+    def split(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], entry: _traces.Entry
+    ) -> Callable[..., Any]:
+        written = dynamo.written_inputs(graph)
+        choices = self.is_data_parallel, self.is_for_gpu(inputs)
+        halves, donated = entry.get(lambda: self.trace(graph, inputs), choices)
+        mutated = map(aot.mutated_input, aot.output_descriptions(halves.forward))
+        written.update(index for index in mutated if index is not None)
+        name = "forward" if halves.backward else "inference"
+        forward = self.made(Graph(halves.forward, name, self.announcer))
+        backward = None
+        if halves.backward:
+            backward = BackwardGraph(halves.backward, self.announcer, Traced(inputs), donated)
+        run = halves.join(forward, backward and self.made(backward))
         if written:
             run = _aliases.guarded(
                 run, self._in_pytorch(graph, _overlap_in(graph)), inputs, written
             )
-        if not backwards:
+        if not backward:
             return run
-        backward = backwards[0]
         prunes = len(backward.tangents) > 1 and not aot.has_subclasses(backward.module)
 
         def run_and_label(*args: Any) -> Any:
@@ -158,9 +141,28 @@ class Backend:
 
         return run_and_label
 
-    def is_for_gpu(self, joint: fx.GraphModule) -> bool:
-        fakes = map(core.fake_of, joint.graph.find_nodes(op="placeholder"))
-        return any(isinstance(fake, torch.Tensor) and fake.is_cuda for fake in fakes)
+    def trace(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> _traces.Trace:
+        donated: set[str] = set()
+
+        def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
+            self.joined(_rewritten(joint))
+            forward, backward = aot.min_cut(joint, joint_inputs, self.is_for_gpu(inputs), **options)
+            aot.copy_saved_inputs(forward, options["num_fwd_outputs"])
+            donated.update(_unshared_activations(forward, options["num_fwd_outputs"]))
+            return forward, backward
+
+        halves = aot.split(
+            graph,
+            inputs,
+            decompositions(),
+            partition=partition,
+            rewrite_inference=_rewritten,
+            dense_outputs=_has_dense_outputs(graph),
+        )
+        return halves, donated
+
+    def is_for_gpu(self, inputs: Sequence[Any]) -> bool:
+        return any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs)
 
     def joined(self, joint: fx.GraphModule) -> None:
         """Sees forward and backward as one graph, before that is cut in two."""

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from . import _compiler, _eager
+from . import _compiler, _eager, _progress
 from ._attention import capture
 from ._backend import Backend, prepare
 from ._fallbacks import Announcer
@@ -129,6 +129,13 @@ class _Running(threading.local):
 
 
 _running = _Running()
+_progress_of_dynamo = dynamo.AroundCompiles(
+    lambda: (
+        _progress.stage("tracing the model")
+        if _running.module is not None
+        else contextlib.nullcontext()
+    )
+)
 
 
 class Captured:
@@ -149,6 +156,7 @@ class Captured:
 
     def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         prepare()
+        _progress_of_dynamo.install()
         announcer = self._backend.announcer
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, _running, "module", _running.module)

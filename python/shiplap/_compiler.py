@@ -10,7 +10,6 @@ import re
 import shlex
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 import zlib
@@ -19,12 +18,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import _cache, _settings
+from . import _cache, _progress, _settings
 from ._errors import WAY_ROUND, CompileError
+from ._ir.attributes import unquote
 
 _TOOLS = Path(__file__).parent / "_native" / "bin"
-_QUIET_SECONDS = 5.0
 _DIAGNOSTIC_CHARACTERS = 4000
+_PLACE = re.compile(r'"([^"\n]*)":(\d+):0\)')
 
 
 @dataclass
@@ -51,13 +51,32 @@ class Compiled:
         """What `shiplap-compile --report` wrote."""
         return json.loads(zlib.decompress(self.packed_report))
 
-    def to_bytes(self) -> bytes:
-        return len(self.module).to_bytes(8, "little") + self.module + self.packed_report
+    def to_bytes(self, lines: Sequence[bytes]) -> bytes:
+        parts = self.module, self.packed_report, b"\0".join(lines)
+        return b"".join(len(part).to_bytes(8, "little") for part in parts[:2]) + b"".join(parts)
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Compiled:
-        end = 8 + int.from_bytes(data[:8], "little")
-        return cls(data[8:end], data[end:])
+    def from_bytes(cls, data: bytes, lines: Sequence[bytes]) -> Compiled:
+        """`lines` take the places of those that it was stored with."""
+        middle = 16 + int.from_bytes(data[:8], "little")
+        end = middle + int.from_bytes(data[8:16], "little")
+        compiled = cls(data[16:middle], data[middle:end])
+        moves = {old: new for old, new in zip(data[end:].split(b"\0"), lines) if old != new}
+        return compiled._moved(moves) if moves else compiled
+
+    def _moved(self, moves: dict[bytes, bytes]) -> Compiled:
+        with tempfile.TemporaryDirectory(prefix="shiplap-") as name:
+            old, new, listed = (Path(name) / part for part in ("old", "new", "lines"))
+            old.write_bytes(self.module)
+            listed.write_bytes(b"".join(line + b"\0" for move in moves.items() for line in move))
+            command = [str(_compiler()), str(old), "-o", str(new), f"--move-lines={listed}"]
+            status, diagnostics = _wait_for(command)
+            if status != 0:
+                raise CompileError(f"cannot update a cached module's source lines: {diagnostics}")
+            for entry in self.report["commands"]:
+                source = entry["source"].encode()
+                entry["source"] = moves.get(source, source).decode()
+            return Compiled(new.read_bytes(), zlib.compress(json.dumps(self.report).encode(), 1))
 
 
 def compile_ir(ir: str, target: str, label: str = "graph") -> Compiled:
@@ -72,17 +91,26 @@ def lay_out_buckets(graphs: Sequence[str]) -> dict[str, Any]:
 
 def _cached(ir: str, target: str, label: str) -> Compiled:
     """Without a target, the answer is the layout of the buckets."""
-    key = hashlib.sha256(f"{_identity(target)}{tuning}\0{ir}".encode()).hexdigest()
+    numbered, lines = _without_lines(ir)
+    lines = lines if target else []
+    key = hashlib.sha256(f"{_identity(target)}{tuning}\0{numbered}".encode()).hexdigest()
     stored = _cache.read(key)
     if stored is None:
-        with _cache.turn(key):
+        with _progress.stage(f"waiting for another process's {label}"), _cache.turn(key):
             stored = _cache.read(key)
             if stored is None:
                 compiled = _run(ir, target, label, key)
-                _cache.write(key, compiled.to_bytes())
+                _cache.write(key, compiled.to_bytes(lines))
                 return compiled
     STATS.cache_hits += 1
-    return Compiled.from_bytes(stored)
+    return Compiled.from_bytes(stored, lines)
+
+
+def _without_lines(ir: str) -> tuple[str, list[bytes]]:
+    """The IR with a number for each "file:line", and those lines. An edit moves them all."""
+    numbers: dict[tuple[str, ...], int] = {}
+    numbered = _PLACE.sub(lambda place: f"{numbers.setdefault(place.groups(), len(numbers))})", ir)
+    return numbered, [unquote(file) + f":{line}".encode() for file, line in numbers]
 
 
 def _compiler() -> Path:
@@ -101,10 +129,10 @@ def _identity(target: str) -> str:
         size = file.seek(0, 2)
         file.seek(0)
         build = hashlib.sha256(file.read(1 << 20)).hexdigest()
-    return f"{target} {size} {build} {_host_processor() if target == 'cpu' else ''}"
+    return f"{target} {size} {build} {host_processor() if target == 'cpu' else ''}"
 
 
-def _host_processor() -> str:
+def host_processor() -> str:
     fields = ("vendor_id", "cpu family", "model", "flags")
     with open("/proc/cpuinfo") as file:
         first = file.read(1 << 14).partition("\n\n")[0]
@@ -122,7 +150,8 @@ def _run(ir: str, target: str, label: str, key: str) -> Compiled:
         options = ["-o", str(module), _mode(target), f"--report={report}", *tuning]
         report.touch()
         started = time.monotonic()
-        status, diagnostics = _wait_for([str(_compiler()), str(source), *options], label)
+        with _progress.stage(f"compiling the {label}"):
+            status, diagnostics = _wait_for([str(_compiler()), str(source), *options])
         STATS.compiles += 1
         STATS.compile_seconds += time.monotonic() - started
         if status != 0:
@@ -130,31 +159,21 @@ def _run(ir: str, target: str, label: str, key: str) -> Compiled:
         return Compiled(module.read_bytes(), zlib.compress(report.read_bytes(), 1))
 
 
-def _wait_for(command: list[str], label: str) -> tuple[int, str]:
+def _wait_for(command: list[str]) -> tuple[int, str]:
     try:
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     except OSError as error:
         raise CompileError(f"cannot run {command[0]}: {error.strerror}") from error
-    started, patience = time.monotonic(), _QUIET_SECONDS
     with process:
         try:
-            while True:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    output, _ = process.communicate(timeout=patience)
-                    return process.returncode, output.decode(errors="replace")
-                progress(f"compiling the {label}: {time.monotonic() - started:.0f} s so far")
-                patience = min(2 * patience, 60.0)
+            output, _ = process.communicate()
+            return process.returncode, output.decode(errors="replace")
         finally:
             process.kill()
 
 
-def progress(message: str) -> None:
-    if _settings.flag("SHIPLAP_PROGRESS") is not False:
-        print(f"shiplap: {message}", file=sys.stderr, flush=True)
-
-
 def _first_line(ir: str) -> str:
-    place = re.search(r'"([^"]+)":(\d+):0\)', ir)
+    place = _PLACE.search(ir)
     return f", which has code from {place[1]}:{place[2]}" if place else ""
 
 

@@ -83,9 +83,9 @@ class _Explainer(Backend):
 
         return watcher.unwatched(keeping_originals)
 
-    def is_for_gpu(self, joint: fx.GraphModule) -> bool:
+    def is_for_gpu(self, inputs: Sequence[Any]) -> bool:
         chosen = _settings.target()
-        return chosen.startswith("sm_") if chosen else super().is_for_gpu(joint)
+        return chosen.startswith("sm_") if chosen else super().is_for_gpu(inputs)
 
     def restore(self) -> None:
         for tensor, original in reversed(self._originals):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _runtime, _settings
+from . import _progress, _runtime, _settings
 from ._errors import ShiplapError, raise_as_internal
 from ._fallbacks import Announcer
 from ._ir import Attribute, Location
@@ -69,7 +69,8 @@ class Graph:
 
     def _lower(self, separate: Collection[int] = ()) -> Lowered:
         try:
-            return lower_graph(self.module, self.name, separate=separate, donated=self._donated)
+            with _progress.stage(f"lowering the {self.name} graph"):
+                return lower_graph(self.module, self.name, separate=separate, donated=self._donated)
         except Exception as error:
             raise_as_internal(error, "compiling the graph that begins", first_line(self.module))
 

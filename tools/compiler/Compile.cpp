@@ -46,6 +46,12 @@ struct Options {
       "buckets-only", cl::Hidden,
       cl::desc("Lay out the buckets of several graphs, split by '// -----'"),
       cl::cat(category)};
+  // For the Python package too, whose cache outlives edits of the user's files.
+  cl::opt<std::string> moveLines{
+      "move-lines", cl::Hidden,
+      cl::desc("Rename a module's source lines. This file lists each old name "
+               "and its new one, and each name ends in a NUL"),
+      cl::cat(category)};
   cl::opt<bool> printTarget{
       "print-target", cl::desc("Print what the target means here, and exit"),
       cl::cat(category)};
@@ -149,6 +155,20 @@ static int layOutBuckets(std::unique_ptr<llvm::MemoryBuffer> source,
              llvm::formatv("{0}", llvm::json::Value(layout.describe())).str());
 }
 
+static int moveLines(const Options &options) {
+  auto file = llvm::MemoryBuffer::getFile(options.input);
+  auto list = llvm::MemoryBuffer::getFile(options.moveLines);
+  if (!file || !list)
+    return reportError("cannot read the module or its list of lines");
+  SmallVector<StringRef> names;
+  (*list)->getBuffer().split(names, '\0');
+  llvm::StringMap<StringRef> moves;
+  for (size_t i = 0; i + 1 < names.size(); i += 2)
+    moves[names[i]] = names[i + 1];
+  return writeFile(options.output,
+                   shiplap::moveLines((*file)->getBuffer(), moves));
+}
+
 int shiplap::runCompile(int argc, char **argv) {
   Options options;
   registerDefaultTimingManagerCLOptions();
@@ -180,6 +200,8 @@ int shiplap::runCompile(int argc, char **argv) {
         options.code.getValue()})
     if (llvm::sys::fs::equivalent(options.input, output))
       return reportError("'" + output + "' is the input, and would be lost");
+  if (!options.moveLines.empty())
+    return ::moveLines(options);
   std::unique_ptr<llvm::MemoryBuffer> source = readSource(options.input);
   if (!source)
     return 1;

@@ -57,6 +57,14 @@ _LIBRARY.define("map_blocks(Tensor mask, SymInt queries, SymInt keys, int block)
 FORWARD = torch.ops.shiplap_attention.forward.default
 BACKWARD = torch.ops.shiplap_attention.backward.default
 MAP_BLOCKS = torch.ops.shiplap_attention.map_blocks.default
+VARIANT_ARGUMENT = 7  # of the first two
+
+
+def position_of(variant: Variant) -> int:
+    if variant not in _POSITIONS:
+        _POSITIONS[variant] = len(VARIANTS)
+        VARIANTS.append(variant)
+    return _POSITIONS[variant]
 
 
 def _laid_out_like(model: Tensor, width: Any) -> Tensor:
@@ -167,7 +175,6 @@ def attend(
         golden = random.GOLDEN - (1 << 64)
         if any(not isinstance(first, int) or first for first in origin):
             seed = seed + torch.full_like(seed, origin[0] * (1 << 32) + origin[1]) * golden
-    if variant not in _POSITIONS:
-        _POSITIONS[variant] = len(VARIANTS)
-        VARIANTS.append(variant)
-    return _Attention.apply(list(numbers), _POSITIONS[variant], block_map, seed, q, k, v, *captures)
+    return _Attention.apply(
+        list(numbers), position_of(variant), block_map, seed, q, k, v, *captures
+    )

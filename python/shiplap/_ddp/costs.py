@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 import os
 import socket
@@ -13,14 +14,15 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from .. import _cache
+from .. import _cache, _compiler
 from .._ir import Raw
 from .._ir.attributes import float_literal
 from . import machine
 from .control import Control
 
 _PROBES, _PROBE_SECONDS = 3, 0.1
-_SAME_RATE, _SAME_LATENCY = 1.15, 4.0
+# How far apart two measurements of the same thing may be, on a machine that is shared.
+_SAME_BANDWIDTH, _SAME_LATENCY, _SAME_RATE = 1.5, 8.0, 3.0
 _REMEMBERED = 32
 
 
@@ -31,14 +33,19 @@ class Costs:
     link: dict[str, float]
     machine: dict[str, float]
 
-    def snapped_to_cache(self) -> Costs:
+    def snapped_to_cache(self, device: torch.device) -> Costs:
         """Each measurement that is close to an earlier one is replaced by it. A plan then stays
         the same from one run to the next, and so its modules are in the cache."""
         link = {
             "latency": _remembered("latency", self.link["latency"], _SAME_LATENCY),
-            "bandwidth": _remembered("link", self.link["bandwidth"], _SAME_RATE),
+            "bandwidth": _remembered("link", self.link["bandwidth"], _SAME_BANDWIDTH),
         }
-        rates = {name: _remembered(name, rate, _SAME_RATE) for name, rate in self.machine.items()}
+        is_gpu = device.type == "cuda"
+        model = torch.cuda.get_device_name(device) if is_gpu else _compiler.host_processor()
+        kind = hashlib.sha256(f"{model} {is_gpu or torch.get_num_threads()}".encode()).hexdigest()
+        rates = {
+            n: _remembered(f"{n}-{kind}", rate, _SAME_RATE) for n, rate in self.machine.items()
+        }
         return Costs(link, rates)
 
     def slowed(self, factor: float) -> Costs:
@@ -58,7 +65,7 @@ class Costs:
 def _remembered(name: str, value: float, tolerance: float) -> float:
     key = f"measured-{name}"
     known = json.loads(_cache.read(key) or b"[]")
-    for earlier in known:
+    for earlier in reversed(known):
         if earlier / tolerance <= value <= earlier * tolerance:
             return earlier
     _cache.write(key, json.dumps([*known[1 - _REMEMBERED :], value]).encode())

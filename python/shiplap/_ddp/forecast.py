@@ -72,7 +72,7 @@ class Step:
         self._backwards = list(zip(backwards, given))
         self._plan = reducer.plan if reducer else None
         if reducer and (self._plan is None or self._plan.offsets.keys() != self._parameters.keys()):
-            measured = reducer.costs().snapped_to_cache()
+            measured = reducer.costs().snapped_to_cache(reducer.device)
             self._plan = plan.Plan(self._lay_out([], measured), measured, self._parameters)
         self.backward_programs: list[Program] = []
         self.started_before = 0  # how many buckets, before the first of them

@@ -308,7 +308,7 @@ class Reducer:
             costs.measure_link(self.control, self.group, self.device)
         proposal = None
         if self.control.rank == planner:
-            measured, fixed = self.costs().snapped_to_cache(), self.fixed_buckets
+            measured, fixed = self.costs().snapped_to_cache(self.device), self.fixed_buckets
             events: Any = [name for names in fixed for name in names] if fixed else sources.events()
             # Some may be frozen for the moment, as when a step toggles between optimizers.
             watched = {name: self.parameters[name] for name in self._names.values()}

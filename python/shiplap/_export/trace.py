@@ -126,7 +126,7 @@ class _Tracer(Backend):
         self.error = refusal(fallback)
         return _stop
 
-    def split(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def split(self, graph: fx.GraphModule, inputs: Sequence[Any], entry: Any) -> Callable[..., Any]:
         if self.error:
             return _stop
         self.values, self.sources = inputs, dynamo.sources_of(graph)
@@ -143,7 +143,7 @@ class _Tracer(Backend):
             warnings.warn(message, stacklevel=1)
         output.args = (tuple(losses),)
         graph.recompile()
-        super().split(graph, inputs)
+        self.trace(graph, inputs)
         return _stop
 
     def joined(self, joint: fx.GraphModule) -> None:

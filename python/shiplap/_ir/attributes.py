@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -43,6 +44,11 @@ def quote(text: str) -> str:
     data = text.encode(errors="backslashreplace")
     plain = lambda byte: 32 <= byte < 127 and byte not in b'"\\'
     return '"' + "".join(chr(byte) if plain(byte) else f"\\{byte:02X}" for byte in data) + '"'
+
+
+def unquote(text: str) -> bytes:
+    """Undoes `quote`, for what stands between the quotes."""
+    return re.sub(rb"\\([0-9A-F]{2})", lambda escape: bytes([int(escape[1], 16)]), text.encode())
 
 
 def float_literal(value: float, element: str) -> str:

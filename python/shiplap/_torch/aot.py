@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,11 +16,9 @@ from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
-from . import core
+from . import core, traces
 
 __all__ = ["get_decompositions"]
-
-Compiler = Callable[[fx.GraphModule], Any]
 
 
 def core_decompositions() -> dict[Any, Callable[..., Any]]:
@@ -27,34 +26,29 @@ def core_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(_core_aten_decompositions_post_autograd())
 
 
-def split(
-    graph: fx.GraphModule,
-    inputs: Sequence[Any],
-    decompositions: Mapping[Any, Callable[..., Any]],
-    *,
-    partition: Callable[..., tuple[fx.GraphModule, fx.GraphModule]],
-    inference: Compiler,
-    forward: Compiler,
-    backward: Compiler,
-    dense_outputs: bool,
-) -> Callable[..., Any]:
-    """Traces Dynamo's graph to ATen. Every compiler that is needed runs before this returns."""
+@dataclasses.dataclass
+class Halves:
+    """The ATen graphs of one of Dynamo's. Without a backward half, it is for inference."""
 
-    def compile_forward(module: fx.GraphModule, _: Any) -> Any:
-        # Given buffers to donate, PyTorch refuses `retain_graph`. Shiplap decides at each run.
-        TracingContext.get().fw_metadata.bw_donated_idxs.clear()  # type: ignore[union-attr]
-        if has_subclasses(module):
-            _keep_symbols(TracingContext.get().fake_mode.shape_env)  # type: ignore[union-attr]
-        return forward(module)
+    forward: fx.GraphModule
+    backward: fx.GraphModule | None
+    # From what runs each half on a list of arguments, it makes what runs Dynamo's graph.
+    join: Callable[[Any, Any], Callable[..., Any]]
+    wrappers: bytes | None = None  # what `rejoin` takes, if PyTorch can store them
 
-    compiler = aot_autograd(
-        fw_compiler=compile_forward,
-        bw_compiler=lambda module, _: backward(module),
-        inference_compiler=lambda module, _: inference(module),
-        partition_fn=partition,
-        decompositions=dict(decompositions),
-        keep_inference_input_mutations=False,
-    )
+
+class _Later:
+    """AOTAutograd asks for each half's callable before Shiplap has made it."""
+
+    module: Any = None
+    run: Any
+
+    def take(self, module: fx.GraphModule, _: Any) -> Any:
+        self.module = module
+        return core.takes_list(lambda args: self.run(args))
+
+
+def _settings(dense_outputs: bool) -> Any:
     settings: dict[str, Any] = {"force_non_lazy_backward_lowering": True, "donated_buffer": True}
     # As in eager PyTorch, where backward runs outside autocast and follows forward's dtypes.
     settings["backward_pass_autocast"] = "off"
@@ -63,8 +57,54 @@ def split(
     if not dense_outputs:
         # PyTorch would copy a gradient to its output's strides, and lose it where they overlap.
         settings["guess_tangent_strides_as_outputs"] = False
-    with config.patch(settings):
-        return compiler(graph, inputs)
+    return config.patch(settings)
+
+
+def split(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    decompositions: Mapping[Any, Callable[..., Any]],
+    *,
+    partition: Callable[..., tuple[fx.GraphModule, fx.GraphModule]],
+    rewrite_inference: Callable[[fx.GraphModule], fx.GraphModule],
+    dense_outputs: bool,
+) -> Halves:
+    """Traces Dynamo's graph to ATen."""
+    forward, backward = _Later(), _Later()
+
+    def take_forward(module: fx.GraphModule, examples: Any) -> Any:
+        # Given buffers to donate, PyTorch refuses `retain_graph`. Shiplap decides at each run.
+        TracingContext.get().fw_metadata.bw_donated_idxs.clear()  # type: ignore[union-attr]
+        if has_subclasses(module):
+            _keep_symbols(TracingContext.get().fake_mode.shape_env)  # type: ignore[union-attr]
+        return forward.take(module, examples)
+
+    compiler = aot_autograd(
+        fw_compiler=take_forward,
+        bw_compiler=backward.take,
+        inference_compiler=lambda module, _: forward.take(rewrite_inference(module), _),
+        partition_fn=partition,
+        decompositions=dict(decompositions),
+        keep_inference_input_mutations=False,
+    )
+    with _settings(dense_outputs), traces.recording_wrappers() as recorded:
+        run = compiler(graph, inputs)
+
+    def join(*runs: Any) -> Callable[..., Any]:
+        forward.run, backward.run = runs
+        return run
+
+    return Halves(forward.module, backward.module, join, recorded[-1] if recorded else None)
+
+
+def rejoin(forward: fx.GraphModule, backward: fx.GraphModule | None, wrappers: bytes) -> Halves:
+    """The halves that `split` gave, with no tracing."""
+
+    def join(*runs: Any) -> Callable[..., Any]:
+        with _settings(dense_outputs=True):
+            return traces.apply_wrappers(wrappers, backward, *runs)
+
+    return Halves(forward, backward, join, wrappers)
 
 
 def _keep_symbols(guards: Any) -> None:

@@ -263,6 +263,12 @@ def module_of(node: fx.Node) -> str:
     return ".".join(words[2:])
 
 
+def set_origin(node: fx.Node, line: tuple[str, int], module: str) -> None:
+    """Makes those two give this."""
+    node.meta["stack_trace"] = 'File "{}", line {}'.format(*line) if line[0] else None
+    node.meta["nn_module_stack"] = {"": (f"L['model'].{module}",)}
+
+
 def innermost_user_line(frames: list[tuple[str, int]]) -> tuple[str, int]:
     own = __file__.removesuffix("_torch/core.py")
     frames = [frame for frame in frames if not frame[0].startswith(own)]

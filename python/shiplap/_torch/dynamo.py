@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo import config, eval_frame, exc, maybe_mark_dynamic, symbolic_convert, utils
+from torch._dynamo.callback import callback_handler
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
@@ -85,6 +86,22 @@ def like_eager() -> Iterator[None]:
     finally:
         config.skip_fwd_side_effects_in_bwd_under_checkpoint = skips_effects
         config.skip_nnmodule_hook_guards = skips_hooks
+
+
+class AroundCompiles:
+    """Enters a context for the length of each of Dynamo's compiles."""
+
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self._context, self._open = context, contextlib.ExitStack()
+
+    def install(self) -> None:
+        """`torch.compiler.reset` undoes it."""
+        if self._enter not in callback_handler.start_callbacks:
+            callback_handler.register_start_callback(self._enter)
+            callback_handler.register_end_callback(lambda _: self._open.close())
+
+    def _enter(self, _: Any) -> None:
+        self._open.enter_context(self._context())
 
 
 def is_tracing() -> bool:

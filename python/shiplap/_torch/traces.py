@@ -1,0 +1,193 @@
+"""PyTorch's private names for storing what AOTAutograd has traced, and for restoring it.
+
+They change in each release, so only one release's traces are stored.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import json
+import operator
+import pickle
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch import fx
+from torch._functorch import config
+from torch._functorch._aot_autograd import graph_compile
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental import _config as fx_config
+from torch.fx.experimental.sym_node import SymNode
+
+from . import core
+
+IS_SUPPORTED = torch.__version__.startswith("2.16.")
+UNPICKLABLE = pickle.PicklingError, TypeError, AttributeError
+
+
+@contextlib.contextmanager
+def recording_wrappers() -> Iterator[list[bytes | None]]:
+    """Gives a list that gets what AOTAutograd wraps around the halves which this thread traces:
+    how it writes inputs, rebuilds views and saves tensors. Its own cache stores the same."""
+    recorded: list[bytes | None] = []
+    thread = threading.get_ident()
+
+    def spy(original: Callable[..., Any]) -> Callable[..., Any]:
+        def record(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if threading.get_ident() == thread:
+                recorded.append(_pack(inspect.signature(original).bind(*args, **kwargs).arguments))
+            return result
+
+        return record
+
+    with contextlib.ExitStack() as stack:
+        for name in ("_cache_autograd_info", "_cache_inference_info") if IS_SUPPORTED else ():
+            replacement = spy(getattr(graph_compile, name))
+            stack.enter_context(mock.patch.object(graph_compile, name, replacement))
+        yield recorded
+
+
+def _pack(given: Any) -> bytes | None:
+    if given["maybe_subclass_meta"] or given["fw_metadata"].tokens:
+        return None
+    parts = {
+        "runtime_metadata": given["fw_metadata"],
+        "dispatch_wrappers": given["wrappers"],
+        "maybe_subclass_meta": None,
+        "num_fw_outs_saved_for_bw": given.get("num_fw_outs_saved_for_bw"),
+        "indices_of_inps_to_detach": given.get("_indices_of_inps_to_detach", []),
+        "compiled_bw": types.SimpleNamespace(
+            backward_state_indices=[],
+            num_symints_saved_for_bw_=given.get("num_symints_saved_for_bw"),
+        ),
+    }
+    with contextlib.suppress(*UNPICKLABLE), core.real_tensors():
+        return pickle.dumps((parts, given["aot_config"].to_cacheable()))
+    return None
+
+
+def apply_wrappers(
+    packed: bytes, module: fx.GraphModule | None, forward: Any, backward: Any
+) -> Callable[..., Any]:
+    """`module` is the backward half, if there is one."""
+    from torch._functorch._aot_autograd.aot_autograd_result import GenericAOTAutogradResult
+
+    parts, settings = pickle.loads(packed)
+    source = types.SimpleNamespace(deserialize=lambda: module)
+    entry: Any = types.SimpleNamespace(**parts, serialized_bw_module=source)
+    untraced = core.takes_list(torch.compiler.disable(lambda args: backward(args)))
+    run = GenericAOTAutogradResult._apply_runtime_wrappers(
+        entry, forward, untraced, module is not None, settings
+    )
+    return torch.compiler.disable(lambda *args: run(list(args)))
+
+
+def global_state() -> str | None:
+    """What tracing depends on besides the graph. None if that includes the user's code."""
+    if (
+        torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or torch._C._functorch.peek_interpreter_stack()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._dynamo.config.compiled_autograd
+    ):
+        return None
+    backends = torch.backends
+    modes = json.loads(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
+    return repr(
+        (
+            torch.version.git_version,
+            {**modes, "num_threads": None},
+            sorted(config.get_config_copy().items()),
+            sorted(fx_config.get_config_copy().items()),  # type: ignore[attr-defined]
+            [str(type(mode)) for mode in torch.overrides._get_current_function_mode_stack()],
+            torch.get_default_device(),
+            torch.cuda.is_initialized() and torch.cuda.current_device(),
+            torch.is_inference_mode_enabled(),
+            torch.is_anomaly_enabled(),
+            torch._C._is_view_replay_enabled(),
+            torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True),
+            (backends.cudnn.enabled, backends.mkldnn.enabled),
+        )
+    )
+
+
+def op_named(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)
+
+
+def is_op(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def has_own_policy(module: fx.GraphModule) -> bool:
+    """Whether it is checkpointed with a function of the user's that says what to save."""
+    return "_checkpoint_context_fn" in module.meta
+
+
+def base_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def module_around(attributes: dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
+    """One that writes its Python code only if it is called."""
+    return _LazyGraphModule(attributes, graph)
+
+
+class Symbols:
+    """The symbols of the graph that Dynamo has just traced, and what is known of them."""
+
+    def __init__(self) -> None:
+        self._mode: Any = TracingContext.get().fake_mode
+        self._guards = self._mode.shape_env
+        self._before = len(self._guards.guards)
+        self.number = functools.cache(self._number)
+
+    def are_sizes(self) -> bool:
+        """Whether each is an integer with a traced value, rather than a float or data."""
+        known = self._guards.backed_var_to_val
+        return all(symbol.is_integer and symbol in known for symbol in self._guards.var_to_range)
+
+    def magnitudes(self) -> str:
+        values = self._guards.backed_var_to_val.items()
+        return str(sorted((str(s), (int(value) - 1).bit_length()) for s, value in values))
+
+    def facts(self) -> str:
+        guards = self._guards
+        parts = guards.var_to_range.items(), guards.replacements.items()
+        conditions = {str(guards.replace(guard.expr)) for guard in guards.guards} - {"True"}
+        return str([*(sorted(map(str, part)) for part in parts), sorted(conditions)])
+
+    def new_guards(self) -> list[Any]:
+        return [guard.expr for guard in self._guards.guards[self._before :]]
+
+    def assume(self, conditions: Sequence[Any]) -> bool:
+        """Makes guards of them, if all hold for the traced values."""
+        values = self._guards.backed_var_to_val
+        if not all(condition.xreplace(values) is sympy.true for condition in conditions):
+            return False
+        for condition in conditions:
+            self._guards.evaluate_expr(condition)
+        return True
+
+    def _number(self, expression: Any, kind: Any, pytype: type) -> Any:
+        hint = pytype(expression.xreplace(self._guards.backed_var_to_val))
+        return kind(SymNode(expression, self._guards, pytype, hint))
+
+    def tensor(self, memory: torch.Tensor, device: torch.device, *layout: Any) -> torch.Tensor:
+        """A fake view of a tensor on the meta device."""
+        return FakeTensor(self._mode, memory.as_strided(*layout), device)
+
+
+def number_parts(value: Any) -> tuple[Any, ...]:
+    """What `Symbols.number` takes."""
+    return value.node.expr, type(value), value.node.pytype

@@ -1,0 +1,134 @@
+"""What a second start takes from the cache, and what it must not."""
+
+import importlib.util
+import time
+from unittest import mock
+
+import pytest
+import shiplap
+import torch
+from compare import check
+from shiplap import _progress
+from shiplap._torch import aot
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHIPLAP_CACHE_DIR", str(tmp_path / "cache"))
+
+
+def start(run):
+    """Runs it as a new process would. Gives how many graphs were traced, and compiled."""
+    torch.compiler.reset()
+    before = shiplap.stats().compiles
+    with mock.patch.object(aot, "split", wraps=aot.split) as split:
+        run()
+    return split.call_count, shiplap.stats().compiles - before
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.norm = nn.Linear(8, 24), nn.BatchNorm1d(8)
+
+    def forward(self, x):
+        q, k, v = checkpoint(self.qkv, x, use_reentrant=False).view(1, -1, 3, 8).split(1, 2)
+        y = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), is_causal=True)
+        return self.norm(y[0, 0]) * torch.tensor([2.0]), x[1:]
+
+
+def test_a_second_start_traces_and_compiles_nothing():
+    def run(rows):
+        model, x = Block(), torch.randn(rows, 8, requires_grad=True)
+        compiled = check(model, x)
+        check(model, torch.randn(30, 8, requires_grad=True), compiled=compiled)
+        assert model.norm.num_batches_tracked == 2
+        assert shiplap.explain(model, x).kernels
+
+    assert [start(lambda: run(7)), start(lambda: run(6))] == [(1, 2), (0, 0)]
+
+
+def test_a_score_function_is_part_of_the_key():
+    q = torch.randn(1, 1, 5, 8)
+
+    def run(slope):
+        score_mod = lambda s, b, h, i, j: s + slope * j
+        got = shiplap.compile(lambda q: flex_attention(q, q, q, score_mod), strict=True)(q)
+        bias = slope * torch.arange(5.0)[None]
+        torch.testing.assert_close(got, F.scaled_dot_product_attention(q, q, q, bias))
+
+    assert [start(lambda slope=slope: run(slope))[0] for slope in (1, 2, 1)] == [1, 1, 0]
+
+
+def test_moved_lines_compile_nothing_and_are_reported_where_they_now_are(tmp_path):
+    def run(name, blank_lines):
+        path = tmp_path / name
+        path.write_text("\n" * blank_lines + "def pick(x, i):\n    y = x + 1\n    return y[i]\n")
+        spec = importlib.util.spec_from_file_location("moved", path)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        args, line = (torch.ones(4), torch.tensor([1, 9])), f"{path}:{blank_lines + 3}"
+        with pytest.raises(IndexError) as caught:
+            shiplap.compile(module.pick)(*args)
+        assert str(caught.value).endswith(line)
+        assert shiplap.explain(module.pick, args[0], args[1] % 4).kernels[-1].source == line
+
+    assert [start(lambda: run("a.py", 0)), start(lambda: run("ä b.py", 40))] == [(1, 1), (0, 0)]
+
+
+def test_what_tracing_assumed_of_sizes_is_guarded_again():
+    def attend(x):  # Only the gradients' trace fixes the number of heads.
+        return F.scaled_dot_product_attention(*[x.permute(1, 0, 2)[None].transpose(1, 2)] * 3)
+
+    def run(*heads):
+        compiled = shiplap.compile(attend, strict=True)
+        for count in heads:
+            check(attend, torch.randn(count, 5, 8), compiled=compiled)
+
+    assert start(lambda: run(3))[0] == 1
+    assert start(lambda: run(3, 6))[0] == 1
+    assert start(lambda: run(4))[0] == 1
+
+
+def test_the_mode_and_the_inputs_are_part_of_the_key():
+    def update(a, b):
+        return a.mul_(2) @ b
+
+    def run(make, enabled=False):
+        with torch.autocast("cpu", enabled=enabled):
+            got, wanted = shiplap.compile(update)(*make()), update(*make())
+        torch.testing.assert_close(got, wanted)
+
+    apart, same = lambda: (torch.eye(3), torch.eye(3)), lambda: [torch.eye(3)] * 2
+    overlapping = lambda: ((x := torch.ones(4, 3))[:3], x[1:])
+    for case in ((apart,), (apart, True), (same,), (overlapping,)):
+        assert start(lambda case=case: run(*case))[0] == 1
+
+
+def test_a_graph_that_runs_the_users_code_is_always_traced():
+    factor = 2
+
+    @torch.compiler.allow_in_graph
+    def scale(x):
+        return x * factor
+
+    def run():
+        assert shiplap.compile(lambda x: scale(x))(torch.ones(1)).item() == factor
+
+    assert start(run)[0] == 1
+    factor = 3
+    assert start(run)[0] == 1
+
+
+@pytest.mark.parametrize("setting, is_heard", [("1", True), ("0", False)])
+def test_progress_covers_tracing(monkeypatch, capsys, setting, is_heard):
+    monkeypatch.setenv("SHIPLAP_PROGRESS", setting)
+    monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(_progress, "_MOST_SECONDS_APART", 0.01)
+    monkeypatch.setattr(_progress, "_wait", _progress._Wait())
+    pause = torch.compiler.assume_constant_result(lambda: time.sleep(0.2) or 1)
+    shiplap.compile(lambda x: x + pause())(torch.ones(2))
+    assert ("shiplap: tracing the model: " in capsys.readouterr().err) == is_heard
