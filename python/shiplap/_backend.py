@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _aliases, _progress, _segments, _streams, _traces, _versions
+from . import _aliases, _layers, _progress, _segments, _streams, _traces, _versions
 from ._attention import capture
 from ._errors import BUGS, raise_as_internal
 from ._fallbacks import Announcer
@@ -78,18 +78,15 @@ class Backend:
         readers = _segments.find_readers(graph)
         if readers and _segments.can_cut(graph):
             return _segments.compose(graph, inputs, readers, self._compile_segment)
+        fallback = _find_obstacle(graph, inputs, readers)
         entry = _traces.Entry(graph, inputs)
+        layers = [] if fallback else _layers.outline(graph)
         modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
         for module in modules:
             capture.rewrite(module)
             module.recompile()
-        if readers:
-            reason = f"{_FROM_DATA}, in a graph that changes a tensor's shape in place"
-            return self.run_in_pytorch(graph, _fallback_at(readers[0], reason))
-        if fallback := _find_sparse(graph) or _find_second_gpu(graph):
+        if fallback:
             return self.run_in_pytorch(graph, fallback)
-        if _aliases.is_beyond_tracing(graph, inputs):
-            return self.run_in_pytorch(graph, _overlap_in(graph))
         in_order = _streams.join(modules)
         for module in modules:
             loss_head.rewrite(module, self.is_data_parallel)
@@ -99,7 +96,8 @@ class Backend:
             _keep_assertions(module)
             sharded_random.rewrite(module)
             module.recompile()
-        return in_order(self.split(graph, inputs, entry))
+        trace = functools.partial(self._trace, graph, inputs)
+        return in_order(self.split(graph, inputs, entry, lambda: _layers.trace_with(layers, trace)))
 
     def _compile_segment(
         self, segment: fx.GraphModule, inputs: Sequence[Any], reader: fx.Node | None
@@ -109,11 +107,15 @@ class Backend:
         return self(segment, inputs)
 
     def split(
-        self, graph: fx.GraphModule, inputs: Sequence[Any], entry: _traces.Entry
+        self,
+        graph: fx.GraphModule,
+        inputs: Sequence[Any],
+        entry: _traces.Entry,
+        trace: Callable[[], _traces.Trace],
     ) -> Callable[..., Any]:
         written = dynamo.written_inputs(graph)
         choices = self.is_data_parallel, self.is_for_gpu(inputs)
-        halves, donated = entry.get(lambda: self.trace(graph, inputs), choices)
+        halves, donated = entry.get(trace, choices)
         mutated = map(aot.mutated_input, aot.output_descriptions(halves.forward))
         written.update(index for index in mutated if index is not None)
         name = "forward" if halves.backward else "inference"
@@ -141,7 +143,7 @@ class Backend:
 
         return run_and_label
 
-    def trace(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> _traces.Trace:
+    def _trace(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> _traces.Trace:
         donated: set[str] = set()
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
@@ -185,6 +187,7 @@ class Backend:
 
 
 def _rewritten(graph: fx.GraphModule) -> fx.GraphModule:
+    _layers.stamp(graph)
     graph.graph.eliminate_dead_code()
     loss_head.mark_saved(graph)
     padded_sums.rewrite(graph)
@@ -202,6 +205,18 @@ def _keep_assertions(module: fx.GraphModule) -> None:
             node.target = torch.ops.aten._assert_async.msg
             node.args = *node.args, *node.kwargs.values(), "torch._assert_async got a zero"
             node.kwargs = {}
+
+
+def _find_obstacle(
+    graph: fx.GraphModule, inputs: Sequence[Any], readers: Sequence[fx.Node]
+) -> Fallback | None:
+    """What sends the whole graph to PyTorch."""
+    if readers:
+        reason = f"{_FROM_DATA}, in a graph that changes a tensor's shape in place"
+        return _fallback_at(readers[0], reason)
+    if fallback := _find_sparse(graph) or _find_second_gpu(graph):
+        return fallback
+    return _overlap_in(graph) if _aliases.is_beyond_tracing(graph, inputs) else None
 
 
 def _find_sparse(graph: fx.GraphModule) -> Fallback | None:

@@ -126,7 +126,9 @@ class _Tracer(Backend):
         self.error = refusal(fallback)
         return _stop
 
-    def split(self, graph: fx.GraphModule, inputs: Sequence[Any], entry: Any) -> Callable[..., Any]:
+    def split(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], entry: Any, trace: Callable[[], Any]
+    ) -> Callable[..., Any]:
         if self.error:
             return _stop
         self.values, self.sources = inputs, dynamo.sources_of(graph)
@@ -143,7 +145,7 @@ class _Tracer(Backend):
             warnings.warn(message, stacklevel=1)
         output.args = (tuple(losses),)
         graph.recompile()
-        self.trace(graph, inputs)
+        trace()
         return _stop
 
     def joined(self, joint: fx.GraphModule) -> None:

@@ -116,6 +116,45 @@ def _keep_symbols(guards: Any) -> None:
     guards._suppress_guards_tls = lambda: guards.frozen or is_suppressed()
 
 
+def backward_nodes(joint: fx.GraphModule) -> set[fx.Node]:
+    # Nothing marks the nodes of a custom function's backward, but they follow from its gradients.
+    backward: set[fx.Node] = set()
+    for node in joint.graph.nodes:
+        is_marked = node.meta.get("partitioner_tag") == "is_backward" or is_tangent(node)
+        if is_marked or not backward.isdisjoint(node.all_input_nodes):
+            backward.add(node)
+    return backward
+
+
+def tell_checkpoints_apart(node: fx.Node, copy: int) -> None:
+    """For a node in one of several copies of a graph. `number_checkpoints` must follow."""
+    if "ac_graph_id" in node.meta:
+        node.meta["ac_graph_id"] = copy, node.meta["ac_graph_id"]
+
+
+def number_checkpoints(joint: fx.GraphModule) -> None:
+    """The cut saves what one checkpoint gives to another whose number is higher."""
+    numbers: dict[Any, int] = {}
+    for node in joint.graph.nodes:
+        if "ac_graph_id" in node.meta:
+            node.meta["ac_graph_id"] = numbers.setdefault(node.meta["ac_graph_id"], len(numbers))
+
+
+def run_renamed(module: fx.GraphModule, inputs: Sequence[Any], rename: Callable[[str], str]) -> Any:
+    """Runs a graph within a trace, whose nodes get its source lines and other modules' names."""
+
+    class Renaming(fx.Interpreter):
+        def run_node(self, node: fx.Node) -> Any:
+            meta, node.meta = node.meta, dict(node.meta)
+            core.set_origin(node, core.source_line(node), rename(core.module_of(node)))
+            try:
+                return super().run_node(node)
+            finally:
+                node.meta = meta
+
+    return Renaming(module).run(*inputs)
+
+
 def min_cut(joint: fx.GraphModule, inputs: Any, on_gpu: bool, **options: Any) -> Any:
     """Saves the fewest bytes that it can without recomputing a matmul."""
     # Autograd detaches a result that it saves, and the cut would take that for a reader in memory.
@@ -123,12 +162,7 @@ def min_cut(joint: fx.GraphModule, inputs: Any, on_gpu: bool, **options: Any) ->
         if "recompute" not in node.meta and all(user.op != "output" for user in node.users):
             node.replace_all_uses_with(node.all_input_nodes[0])
             joint.graph.erase_node(node)
-    # Nothing marks the nodes of a custom function's backward, but they follow from its gradients.
-    backward: set[fx.Node] = set()
-    for node in joint.graph.nodes:
-        is_marked = node.meta.get("partitioner_tag") == "is_backward" or is_tangent(node)
-        if is_marked or not backward.isdisjoint(node.all_input_nodes):
-            backward.add(node)
+    backward = backward_nodes(joint)
     # Shards may differ in size. Left free, ranks would then move or repeat different collectives.
     for node in joint.graph.nodes:
         if getattr(node.target, "namespace", "").startswith(("_c10d_functional", "_dtensor")):

@@ -38,6 +38,31 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def set_example(node: fx.Node, example: Any) -> None:
+    node.meta["example_value"] = example
+
+
+def is_plain_example(example: Any) -> bool:
+    """Whether it is a dense tensor, and no wrapper such as a DTensor."""
+    is_fake = type(example) is torch._subclasses.FakeTensor
+    return is_fake and example.layout == torch.strided
+
+
+def sets_grad_mode(node: fx.Node) -> bool:
+    return node.target is torch._C._set_grad_enabled
+
+
+def autocasts_at(node: fx.Node) -> list[Any]:
+    """The arguments of each autocast that the graph has entered there, and not yet left."""
+    entered: dict[Any, Any] = {}
+    for earlier in itertools.takewhile(lambda other: other is not node, node.graph.nodes):
+        if earlier.target is torch.amp._enter_autocast:
+            entered[earlier] = earlier.args
+        elif earlier.target is torch.amp._exit_autocast:
+            entered.pop(earlier.args[0], None)
+    return list(entered.values())
+
+
 def stand_in_for(node: fx.Node) -> Any:
     """The node's example, as an input for AOTAutograd."""
     example, mode = example_of(node), TracingContext.get().fake_mode

@@ -187,6 +187,26 @@ class Symbols:
         """A fake view of a tensor on the meta device."""
         return FakeTensor(self._mode, memory.as_strided(*layout), device)
 
+    def twin(self, x: torch.Tensor) -> torch.Tensor:
+        """A fake like that one, which shares nothing with it."""
+        with core.real_tensors():
+            memory = torch.empty(0, dtype=x.dtype, device="meta")
+            twin = self.tensor(memory, x.device, x.shape, x.stride(), x.storage_offset())
+        return twin.requires_grad_(x.requires_grad)
+
+    def memory_of(self, fake: torch.Tensor) -> torch.Tensor:
+        """What `tensor` takes, to make another view of a fake's memory."""
+        memory = torch.empty(0, dtype=fake.dtype, device="meta")
+        return memory.set_(fake.untyped_storage(), 0, (0,), (1,))
+
+
+def can_rebuild(fakes: Sequence[torch.Tensor]) -> bool:
+    """Whether `Symbols.tensor` can make the like of these."""
+    if any(x.layout != torch.strided or x.is_neg() or x.is_conj() for x in fakes):
+        return False
+    typed = {(core.storage_of(x), x.dtype) for x in fakes}
+    return len(typed) == len({storage for storage, _ in typed})
+
 
 def number_parts(value: Any) -> tuple[Any, ...]:
     """What `Symbols.number` takes."""

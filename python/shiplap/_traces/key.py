@@ -10,7 +10,7 @@ import enum
 import functools
 import hashlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ _CONSTANTS = (
 )
 
 
-class _Unknown(Exception):
+class Unknown(Exception):
     """Something in the graph has no description."""
 
 
@@ -51,7 +51,7 @@ def source_lines(graph: fx.GraphModule) -> list[Line]:
 
 def describe(graph: fx.GraphModule, inputs: Sequence[Any], lines: Sequence[Line]) -> str | None:
     state = traces.global_state()
-    if state is None or any(map(traces.has_own_policy, _modules(graph))):
+    if state is None:
         return None
     numbers = {node: number for number, node in enumerate(nodes_of(graph))}
     places = {line: number for number, line in enumerate(lines)}
@@ -60,20 +60,19 @@ def describe(graph: fx.GraphModule, inputs: Sequence[Any], lines: Sequence[Line]
     try:
         given = [_input(example, real, storages) for example, real in zip(examples, inputs)]
         nodes = [
-            (
-                node.op,
-                _target(node),
-                _argument((node.args, node.kwargs, node.meta.get("custom")), numbers),
-                str(node.meta.get("recompute")),
-                places[core.source_line(node)],
-                core.module_of(node),
-            )
+            (describe_node(node, numbers), places[core.source_line(node)], core.module_of(node))
             for node in numbers
         ]
-    except _Unknown:
+    except Unknown:
         return None
     subgraphs = [name for name, _ in graph.named_modules()]
     return repr((_code(), state, given, subgraphs, nodes))
+
+
+def describe_node(node: fx.Node, numbers: Mapping[fx.Node, Any]) -> tuple[Any, ...]:
+    """`numbers` stand for the nodes that it reads."""
+    arguments = _argument((node.args, node.kwargs, node.meta.get("custom")), numbers)
+    return node.op, _target(node), arguments, str(node.meta.get("recompute"))
 
 
 @functools.cache
@@ -88,17 +87,17 @@ def _input(example: Any, real: Any, storages: dict[Any, int]) -> Any:
     if isinstance(example, torch.SymInt):
         return str(example)
     if type(real) not in (torch.Tensor, torch.nn.Parameter) or real.layout != torch.strided:
-        raise _Unknown
+        raise Unknown
     base = traces.base_tensor(example)
     return (
-        [_layout(tensor) for tensor in (example, base) if tensor is not None],
+        [describe_layout(tensor) for tensor in (example, base) if tensor is not None],
         type(real).__name__,
         storages.setdefault(core.storage_of(real), len(storages)),
         storages.setdefault(id(real if base is None else traces.base_tensor(real)), len(storages)),
     )
 
 
-def _layout(x: torch.Tensor) -> str:
+def describe_layout(x: torch.Tensor) -> str:
     flags = x.requires_grad, x.is_leaf, x.is_neg(), x.is_conj(), x.is_inference()
     return str((x.shape, x.stride(), x.storage_offset(), x.dtype, x.device, flags))
 
@@ -107,13 +106,14 @@ def _target(node: fx.Node) -> str:
     target: Any = node.target
     if node.op in ("placeholder", "output"):
         return ""
-    if node.op == "get_attr" and isinstance(core.attribute_of(node), fx.GraphModule):
+    held = core.attribute_of(node) if node.op == "get_attr" else None
+    if isinstance(held, fx.GraphModule) and not traces.has_own_policy(held):
         return target
     if node.op == "call_method" and _is_ours(getattr(torch.Tensor, target, None)):
         return target
     if node.op == "call_function":
         return _function(target)
-    raise _Unknown
+    raise Unknown
 
 
 def _is_ours(function: Any) -> bool:
@@ -134,10 +134,10 @@ def _function(target: Any) -> str:
         is_found = getattr(sys.modules.get(module), name, None) is target
         if is_found and module.partition(".")[0] in _MODULES:
             return f"{module}.{name}"
-    raise _Unknown
+    raise Unknown
 
 
-def _argument(value: Any, numbers: dict[fx.Node, int]) -> Any:
+def _argument(value: Any, numbers: Mapping[fx.Node, Any]) -> Any:
     if isinstance(value, fx.Node):
         return ["node", numbers[value]]
     if isinstance(value, slice):
@@ -148,4 +148,4 @@ def _argument(value: Any, numbers: dict[fx.Node, int]) -> Any:
         return [type(value).__name__, *(_argument(part, numbers) for part in value)]
     if type(value) in _CONSTANTS or isinstance(value, enum.Enum):
         return value
-    raise _Unknown
+    raise Unknown

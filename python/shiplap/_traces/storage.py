@@ -36,7 +36,9 @@ def dumps(value: Any, lines: Sequence[Line]) -> bytes:
     """It raises one of `traces.UNPICKLABLE` for what cannot be stored."""
     file = io.BytesIO()
     with core.real_tensors():
-        _Writer(file, lines).dump(value)
+        (writer := _Writer(file, lines)).dump(value)
+    if not traces.can_rebuild(writer.fakes):
+        raise pickle.PicklingError("a tensor is more than its memory and its strides")
     return file.getvalue()
 
 
@@ -56,7 +58,8 @@ class _Writer(pickle.Pickler):
     def __init__(self, file: io.BytesIO, lines: Sequence[Line]) -> None:
         super().__init__(file)
         self._places = {line: number for number, line in enumerate(lines)}
-        self._storages: dict[Any, tuple[int, torch.dtype]] = {}
+        self._storages: dict[Any, int] = {}
+        self.fakes: list[torch.Tensor] = []
 
     def persistent_id(self, value: Any) -> str | None:
         return "reader" if value is self else None
@@ -77,11 +80,10 @@ class _Writer(pickle.Pickler):
         return NotImplemented
 
     def _tensor(self, x: torch.Tensor) -> tuple[Any, ...]:
-        if x.layout != torch.strided or x.is_neg() or x.is_conj():
-            raise pickle.PicklingError("a tensor is more than its strides")
-        memory = self._storages.setdefault(core.storage_of(x), (len(self._storages), x.dtype))
-        if memory[1] != x.dtype:
-            raise pickle.PicklingError("a view has another dtype")
+        if x.layout != torch.strided:
+            raise pickle.PicklingError("a tensor has no strides")
+        self.fakes.append(x)
+        memory = self._storages.setdefault(core.storage_of(x), len(self._storages)), x.dtype
         return memory, x.device, tuple(x.shape), x.stride(), x.storage_offset()
 
     def _graph(self, graph: fx.Graph) -> tuple[list[_Node], dict[str, Any]]:
