@@ -202,3 +202,21 @@ func.func @scaled_sum_elements(%x: tensor<2xi32>) {
   %0 = lap.scaled_sum %x over <2> : (tensor<2xi32>) -> tensor<2xf32>
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<6x4xf32>, %w: tensor<3x4x8xf32>, %e: tensor<2xi32>) {
+  // expected-error @below {{has 2 ends for 3 matrices}}
+  %y = lap.grouped_matmul %x, %w ends %e
+      : (tensor<6x4xf32>, tensor<3x4x8xf32>, tensor<2xi32>) -> tensor<6x8xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4x6xf32>, %g: tensor<6x8xf32>, %e: tensor<3xi32>) {
+  // expected-error @below {{result should have shape}}
+  %y = lap.grouped_matmul %x, %g ends %e
+      : (tensor<4x6xf32>, tensor<6x8xf32>, tensor<3xi32>) -> tensor<4x8xf32>
+  return
+}

@@ -129,7 +129,7 @@ inline void multiplyFactors(Scores &sums, const Factor &lhs, const Factor &rhs,
     ptx::syncBlock();
     offset = 2 * kOperandBytes - offset;
     fill(memory + offset, done + Factor::getStep());
-    UNROLLED_FOR (int at = 0; at < Factor::getStep(); at += getDepth()) {
+    auto multiplyAt = [&](int at) {
       Operand<4> strips[kProductStrips];
       UNROLLED_FOR (int strip = 0; strip < kProductStrips; ++strip)
         strips[strip] = lhs.load(left, row + strip * kStrip, at, true);
@@ -140,7 +140,16 @@ inline void multiplyFactors(Scores &sums, const Factor &lhs, const Factor &rhs,
             multiplyFragment(sums.getFragment(strip, eighth + i), strips[strip],
                              pair, 2 * i);
       }
+    };
+    if (isHalf()) {
+      UNROLLED_FOR (int at = 0; at < Factor::getStep(); at += getDepth())
+        multiplyAt(at);
+      continue;
     }
+    // Unrolled, float32's operands would spill.
+#pragma clang loop unroll(disable)
+    for (int at = 0; at < Factor::getStep(); at += getDepth())
+      multiplyAt(at);
   }
 }
 
