@@ -54,7 +54,7 @@ def compose(
     root = split_module(graph, graph, numbers.__getitem__, keep_original_order=True)
     given = dict(zip(root.graph.find_nodes(op="placeholder"), inputs))
     for call in root.graph.find_nodes(op="call_module"):
-        segment = root.get_submodule(call.target)
+        segment: Any = root.get_submodule(call.target)
         ports = zip(call.args, segment.graph.find_nodes(op="placeholder"))
         examples = [given[x] if x in given else dynamo.stand_in_for(port) for x, port in ports]
         cause = causes[int(call.target.removeprefix("submod_"))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightning.pytorch import strategies
 from torch import nn
 
 from ._ddp.wrapper import DistributedDataParallel
-from ._torch import watcher
+from ._torch import core, watcher
 
 __all__ = ["DDPStrategy"]
 
@@ -30,10 +31,12 @@ class DDPStrategy(strategies.DDPStrategy):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        of_the_strategy = inspect.signature(strategies.DDPStrategy).parameters
+        self._options = {name: kwargs[name] for name in kwargs.keys() - of_the_strategy.keys()}
         self._forward_redirection = self._run_step  # type: ignore[assignment]
 
     def _setup_model(self, model: nn.Module) -> Any:
-        return _Wrapper(model, self.determine_ddp_device_ids(), **self._ddp_kwargs)  # type: ignore[arg-type]
+        return _Wrapper(model, self.determine_ddp_device_ids(), **self._options)
 
     def _run_step(
         self, wrapper: _Wrapper, module: Any, name: str, *args: Any, **kwargs: Any
@@ -41,7 +44,8 @@ class DDPStrategy(strategies.DDPStrategy):
         """Stock Lightning would swap `forward` for a new closure at each step."""
         services = [(module, _OF_THE_MODULE)]
         if not module.automatic_optimization:
-            services += [(optimizer, _OF_AN_OPTIMIZER) for optimizer in self._lightning_optimizers]
+            optimizers = core.leaves(module.optimizers())
+            services += [(optimizer, _OF_AN_OPTIMIZER) for optimizer in optimizers]
             services += [(config.scheduler, "step") for config in self.lr_scheduler_configs]
         with contextlib.ExitStack() as stack:
             for owner, names in services:

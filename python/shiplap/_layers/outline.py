@@ -100,7 +100,7 @@ def outline(graph: fx.GraphModule) -> list[Template]:
     if not traces.IS_SUPPORTED or traces.global_state() is None:
         return []
     saved = lambda groups: sum(layer.size for group in groups for layer in group[1:])
-    templates = []
+    templates: list[Template] = []
     for group in max((_find(graph, depth) for depth in range(_DEEPEST_LIST)), key=saved):
         first = group[0]
         template = Template(_extract(graph, first), first.path, dynamo.autocasts_at(first.nodes[0]))

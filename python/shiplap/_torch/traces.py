@@ -148,7 +148,7 @@ class Symbols:
 
     def __init__(self) -> None:
         self._mode: Any = TracingContext.get().fake_mode
-        self._guards = self._mode.shape_env
+        self._guards: Any = getattr(self._mode, "shape_env", None)
         self._before = len(self._guards.guards)
         self.number = functools.cache(self._number)
 

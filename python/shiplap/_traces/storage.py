@@ -91,13 +91,15 @@ class _Writer(pickle.Pickler):
         held = {node.target: core.attribute_of(node) for node in graph.find_nodes(op="get_attr")}
         return [self._node(node, refs) for node in refs], held
 
-    def _node(self, node: fx.Node, refs: dict[fx.Node, _Ref]) -> _Node:
+    def _node(self, node: fx.Node, refs: dict[fx.Node, Any]) -> _Node:
         args: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), refs.__getitem__)
         if node.target in (attention.FORWARD, attention.BACKWARD):
             at = attention.VARIANT_ARGUMENT  # Its number means nothing to another process.
             args = *args[:at], attention.VARIANTS[args[at]], *args[at + 1 :]
-        meta = {name: node.meta[name] for name in ("val", "desc") if name in node.meta}
+        meta: dict[str, Any] = {
+            name: node.meta[name] for name in ("val", "desc") if name in node.meta
+        }
         line = core.source_line(node)
         origin = self._places.get(line, line), core.module_of(node)
         return _Node(node.name, node.op, node.target, (args, kwargs), meta, *origin)
