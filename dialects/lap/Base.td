@@ -36,7 +36,7 @@ def Lap_Dialect : Dialect {
     | `lap.unsigned` | argument, result | Its `i8` elements are `uint8` to the caller |
     | `lap.donated` | argument | The caller does not read its memory again |
     | `lap.storage = array<i64: 0, 4096>` | result | It lies in the shared buffer of that number, at that offset in elements |
-    | `lap.storage = array<i64: 0, 0>` | argument | It is that shared buffer, so results overwrite it in place. The compiler refuses a function that reads an element after that |
+    | `lap.storage = array<i64: 0, 0>` | argument | It is that shared buffer, so results overwrite it in place. Every op still reads its old elements |
     | `lap.gradient = #lap.gradient<"fc.weight">` | result | It is that parameter's gradient, to be averaged over ranks |
     | `lap.cost = 0.25` | op | Its seconds, in place of the cost model's |
 

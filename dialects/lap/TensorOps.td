@@ -18,8 +18,9 @@ def Lap_SizeOp : Lap_Op<"size", [Pure]> {
   let assemblyFormat = "$value attr-dict";
 }
 
-class Lap_ViewOp<string mnemonic> : Lap_Op<mnemonic,
-    [Pure, Lap_ViewOpInterface, AllElementTypesMatch<["source", "result"]>]> {
+class Lap_ViewOp<string mnemonic, list<Trait> traits = []> : Lap_Op<mnemonic,
+    [Pure, Lap_ViewOpInterface,
+     AllElementTypesMatch<["source", "result"]>] # traits> {
   let results = (outs Lap_Tensor:$result);
   let hasVerifier = 1;
   let hasFolder = 1;
@@ -64,6 +65,23 @@ def Lap_BroadcastOp : Lap_ViewOp<"broadcast"> {
   }];
   let arguments = (ins Lap_Tensor:$source);
   let assemblyFormat = "$source" # typesFormat;
+}
+
+def Lap_SavedOp : Lap_ViewOp<"saved", [AllTypesMatch<["source", "result"]>]> {
+  let summary = "A tensor that the forward pass keeps for the backward pass";
+  let description = [{
+    It gives its operand, and costs nothing. No pass fuses or merges ops across
+    it, so what a checkpoint computes again from the result stays apart from
+    the equal ops of the forward pass.
+
+    ```mlir
+    %kept = lap.saved %x : tensor<4xf32>
+    ```
+  }];
+  let arguments = (ins Lap_Tensor:$source);
+  let assemblyFormat = "$source attr-dict `:` type($source)";
+  let hasVerifier = 0;
+  let hasFolder = 0;
 }
 
 def Lap_SliceOp : Lap_ViewOp<"slice"> {

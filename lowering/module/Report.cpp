@@ -27,6 +27,13 @@ static Sizes getShape(Value view) {
   return view.getDefiningOp<plan::ViewOp>().getSizes().getValues();
 }
 
+static int64_t getBytes(Value view) {
+  auto op = view ? view.getDefiningOp<plan::ViewOp>() : nullptr;
+  return op ? product(getShape(view)).evaluate(lap::getTypicalSymbols(op)) *
+                  lap::getElementBytes(op.getElement())
+            : 0;
+}
+
 /// A size such as a chunk's would fill a line, so it is shown as "~512".
 static std::string describeShape(Value view) {
   constexpr size_t kLongest = 16;
@@ -95,8 +102,11 @@ static json::Object describeCommand(Operation *op) {
       {"source", json::fixUTF8(lap::getOriginLine(op->getLoc()))},
       {"module", json::fixUTF8(lap::getOriginModule(op->getLoc()))},
       {"beside_collective", op->hasAttr(lap::kBesideCollectiveAttr)}};
-  if (auto start = dyn_cast<plan::StartOp>(op))
+  if (auto start = dyn_cast<plan::StartOp>(op)) {
     command["group"] = json::fixUTF8(start.getGroup());
+    command["bytes"] =
+        std::max(getBytes(start.getInput()), getBytes(start.getOutput()));
+  }
   if (auto matmul = dyn_cast<plan::MatmulOp>(op))
     addWork(command, matmul);
   if (auto dispatch = dyn_cast<plan::DispatchOp>(op)) {
@@ -120,21 +130,29 @@ static json::Object describeBucket(plan::StartOp start,
        i < commands.size(); ++i)
     if (!isa<plan::StartOp, plan::WaitOp>(commands[i]))
       overlaps.push_back(i);
-  Size bytes = product(getShape(start.getInput())) *
-               lap::getElementBytes(
-                   start.getInput().getDefiningOp<plan::ViewOp>().getElement());
   return json::Object{{"label", json::fixUTF8(start.getLabel())},
                       {"parameters", std::move(parameters)},
-                      {"bytes", bytes.evaluate(lap::getTypicalSymbols(start))},
+                      {"bytes", getBytes(start.getInput())},
                       {"overlaps", std::move(overlaps)}};
 }
 
 json::Object shiplap::describePlan(func::FuncOp plan) {
   SmallVector<Operation *> earlier;
   json::Array commands, buckets;
+  auto getBuffer = [](Value view) -> Value {
+    auto op = view.getDefiningOp<plan::ViewOp>();
+    return op ? op.getBuffer() : Value();
+  };
+  DenseMap<Value, StringRef> inputs;
+  json::Object firstUses;
   for (Operation &op : plan.front()) {
+    if (auto input = dyn_cast<plan::InputOp>(op))
+      inputs[getBuffer(input.getView())] = input.getPort();
     if (!plan::isCommand(&op))
       continue;
+    for (Value operand : op.getOperands())
+      if (auto input = inputs.find(getBuffer(operand)); input != inputs.end())
+        firstUses.try_emplace(json::fixUTF8(input->second), earlier.size());
     earlier.push_back(&op);
     commands.push_back(describeCommand(&op));
     auto wait = dyn_cast<plan::WaitOp>(op);
@@ -143,6 +161,11 @@ json::Object shiplap::describePlan(func::FuncOp plan) {
     if (start && start.getKind() == plan::Collective::AllReduce)
       buckets.push_back(describeBucket(start, earlier));
   }
-  return json::Object{{"commands", std::move(commands)},
-                      {"buckets", std::move(buckets)}};
+  auto times = plan->getAttrOfType<DictionaryAttr>(lap::kModelledAttr);
+  auto compute = times ? times.getAs<IntegerAttr>("compute") : nullptr;
+  return json::Object{
+      {"compute", compute ? 1e-9 * double(compute.getInt()) : 0.0},
+      {"commands", std::move(commands)},
+      {"buckets", std::move(buckets)},
+      {"first_uses", std::move(firstUses)}};
 }

@@ -2,6 +2,7 @@
 
 #include "dialects/lap/Origin.h"
 #include "dialects/plan/Plan.h"
+#include "passes/graph/Layouts.h"
 #include "passes/graph/Strides.h"
 
 #include <map>
@@ -26,12 +27,14 @@ static void requireRoomInStorage(func::FuncOp program, Require require) {
                strides ? strides.getValues() : rowMajorStrides(sizes))
               .end;
   }
-  for (auto [i, type] : llvm::enumerate(program.getArgumentTypes()))
+  for (auto [i, argument] : llvm::enumerate(program.getArguments()))
     if (auto storage =
             program.getArgAttrOfType<DenseI64ArrayAttr>(i, kStorageAttr))
       for (auto &[begin, end] : ends[storage[0]])
-        require(product(getSizes(type)) - end,
-                "a result does not fit in argument " + Twine(i));
+        require(
+            getExtent(getSizes(argument), getArgumentLayout(argument).strides) -
+                end,
+            "a result does not fit in argument " + Twine(i));
   for (auto &[buffer, spans] : ends)
     for (auto [span, next] :
          llvm::zip(spans, llvm::drop_begin(spans, !spans.empty())))

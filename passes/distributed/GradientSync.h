@@ -3,6 +3,7 @@
 #define SHIPLAP_PASSES_DISTRIBUTED_GRADIENTSYNC_H
 
 #include "passes/distributed/Passes.h"
+#include "passes/distributed/Schedule.h"
 
 namespace shiplap {
 
@@ -12,6 +13,17 @@ inline bool isGradientStart(mlir::Operation *op) {
   return llvm::isa<lap::AllReduceStartOp>(op) &&
          op->hasAttr(lap::kParametersAttr);
 }
+
+/// Of gradients, or of the parameters that they have updated.
+inline bool isOnGradientGroup(mlir::Operation *op) {
+  auto start = llvm::dyn_cast<lap::StartOpInterface>(op);
+  return start && start.getGroup() == kGradientGroup;
+}
+
+/// Marks a training step's updates: the waits on the gradients' group, the ops
+/// that follow from those, and the ops that only serve these. No start is one.
+/// The answer is empty if the function only returns what it has waited for.
+std::vector<bool> findUpdates(const Schedule &schedule);
 
 /// In the order of the block.
 inline llvm::SmallVector<lap::AllReduceStartOp>

@@ -87,7 +87,9 @@ void BackwardOrder::findOwners() {
       delivers[position] = true;
       continue;
     }
-    if (node.returned || node.users.empty() || !isMemoryEffectFree(node.op))
+    // What the forward pass saves is made there, whichever gradient it serves.
+    if (node.returned || node.users.empty() || !isMemoryEffectFree(node.op) ||
+        isa<lap::SavedOp>(node.op))
       continue;
     // One kernel may make several gradients, as a norm's weight and bias.
     bool last = llvm::all_of(node.users, [&](int u) { return delivers[u]; });

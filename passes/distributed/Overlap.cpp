@@ -1,7 +1,8 @@
-#include "passes/distributed/Passes.h"
-#include "passes/distributed/Schedule.h"
+#include "passes/distributed/GradientSync.h"
 #include "passes/distributed/Settings.h"
+#include "passes/graph/Strides.h"
 
+#include <deque>
 #include <set>
 
 namespace shiplap {
@@ -28,7 +29,8 @@ class Overlapper {
 public:
   Overlapper(func::FuncOp function, const ScheduleSettings &settings)
       : settings(settings), schedule(function.front(), hasOrderedEffect),
-        unmet(schedule.size()), arrivals(schedule.size()) {}
+        unmet(schedule.size()), arrivals(schedule.size()),
+        updates(findUpdates(schedule)) {}
 
   void run();
 
@@ -40,6 +42,11 @@ private:
   void place(int position);
   void fill(int wait);
   void startReadyCollectives();
+  void updateArrived(double time);
+  void finishForwardPass();
+  bool isUpdate(int position) const {
+    return !updates.empty() && updates[position];
+  }
 
   const ScheduleSettings &settings;
   Schedule schedule;
@@ -51,6 +58,9 @@ private:
   std::optional<int> readyStart;
   /// For each placed start, when its transfer is taken to end.
   std::vector<double> arrivals;
+  std::vector<bool> updates;
+  /// The placed starts whose waits lead to updates, oldest first.
+  std::deque<int> travelling;
   double deviceClock = 0, linkClock = 0;
 };
 
@@ -97,6 +107,8 @@ void Overlapper::place(int position) {
                  settings.costs.getBytes(op->user_begin()->getResults()));
     arrivals[position] = linkClock = std::max(linkClock, deviceClock) +
                                      kSlack * settings.link.getSeconds(bytes);
+    if (isUpdate(schedule.getPosition(*op->user_begin())))
+      travelling.push_back(position);
   }
   release(position);
 }
@@ -104,6 +116,23 @@ void Overlapper::place(int position) {
 void Overlapper::startReadyCollectives() {
   while (readyStart)
     place(*readyStart);
+}
+
+/// Runs the updates that can, with the buckets that have arrived by `time`.
+void Overlapper::updateArrived(double time) {
+  while (!updates.empty()) {
+    auto next = llvm::find_if(ready, [&](int op) { return updates[op]; });
+    if (next != ready.end()) {
+      place(*next);
+      startReadyCollectives();
+      continue;
+    }
+    if (travelling.empty() || arrivals[travelling.front()] > time)
+      return;
+    place(schedule.getPosition(*schedule[travelling.front()].op->user_begin()));
+    travelling.pop_front();
+    startReadyCollectives();
+  }
 }
 
 /// Runs independent ops until the collective of `wait` should have ended.
@@ -137,6 +166,19 @@ void Overlapper::placeWithNeeds(int position) {
   }
 }
 
+/// No gradient overtakes it. The chunks of a loss head would all stay alive.
+void Overlapper::finishForwardPass() {
+  int end = 0;
+  for (int position = 0; position < schedule.size(); ++position)
+    if (auto saved = dyn_cast<lap::SavedOp>(schedule[position].op);
+        saved && !isUpdate(position))
+      if (Operation *producer = skipViews(saved).getDefiningOp())
+        end = std::max(end, schedule.getPosition(producer));
+  for (int position = 0; position < end; ++position)
+    if (isCompute(position))
+      placeWithNeeds(position);
+}
+
 void Overlapper::run() {
   SmallVector<int> sources;
   for (int position = 0; position < schedule.size(); ++position)
@@ -146,9 +188,13 @@ void Overlapper::run() {
     isFree(schedule[position].op) ? release(position) : becomeReady(position);
   startReadyCollectives();
 
+  bool isInForward = true;
   for (int position = 0; position < schedule.size(); ++position) {
     if (!isa<lap::StartOpInterface>(schedule[position].op))
       continue;
+    if (isOnGradientGroup(schedule[position].op) &&
+        std::exchange(isInForward, false))
+      finishForwardPass();
     placeWithNeeds(position);
     // The ops that this start overtook run beside it. They are not put off any
     // further, as they keep their operands alive.
@@ -156,10 +202,12 @@ void Overlapper::run() {
       place(*ready.begin());
       startReadyCollectives();
     }
+    updateArrived(deviceClock);
   }
   for (int position = 0; position < schedule.size(); ++position)
-    if (isCompute(position))
+    if (isCompute(position) && !isUpdate(position))
       placeWithNeeds(position);
+  updateArrived(std::numeric_limits<double>::infinity());
   schedule.apply();
 }
 

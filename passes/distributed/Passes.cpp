@@ -7,6 +7,8 @@ namespace shiplap {
 
 void buildGradientSyncPipeline(mlir::OpPassManager &passes) {
   passes.addPass(createInsertGradientSync());
+  // The passes below take a start's position for the time when it is ready.
+  passes.addPass(createOrderUpdates());
   // Pieces are cut while the ops that make a gradient can still be sliced.
   passes.addPass(createSplitGradients());
 }

@@ -54,6 +54,16 @@ def SplitGradients : DistributedPass<"lap-split-gradients"> {
                            "::mlir::tensor::TensorDialect"];
 }
 
+def OrderUpdates : DistributedPass<"lap-order-updates"> {
+  let summary = "Moves a training step's collectives up, and its updates down";
+  let description = [{
+    An *update* is an op that follows from a collective on `shiplap.data`, as an
+    optimizer's does. In a function that has any, each start on that group moves
+    to just after the last op of the model that it needs. Updates go to the end,
+    unless a start needs them. Starts without `lap.parameters` keep their order.
+  }];
+}
+
 def OrderBackward : DistributedPass<"lap-order-backward"> {
   let summary = "Computes each gradient at the time that helps the link most";
   let description = [{
@@ -92,7 +102,9 @@ def Overlap : DistributedPass<"lap-overlap"> {
   let description = [{
     What a collective needs runs first, and then it starts. Its wait moves down
     to the first op that needs the result, and ops that do not need it fill the
-    time that the transfer takes.
+    time that the transfer takes. A bucket's updates run once it is expected to
+    have arrived and the parameters' last readers have run, which frees its
+    memory early.
 
     Starts, and calls that are not `pure`, keep their order. No collective is
     dropped or repeated.

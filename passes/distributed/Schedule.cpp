@@ -1,6 +1,6 @@
 #include "passes/distributed/Schedule.h"
 
-#include "dialects/lap/Lap.h"
+#include "passes/graph/InPlaceUpdates.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -14,6 +14,8 @@ bool shiplap::hasOrderedEffect(Operation *op) {
 Schedule::Schedule(Block &block, function_ref<bool(Operation *)> keepsOrder)
     : block(block) {
   std::optional<int> lastOrdered;
+  Overwrites overwrites =
+      findOverwrites(cast<func::FuncOp>(block.getParentOp()));
   for (Operation &op : block.without_terminator()) {
     int position = size();
     llvm::SmallSetVector<int, 4> needs;
@@ -23,6 +25,8 @@ Schedule::Schedule(Block &block, function_ref<bool(Operation *)> keepsOrder)
             found != positions.end())
           needs.insert(found->second);
     });
+    for (Operation *reader : overwrites.lookup(&op))
+      needs.insert(getPosition(reader));
     if (keepsOrder(&op)) {
       if (lastOrdered)
         needs.insert(*lastOrdered);

@@ -15,8 +15,8 @@ class Schedule {
 public:
   struct Node {
     mlir::Operation *op;
-    /// The producers of what it and its regions read, and for an op that keeps
-    /// its order, the one before it.
+    /// The producers of what it and its regions read, the readers of what it
+    /// overwrites, and for an op that keeps its order, the one before it.
     llvm::SmallVector<int, 4> needs;
     llvm::SmallVector<int, 2> users;
     bool returned = false;

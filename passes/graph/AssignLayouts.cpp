@@ -1,5 +1,5 @@
 // Writes a function's layouts into the IR, and reads them back.
-#include "passes/graph/Layouts.h"
+#include "passes/graph/InPlaceUpdates.h"
 #include "passes/graph/Passes.h"
 #include "passes/graph/Strides.h"
 
@@ -53,13 +53,19 @@ LogicalResult shiplap::assignLayouts(func::FuncOp function) {
   // Fusion and bucketing change who reads what, so a few copies may be due that
   // -lap-fold-layouts could not see. A copy suits any layout, so the next round
   // needs none for it.
-  Layouts layouts = chooseLayouts(function);
-  while (!function.getOps<linalg::GenericOp>().empty()) {
-    fuse(function);
-    layouts = chooseLayouts(function);
-  }
-  if (failed(verifyInPlaceUpdates(function, layouts)))
-    return failure();
+  auto settle = [&] {
+    Layouts layouts = chooseLayouts(function);
+    while (!function.getOps<linalg::GenericOp>().empty()) {
+      fuse(function);
+      layouts = chooseLayouts(function);
+    }
+    return layouts;
+  };
+  // A copy that is put off may itself read what another has just written, as in
+  // a swap. A second one reads only the first's result.
+  Layouts layouts = settle();
+  while (putOffEarlyWrites(function, layouts))
+    layouts = settle();
   writeLayouts(function, layouts);
   return success();
 }

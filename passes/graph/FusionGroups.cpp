@@ -102,7 +102,7 @@ static bool isTransparentView(Operation *op) {
   if (auto reshape = dyn_cast_if_present<ReshapeOp>(op))
     return withoutOnes(getSizes(reshape.getSource())) ==
            withoutOnes(getSizes(reshape.getType()));
-  return isa_and_present<ViewOpInterface>(op);
+  return isa_and_present<ViewOpInterface>(op) && !isa<SavedOp>(op);
 }
 
 Value shiplap::skipTransparentViews(Value value) {

@@ -114,8 +114,7 @@ static std::optional<Layout> getViewLayout(ViewOpInterface view,
   return Layout{source.buffer, source.offset, *strides};
 }
 
-/// Where `value` lies, if it is a view of an argument.
-static std::optional<Layout> findInArgument(Value value) {
+std::optional<Layout> shiplap::findInArgument(Value value) {
   if (auto argument = dyn_cast<BlockArgument>(value))
     return getArgumentLayout(argument);
   auto view = value.getDefiningOp<ViewOpInterface>();

@@ -37,10 +37,6 @@ struct Layouts {
 /// operands of the return where the function's attributes want them.
 Layouts chooseLayouts(mlir::func::FuncOp function);
 
-/// Checks that nothing reads an argument's element once a result lies there.
-mlir::LogicalResult verifyInPlaceUpdates(mlir::func::FuncOp function,
-                                         const Layouts &layouts);
-
 /// What -lap-assign-layouts does: it writes the layouts into the IR.
 mlir::LogicalResult assignLayouts(mlir::func::FuncOp function);
 
@@ -49,6 +45,9 @@ mlir::FailureOr<Layouts> readLayouts(mlir::func::FuncOp function);
 
 /// The layout of an argument, which its attributes fix.
 Layout getArgumentLayout(mlir::BlockArgument argument);
+
+/// Where `value` lies, if it is a view of an argument.
+std::optional<Layout> findInArgument(mlir::Value value);
 
 } // namespace shiplap
 

@@ -116,7 +116,8 @@ def AssignLayouts : GraphPass<"lap-assign-layouts"> {
     those of `-lap-fold-layouts`, made again on the scheduled function, where a
     bucket's gradients lie side by side. Generics that remain are fused.
 
-    Where results overwrite an argument, an op may read that part of it only
-    before they do, or element by element as it writes them.
+    A result is written straight over an argument if every op reads that part
+    of it earlier, or element by element as it writes it. Otherwise a copy at
+    the function's end puts it there.
   }];
 }

@@ -80,7 +80,7 @@ static int follow(const RowRegion &region, Operation *op) {
   for (Value operand : op->getOperands())
     if (auto dim = region.rowDims.find(operand); dim != region.rowDims.end())
       dims.push_back(dim->second);
-  if (isa<ViewOpInterface>(op))
+  if (isa<ViewOpInterface>(op) && !isa<SavedOp>(op))
     return followView(op, dims[0]);
   auto concat = dyn_cast<ConcatOp>(op);
   return concat && llvm::all_equal(dims) && dims[0] != concat.getDim()

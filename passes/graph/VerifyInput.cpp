@@ -88,11 +88,9 @@ static LogicalResult verifyPort(func::FuncOp function, const Twine &port,
     }
   }
   auto storage = attrs.getAs<DenseI64ArrayAttr>(kStorageAttr);
-  if (storage && !isResult &&
-      (storage[1] || attrs.contains(kStridesAttr) ||
-       attrs.contains(kDonatedAttr)))
-    return error() << "is a shared buffer, so it has no offset and no strides, "
-                      "and is not donated";
+  if (storage && !isResult && (storage[1] || attrs.contains(kDonatedAttr)))
+    return error() << "is a shared buffer, so it has no offset and is not "
+                      "donated";
   return success();
 }
 

@@ -17,10 +17,12 @@ func.func @a_matmul_adds_in_place(%x: !m, %all: tensor<68xf32> {lap.storage = ar
 // -----
 
 !m = tensor<2x2xf32>
+// CHECK-LABEL: @a_factor_is_overwritten
+// CHECK: lap.matmul {{.*}}#lap.layout<1 at
+// CHECK-NEXT: lap.fusion
+// CHECK-SAME: #lap.layout<0 at
 func.func @a_factor_is_overwritten(%x: !m {lap.storage = array<i64: 0, 0>})
     -> (!m {lap.storage = array<i64: 0, 0>}) {
-  // expected-error @+2 {{may read argument 0 where a result has overwritten it}}
-  // expected-note @below {{written here}}
   %new = lap.matmul %x, %x : (!m, !m) -> !m
   return %new : !m
 }
@@ -28,11 +30,14 @@ func.func @a_factor_is_overwritten(%x: !m {lap.storage = array<i64: 0, 0>})
 // -----
 
 !m = tensor<2x2xf32>
+// CHECK-LABEL: @a_late_read
+// CHECK: lap.matmul {{.*}}#lap.layout<2 at
+// CHECK-NEXT: lap.matmul {{.*}}#lap.layout<3 at
+// CHECK-NEXT: lap.fusion
+// CHECK-SAME: #lap.layout<1 at
 func.func @a_late_read(%x: !m, %old: !m {lap.storage = array<i64: 0, 0>})
     -> (!m {lap.storage = array<i64: 0, 0>}, !m) {
-  // expected-note @below {{written here}}
   %new = lap.matmul %x, %x : (!m, !m) -> !m
-  // expected-error @below {{may read argument 1 where a result has overwritten it}}
   %late = lap.matmul %x, %old : (!m, !m) -> !m
   return %new, %late : !m, !m
 }
@@ -40,11 +45,24 @@ func.func @a_late_read(%x: !m, %old: !m {lap.storage = array<i64: 0, 0>})
 // -----
 
 !m = tensor<2x2xf32>
+// CHECK-LABEL: @a_transpose_in_place
+// CHECK: lap.fusion{{.*}}#lap.layout<1 at
+// CHECK: lap.fusion{{.*}}#lap.layout<0 at
 func.func @a_transpose_in_place(%x: !m {lap.storage = array<i64: 0, 0>})
     -> (!m {lap.storage = array<i64: 0, 0>}) {
   %e = tensor.empty() : !m
-  // expected-error @+2 {{may read argument 0 where a result has overwritten it}}
-  // expected-note @below {{written here}}
   %t = linalg.transpose ins(%x : !m) outs(%e : !m) permutation = [1, 0]
   return %t : !m
+}
+
+// -----
+
+!m = tensor<2x2xf32>
+// CHECK-LABEL: @a_swap
+// CHECK: lap.fusion(%arg1){{.*}}#lap.layout<2 at
+// CHECK: lap.fusion(%arg0){{.*}}#lap.layout<1 at
+// CHECK: lap.fusion{{.*}}#lap.layout<0 at
+func.func @a_swap(%a: !m {lap.storage = array<i64: 0, 0>}, %b: !m {lap.storage = array<i64: 1, 0>})
+    -> (!m {lap.storage = array<i64: 0, 0>}, !m {lap.storage = array<i64: 1, 0>}) {
+  return %b, %a : !m, !m
 }
