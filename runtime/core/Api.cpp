@@ -222,6 +222,21 @@ shiplap_internal_oldest_unfinished(shiplap_communicator *communicator) {
   return name.c_str();
 }
 
+shiplap_status shiplap_internal_watch_replay(int32_t gpu,
+                                             shiplap_communicator *communicator,
+                                             const char *name, void *stream) {
+  return guarded([&] {
+    Device &device = Device::get(gpu);
+    if (name)
+      device.reportErrors();
+    if (!communicator)
+      return;
+    Device::Scope scope(device);
+    name ? communicator->engine->beginReplay(name, stream)
+         : communicator->engine->endReplay(stream);
+  });
+}
+
 shiplap_status shiplap_internal_set_collective_processors(int32_t gpu,
                                                           int32_t count) {
   return guarded([&] { cuda::Gpu::get(gpu).collectiveProcessors = count; });

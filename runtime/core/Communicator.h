@@ -50,6 +50,10 @@ public:
   virtual void abandon(const void *owner, void *stream) noexcept = 0;
   /// Where waits do not block, this tells which collective is stuck.
   virtual std::string getOldestUnfinished() { return ""; }
+  /// Between these two, `stream` replays a CUDA graph that holds collectives.
+  /// They are then watched as one of that name.
+  virtual void beginReplay(const char *name, void *stream) {}
+  virtual void endReplay(void *stream) {}
 
   Device &device;
 

@@ -15,6 +15,13 @@ extern "C" {
 SHIPLAP_API const char *
 shiplap_internal_oldest_unfinished(shiplap_communicator *communicator);
 
+/// Call it with a name before `stream` replays a CUDA graph that holds the
+/// communicator's collectives, and with NULL afterwards. A hang or a failure in
+/// between is then reported. The first call also reports the device's errors.
+SHIPLAP_API shiplap_status
+shiplap_internal_watch_replay(int32_t gpu, shiplap_communicator *communicator,
+                              const char *name, void *stream);
+
 /// Says how many SMs a collective may take, for the bindings made from now on.
 SHIPLAP_API shiplap_status
 shiplap_internal_set_collective_processors(int32_t gpu, int32_t count);

@@ -35,6 +35,8 @@
   X(cuMemFreeHost)                                                             \
   X(cuStreamCreateWithPriority)                                                \
   X(cuStreamDestroy)                                                           \
+  X(cuStreamIsCapturing)                                                       \
+  X(cuThreadExchangeStreamCaptureMode)                                         \
   X(cuStreamWaitEvent)                                                         \
   X(cuStreamSynchronize)                                                       \
   X(cuEventCreate)                                                             \

@@ -142,6 +142,18 @@ public:
       gpu.withdraw(*failure);
   }
 
+  void beginReplay(const char *name, void *on) override {
+    track({name, SHIPLAP_ALL_REDUCE}, on, {this, 0});
+  }
+
+  void endReplay(void *on) override {
+    std::lock_guard lock(mutex);
+    Flight &flight = find({this, 0});
+    flight.done.record(on);
+    flight.queued = flight.awaited = true;
+    flight.since = 0;
+  }
+
   std::string getOldestUnfinished() override {
     std::lock_guard lock(mutex);
     if (failure)
@@ -254,7 +266,11 @@ private:
     flight.kind = collective.kind;
     flight.peer = collective.peer;
     flight.name = collective.name;
-    flight.queued = flight.ended = flight.awaited = false;
+    // A captured one is not running, and its events may not be queried.
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    driver().cuStreamIsCapturing(CUstream(after), &capture);
+    flight.ended = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    flight.queued = flight.awaited = false;
     flight.since = now();
     flights.splice(flights.end(), spare, spare.begin());
     if (idle)
@@ -391,6 +407,9 @@ private:
 
   void watch() {
     Device::Scope scope(gpu);
+    // Otherwise its queries would spoil another thread's capture.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver().cuThreadExchangeStreamCaptureMode(&mode);
     std::unique_lock lock(mutex);
     while (!failure) {
       idle = !inspect();

@@ -83,6 +83,67 @@ std::string finish() {
   return report;
 }
 
+TEST_F(Driver, AGraphRunsAtEachLaunchAndNotBefore) {
+  float *data = allocate({0});
+  CUstream side = makeStream();
+  CUgraph graph;
+  CUgraphExec instance;
+  OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  OK(increment(data, stream));
+  OK(cuStreamWaitEvent(side, recordOn(stream), 0));
+  OK(increment(data, side));
+  OK(cuStreamWaitEvent(stream, recordOn(side), 0));
+  OK(cuStreamEndCapture(stream, &graph));
+  OK(cuGraphInstantiate(&instance, graph, 0));
+  OK(cuGraphDestroy(graph));
+  for (float expected : {0.0F, 2.0F, 4.0F}) {
+    OK(cuCtxSynchronize());
+    EXPECT_EQ(*data, expected);
+    OK(cuGraphLaunch(instance, nullptr));
+  }
+  OK(cuGraphExecDestroy(instance));
+}
+
+TEST_F(Driver, ACaptureHasCudasRestrictions) {
+  float *data = allocate({0});
+  CUstream side = makeStream();
+  OK(increment(data, side));
+  CUevent earlier = recordOn(side);
+  auto capture = [&](const std::function<void()> &body) {
+    CUgraph graph;
+    OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    body();
+    CUresult result = cuStreamEndCapture(stream, &graph);
+    cuGraphDestroy(graph);
+    return result;
+  };
+  auto query = [&](CUstreamCaptureMode mode) {
+    std::thread([&] {
+      cuThreadExchangeStreamCaptureMode(&mode);
+      cuEventQuery(earlier);
+    }).join();
+  };
+  CUdeviceptr address;
+  const std::function<void()> forbidden[] = {
+      [&] { cuStreamSynchronize(stream); },
+      [&] { cuCtxSynchronize(); },
+      [&] { cuEventQuery(recordOn(stream)); },
+      [&] { cuStreamWaitEvent(stream, earlier, 0); },
+      [&] { cuMemAlloc(&address, 4); },
+      [&] {
+        cuMemcpyAsync(CUdeviceptr(data), CUdeviceptr(&address), 4, stream);
+      },
+      [&] { query(CU_STREAM_CAPTURE_MODE_GLOBAL); }};
+  for (const auto &body : forbidden)
+    EXPECT_EQ(capture(body), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  OK(capture([&] { query(CU_STREAM_CAPTURE_MODE_RELAXED); }));
+  EXPECT_EQ(capture([&] {
+              OK(cuStreamWaitEvent(side, recordOn(stream), 0));
+              OK(increment(data, side));
+            }),
+            CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
+}
+
 TEST_F(Driver, MemoryStartsAsNan) {
   CUdeviceptr address;
   OK(cuMemAlloc(&address, 4));

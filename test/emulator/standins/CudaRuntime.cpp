@@ -302,24 +302,61 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start,
   return answer(cuEventElapsedTime(milliseconds, start, end));
 }
 
-// No stream is ever captured.
+// Graphs. The two APIs number their enumerators alike.
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t,
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream,
+                                   cudaStreamCaptureMode mode) {
+  return forward(cuStreamBeginCapture, stream, CUstreamCaptureMode(mode));
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+  return forward(cuStreamEndCapture, stream, graph);
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream,
                                   cudaStreamCaptureStatus *status) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
+  return answer(cuStreamIsCapturing(
+      stream, reinterpret_cast<CUstreamCaptureStatus *>(status)));
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
                                      cudaStreamCaptureStatus *status,
-                                     unsigned long long *, cudaGraph_t *,
+                                     unsigned long long *number,
+                                     cudaGraph_t *graph,
                                      const cudaGraphNode_t **,
                                      const cudaGraphEdgeData **, size_t *) {
-  return cudaStreamIsCapturing(stream, status);
+  return answer(cuStreamGetCaptureInfo(
+      stream, reinterpret_cast<CUstreamCaptureStatus *>(status),
+      reinterpret_cast<cuuint64_t *>(number), graph, nullptr, nullptr,
+      nullptr));
 }
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *) {
-  return cudaSuccess;
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode) {
+  return answer(cuThreadExchangeStreamCaptureMode(
+      reinterpret_cast<CUstreamCaptureMode *>(mode)));
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes,
+                              size_t *count) {
+  return answer(cuGraphGetNodes(graph, nodes, count));
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *instance,
+                                          cudaGraph_t graph,
+                                          unsigned long long flags) {
+  return answer(cuGraphInstantiateWithFlags(instance, graph, flags));
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t instance, cudaStream_t stream) {
+  return forward(cuGraphLaunch, instance, stream);
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  return answer(cuGraphDestroy(graph));
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t instance) {
+  return answer(cuGraphExecDestroy(instance));
 }
 
 // PyTorch's own kernels are machine code.

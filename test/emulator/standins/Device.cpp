@@ -1,4 +1,5 @@
 #include "test/emulator/standins/Device.h"
+#include "test/emulator/standins/Graphs.h"
 
 #include <cstdio>
 #include <thread>
@@ -97,8 +98,33 @@ void Device::notePurposefulCall() {
   thisThread.pollsInARow = 0;
 }
 
+void Device::locate(Operation &operation, int ordinal) {
+  if (std::exchange(operation.isLocated, true))
+    return;
+  std::erase_if(operation.uses,
+                [](Use use) { return use.range.begin == use.range.end; });
+  for (auto [range, isWrite] : operation.uses) {
+    std::shared_ptr<Region> region = memory.find(
+        range, operation.crossesDevices
+                   ? memory.ownerOf(reinterpret_cast<void *>(range.begin))
+                   : ordinal);
+    if (!region)
+      operation.fault.emplace(Fault::OutOfBounds,
+                              join("out of bounds: ", operation.name,
+                                   isWrite ? " writes " : " reads ",
+                                   range.end - range.begin, " bytes at ",
+                                   hex(range.begin),
+                                   ", which is not memory of GPU ", ordinal));
+    else if (operation.regions.empty() || operation.regions.back() != region)
+      operation.regions.push_back(region);
+  }
+}
+
 void Device::enqueue(Stream &stream, Operation operation) {
   notePurposefulCall();
+  locate(operation, stream.context->ordinal);
+  if (tryToCapture(stream, operation) || isIdle)
+    return;
   Stream::Entry entry{std::move(operation)};
   Stream *byDefault = stream.context->defaultStream;
   if (stream.blocking)
@@ -119,22 +145,6 @@ void Device::enqueue(Stream &stream, Operation operation) {
   entry.accessor = std::make_shared<Accessor>(
       Accessor{entry.name, *stream.number, position});
 
-  std::erase_if(entry.uses,
-                [](Use use) { return use.range.begin == use.range.end; });
-  for (auto [range, isWrite] : entry.uses) {
-    int ordinal = entry.crossesDevices
-                      ? memory.ownerOf(reinterpret_cast<void *>(range.begin))
-                      : stream.context->ordinal;
-    std::shared_ptr<Region> region = memory.find(range, ordinal);
-    if (!region)
-      entry.fault.emplace(
-          Fault::OutOfBounds,
-          join("out of bounds: ", entry.name, isWrite ? " writes " : " reads ",
-               range.end - range.begin, " bytes at ", hex(range.begin),
-               ", which is not memory of GPU ", stream.context->ordinal));
-    else if (entry.regions.empty() || entry.regions.back() != region)
-      entry.regions.push_back(region);
-  }
   stream.queue.push_back(std::move(entry));
 }
 
@@ -163,6 +173,7 @@ bool Device::execute(Stream::Entry &entry) try {
 }
 
 bool Device::tryToReach(const Point &point) {
+  refuseIfCaptured(point);
   Stream *stream = point.stream;
   // `point` may lie in an entry that ends meanwhile.
   uint64_t count = point.count;
@@ -201,7 +212,7 @@ void Device::synchronize(const Point &point) {
 void Device::synchronize(CUcontext context) {
   std::vector<Point> ends;
   for (Stream &stream : streams)
-    if (stream.context == context && stream.number)
+    if (stream.context == context && (stream.number || stream.capture))
       ends.push_back(stream.end());
   for (const Point &end : ends)
     synchronize(end);
@@ -214,6 +225,8 @@ bool Device::poll(const Point &point,
                   const std::chrono::steady_clock::time_point &time) {
   constexpr unsigned kSpin = 8;
   constexpr auto kPatience = 2s;
+  refuseIfCaptured(point);
+  refuseDuringCapture("a query");
   if (!point.count || known[*point.stream->number] >= point.count)
     return true;
   if (!tryToReach(point))

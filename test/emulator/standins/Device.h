@@ -16,6 +16,7 @@
 
 namespace shiplap::emulator {
 
+struct Capture;
 struct Stream;
 
 /// The moment at which a stream has finished this many operations.
@@ -24,6 +25,8 @@ struct Point {
   uint64_t count = 0;
   /// All that is certain to have ended by then.
   StreamClock clock;
+  /// If set, the point never comes, and `count` counts this capture's nodes.
+  std::shared_ptr<Capture> capture;
 };
 
 /// Bytes that an operation uses, if that is known when it is queued.
@@ -51,6 +54,13 @@ struct Operation {
   Point behind;
   /// Whether it may use the memory of any device.
   bool crossesDevices = false;
+  /// In a graph: queues it on that stream, in place of all the above.
+  std::function<void(Stream &)> replay;
+
+  /// What `uses` lay in when it was first queued or captured.
+  std::vector<std::shared_ptr<Region>> regions;
+  std::optional<Fault> fault;
+  bool isLocated = false;
 };
 
 /// Nothing on a stream runs until the host or another rank needs it.
@@ -58,12 +68,13 @@ struct Stream {
   struct Entry : Operation {
     std::shared_ptr<const Accessor> accessor;
     StreamClock clock;
-    std::vector<std::shared_ptr<Region>> regions;
-    std::optional<Fault> fault;
     bool hasBegun = false;
   };
 
-  Point end() { return {this, finished + queue.size(), clock}; }
+  Point end() {
+    return capture ? Point{this, captured, {}, capture}
+                   : Point{this, finished + queue.size(), clock};
+  }
 
   CUcontext context = nullptr;
   int priority = 0;
@@ -76,6 +87,11 @@ struct Stream {
   uint64_t finished = 0;
   std::chrono::steady_clock::time_point lastFinishTime;
   StreamClock clock;
+  /// While it is captured: how many nodes there were after its latest.
+  std::shared_ptr<Capture> capture;
+  uint64_t captured = 0;
+  /// Where a graph runs what was captured on this stream.
+  Stream *lane = nullptr;
 };
 
 } // namespace shiplap::emulator
@@ -110,6 +126,8 @@ public:
   /// As findStream, but the stream must be of the current context.
   Stream &findOwnStream(CUstream handle);
   void enqueue(Stream &stream, Operation operation);
+  /// Finds the memory that it uses, unless that has been done.
+  void locate(Operation &operation, int ordinal);
 
   /// Runs what must come before `point`. False if that has to wait. The program
   /// learns nothing by it, so it orders nothing.
@@ -136,6 +154,8 @@ public:
   /// Empty until the driver is initialised.
   std::deque<CUctx_st> contexts;
   bool initialised = false;
+  /// It drops all work, so that only the host's time is left to measure.
+  const bool isIdle = settings::number("SHIPLAP_EMULATOR_IDLE", 0);
   std::deque<Stream> streams;
   DeviceMemory memory;
   /// A fault on a device fails every later call, as it does on hardware.

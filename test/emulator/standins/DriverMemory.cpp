@@ -1,5 +1,6 @@
 // The CUDA driver's allocations, copies and memsets.
 #include "test/emulator/standins/Driver.h"
+#include "test/emulator/standins/Graphs.h"
 
 #include <cstring>
 
@@ -13,6 +14,7 @@ void *asPointer(CUdeviceptr address) {
 
 void *allocate(Device &device, size_t bytes, int owner) {
   checkValue(bytes > 0, "cannot allocate 0 bytes");
+  refuseDuringCapture("allocating memory");
   void *start = device.memory.allocate(bytes, owner);
   check(start, CUDA_ERROR_OUT_OF_MEMORY, "out of memory");
   return start;
@@ -22,6 +24,7 @@ CUresult deallocate(void *start) {
   return call(Needs::Context, [&](Device &device) {
     if (!start)
       return;
+    refuseDuringCapture("freeing memory");
     int owner = device.memory.ownerOf(start);
     for (CUctx_st &context : device.contexts)
       if (owner == kPinned || owner == context.ordinal)
@@ -38,6 +41,8 @@ void copy(Device &device, void *to, const void *from, size_t bytes,
     return;
   bool fromPageable = device.memory.ownerOf(from) == kPageable;
   bool toPageable = device.memory.ownerOf(to) == kPageable;
+  if (stream.capture && (fromPageable || toPageable))
+    spoil(*stream.capture, "a graph would keep an address of pageable memory");
   Operation operation{.name = "a copy", .crossesDevices = true};
   std::string staged;
   if (fromPageable)

@@ -32,6 +32,8 @@ struct ncclComm {
   uint64_t collectives = 0;
   std::vector<uint64_t> sends, receives;
   shiplap::emulator::Point last;
+  /// Each graph that has one of its operations holds this.
+  std::shared_ptr<bool> captured = std::make_shared<bool>();
 };
 
 namespace shiplap::emulator::nccl {

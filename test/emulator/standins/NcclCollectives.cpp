@@ -30,6 +30,7 @@ struct Call {
   std::vector<std::string> received;
   bool posted = false;
 
+  void address();
   void post();
   bool tryToFinish();
 };
@@ -42,6 +43,22 @@ bool failAsynchronously(ncclComm &comm, const std::string &reason,
                         ncclResult_t status) {
   comm.state = refuse(join("rank ", comm.rank, ": ", reason), status);
   return false;
+}
+
+/// Each replay of a graph is another call.
+void Call::address() {
+  if (peer < 0) {
+    sendTag = receiveTag = join("all-", comm->collectives++);
+    for (int rank = 0; rank < comm->size; ++rank)
+      sources.push_back(rank);
+    targets = sources;
+    return;
+  }
+  // The receiver answers, so a send blocks until its receive is issued.
+  uint64_t number = (isSend ? comm->sends : comm->receives)[peer]++;
+  sendTag = join(isSend ? "data-" : "ready-", number);
+  receiveTag = join(isSend ? "ready-" : "data-", number);
+  sources = targets = {peer};
 }
 
 void Call::post() {
@@ -80,14 +97,32 @@ bool Call::tryToFinish() {
   return true;
 }
 
-void enqueue(std::vector<Call> calls) {
+/// `captured` is the operation as a graph holds it.
+void enqueue(std::vector<Call> calls, const Operation *captured = nullptr) {
   Device &device = Device::get();
   Stream &stream = *calls[0].stream;
   Point &last = lastOperationOf(stream.context);
-  Operation operation{.name = "NCCL's " + calls[0].signature, .behind = last};
+  Operation operation{.name = "NCCL's " + calls[0].signature};
   for (const Call &call : calls) {
     operation.uses.push_back(Use::read(call.input, call.inputBytes));
     operation.uses.push_back(Use::write(call.output, call.outputBytes));
+  }
+  if (stream.capture) {
+    device.locate(operation, stream.context->ordinal);
+    operation.replay = [calls, located = operation,
+                        hold = calls[0].comm->captured](Stream &lane) {
+      std::vector<Call> again = calls;
+      for (Call &call : again)
+        call.stream = &lane;
+      enqueue(std::move(again), &located);
+    };
+    return device.enqueue(stream, std::move(operation));
+  }
+  if (captured)
+    operation = *captured;
+  operation.behind = last;
+  for (Call &call : calls) {
+    call.address();
     operation.after.push_back(call.stream->end());
     // The real one orders a communicator's operations, whatever their streams.
     operation.after.push_back(call.comm->last);
@@ -153,19 +188,6 @@ ncclResult_t issue(ncclComm_t handle, ncclDataType_t dataType,
                          : comm->context->defaultStream;
     if (call.stream->context != comm->context)
       fail("the stream is not of the communicator's device");
-    if (call.peer < 0) {
-      call.sendTag = call.receiveTag = join("all-", comm->collectives++);
-      for (int rank = 0; rank < comm->size; ++rank)
-        call.sources.push_back(rank);
-      call.targets = call.sources;
-    } else {
-      // The receiver answers, so a send blocks until its receive is issued.
-      uint64_t number =
-          (call.isSend ? comm->sends : comm->receives)[call.peer]++;
-      call.sendTag = join(call.isSend ? "data-" : "ready-", number);
-      call.receiveTag = join(call.isSend ? "ready-" : "data-", number);
-      call.sources = call.targets = {call.peer};
-    }
     group.push_back(std::move(call));
     return groupDepth ? ncclSuccess : flushGroup();
   });

@@ -70,6 +70,9 @@ ncclResult_t closeCommunicator(ncclComm_t handle, bool waits) {
   if (!handle)
     return ncclSuccess;
   return with(handle, [&](const Communicator &comm) {
+    if (waits && comm->captured.use_count() > 1)
+      return refuse("the real one hangs until its graphs are destroyed",
+                    ncclInvalidUsage);
     if (waits)
       Device::get().synchronize(comm->last);
     comm->closed = true;

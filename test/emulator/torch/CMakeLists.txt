@@ -17,5 +17,6 @@ target_include_directories(shiplap-emulated-torch SYSTEM PRIVATE
 target_compile_options(shiplap-emulated-torch PRIVATE -O1 -Wall)
 # It links nothing of the emulator's, whose symbols are global when it is loaded.
 target_link_directories(shiplap-emulated-torch PRIVATE ${TORCH_FOLDER}/lib)
-target_link_libraries(shiplap-emulated-torch PRIVATE c10 c10_cuda torch_cpu)
+target_link_libraries(shiplap-emulated-torch PRIVATE c10 c10_cuda torch_cpu
+                      torch_cuda)
 set_target_properties(shiplap-emulated-torch PROPERTIES SKIP_BUILD_RPATH ON)

@@ -8,6 +8,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/copy_native.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
@@ -105,6 +106,19 @@ void copyMemory(void *to, const Tensor &from) {
     std::memmove(to, from.const_data_ptr(), spanOf(from));
 }
 
+/// In a graph, the seed and the offset lie on the device.
+void reseed(std::optional<at::Generator> generator,
+            const at::PhiloxCudaState &draw) {
+  if (!generator)
+    return;
+  uint64_t seed = draw.captured_ ? *draw.seed_.ptr : draw.seed_.val;
+  uint64_t offset = draw.captured_ ? *draw.offset_.ptr + draw.offset_intragraph_
+                                   : draw.offset_.val;
+  // The CPU's generator reads only 32 bits of its seed.
+  generator->set_current_seed(
+      (seed * 0x9e3779b97f4a7c15 + offset) * 0xbf58476d1ce4e5b9 >> 32);
+}
+
 /// One call of an op.
 class Call {
 public:
@@ -182,11 +196,13 @@ private:
                 "Expected a 'cuda' device type for generator but found '",
                 source.device().type(), "'");
     std::lock_guard lock(source.mutex());
-    // The CPU's generator reads only 32 bits of its seed.
-    seed = (source.current_seed() * 0x9e3779b97f4a7c15 + source.get_offset()) *
-               0xbf58476d1ce4e5b9 >>
-           32;
-    source.set_offset(source.get_offset() + 4);
+    draw =
+        at::check_generator<at::CUDAGeneratorImpl>(source)->philox_cuda_state(
+            4);
+    generator = at::detail::createCPUGenerator();
+    if (draw.captured_)
+      for (int64_t *word : {draw.seed_.ptr, draw.offset_.ptr})
+        uses.push_back(Use::read(word, sizeof *word));
   }
 
   /// With `asZeros` they have memory of their own.
@@ -216,8 +232,8 @@ private:
       const c10::Argument &formal = schema.arguments()[i];
       if (given[i].isDevice())
         host.stack.emplace_back(c10::Device(at::kCPU));
-      else if (formal.name() == "generator" && seed)
-        host.stack.emplace_back(at::detail::createCPUGenerator(*seed));
+      else if (formal.name() == "generator" && generator)
+        host.stack.emplace_back(*generator);
       else
         host.stack.push_back(mapTensors(given[i], [&](const Tensor &tensor) {
           Tensor result = tensor.is_cuda() ? view(tensor) : tensor.clone();
@@ -283,7 +299,9 @@ private:
           targets[result].push_back(target.data_ptr());
           uses.push_back(Use::write(target.data_ptr(), spanOf(target)));
         });
-    enqueue(uses, [op = op, stack = onHost(false).stack, targets]() mutable {
+    enqueue(uses, [op = op, stack = onHost(false).stack, targets,
+                   generator = generator, draw = draw]() mutable {
+      reseed(generator, draw);
       try {
         runCpuKernel(op, stack);
       } catch (const std::exception &error) {
@@ -311,6 +329,7 @@ private:
       TORCH_CHECK(!gpu.failure, "CUDA error: ", gpu.failureReport);
     }
     HostArguments host = onHost(/*asZeros=*/false);
+    reseed(generator, draw);
     runCpuKernel(op, host.stack);
     auto fill = [&](const Tensor &target, const Tensor &source, size_t = 0) {
       enqueue({Use::write(target.data_ptr(), spanOf(target))},
@@ -332,7 +351,8 @@ private:
     C10_CUDA_CHECK(cudaFree(nullptr)); // It makes the context current.
     Device &gpu = Device::get();
     std::lock_guard lock(gpu.mutex);
-    return gpu.tryToReach(gpu.findStream(stream).end());
+    Stream &own = gpu.findStream(stream);
+    return !own.capture && gpu.tryToReach(own.end());
   }
 
   void enqueue(std::vector<Use> used, std::function<void()> work) const {
@@ -350,7 +370,8 @@ private:
   std::optional<c10::Device> device;
   cudaStream_t stream = nullptr;
   std::vector<Use> uses;
-  std::optional<uint64_t> seed;
+  std::optional<at::Generator> generator;
+  at::PhiloxCudaState draw;
   bool hasMask = false;
 };
 
