@@ -219,24 +219,31 @@ private:
     if (c.kind == SHIPLAP_BROADCAST)
       return engine->broadcast(c.output, bytes, c.peer);
 
-    // Gloo has no reduce-scatter, so each rank keeps its share of a whole sum.
-    bool scatters = c.kind == SHIPLAP_REDUCE_SCATTER;
-    if (scatters)
-      whole.assign(c.input, c.input + bytes);
-    char *data = scatters ? whole.data() : c.output;
     // A float is divided first, so that a sum in half precision stays finite.
-    if (c.reduction == SHIPLAP_MEAN && isFloat(c.dtype))
-      cpu::divide(c.dtype, data, c.inputElements, size);
-    engine->allReduce(data, bytes, width,
-                      cpu::findCombine(c.dtype, c.reduction));
-    if (c.reduction == SHIPLAP_MEAN && !isFloat(c.dtype))
-      cpu::divide(c.dtype, data, c.inputElements, size);
-    if (scatters)
-      std::copy_n(data + bytes / size * rank, bytes / size, c.output);
+    bool dividesFirst = c.reduction == SHIPLAP_MEAN && isFloat(c.dtype);
+    GlooEngine::Combine combine = cpu::findCombine(c.dtype, c.reduction);
+    if (c.kind == SHIPLAP_ALL_REDUCE) {
+      if (dividesFirst)
+        cpu::divide(c.dtype, c.output, c.inputElements, size);
+      engine->allReduce(c.output, bytes, width, combine);
+    } else {
+      // Gloo has no reduce-scatter, so each rank gets its share from all.
+      size_t share = bytes / size;
+      GlooEngine::Splits splits(size, int64_t(share));
+      shares.resize(bytes);
+      engine->allToAll(c.input, splits, shares.data(), splits);
+      if (dividesFirst)
+        cpu::divide(c.dtype, shares.data(), c.inputElements, size);
+      std::copy_n(shares.data(), share, c.output);
+      for (size_t at = share; at < bytes; at += share)
+        combine(c.output, c.output, &shares[at], c.outputElements);
+    }
+    if (c.reduction == SHIPLAP_MEAN && !dividesFirst)
+      cpu::divide(c.dtype, c.output, c.outputElements, size);
   }
 
   std::unique_ptr<GlooEngine> engine;
-  std::vector<char> whole; // the worker's
+  std::vector<char> shares; // the worker's
   std::thread worker;
 
   std::mutex mutex; // guards what follows

@@ -15,6 +15,14 @@ from .library import CommunicationError
 from .nccl import NcclCommunicator
 from .waiting import interruptibly, wait_in_slices
 
+_COMBINE: dict[str, Callable[..., Any]] = {
+    "sum": torch.add,
+    "mean": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "product": torch.mul,
+}
+
 
 @dataclasses.dataclass
 class _Started:
@@ -92,6 +100,8 @@ class ProcessGroupCommunicator(GroupCommunicator):
         if source.dtype == torch.bool:
             reduction = "min" if reduction in ("min", "product") else "max"
             source, result = source.view(torch.uint8), result.view(torch.uint8)
+        if not in_place and source.is_cpu:
+            return self._scatter_by_hand(collective, source, result, reduction)
         # A float is divided first, as in stock DDP, so that a sum in half precision stays finite.
         if reduction == "mean" and source.is_floating_point() and size > 1:
             source = source.div_(size) if in_place else source / size
@@ -113,6 +123,26 @@ class ProcessGroupCommunicator(GroupCommunicator):
         else:
             scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
             work = scatter(target, source, op, self.group, async_op=True)
+        return _Started(collective, work, finish)
+
+    def _scatter_by_hand(
+        self, collective: Collective, source: torch.Tensor, result: torch.Tensor, reduction: str
+    ) -> _Started:
+        """Gloo's own reduce-scatter is an all-reduce, which sends twice as much."""
+        size, shares = self.group.size(), torch.empty_like(source)
+        received, sent = (tensor.view(torch.uint8) for tensor in (shares, source))
+        work = dist.all_to_all_single(received, sent, group=self.group, async_op=True)
+
+        def finish() -> None:
+            rows, is_float = shares.view(size, len(result)), shares.is_floating_point()
+            if reduction == "mean" and is_float:
+                rows /= size
+            result.copy_(rows[0])
+            for row in rows[1:]:
+                _COMBINE[reduction](result, row, out=result)
+            if reduction == "mean" and not is_float:
+                result.div_(size, rounding_mode="trunc")
+
         return _Started(collective, work, finish)
 
     def _move(self, collective: Collective) -> Any:
