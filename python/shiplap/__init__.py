@@ -7,9 +7,11 @@ from ._ddp.wrapper import DistributedDataParallel
 from ._explain import explain
 from ._export import export
 from ._runtime import record
+from ._step import TrainingStep
 
 __all__ = [
     "DistributedDataParallel",
+    "TrainingStep",
     "compile",
     "distributed",
     "explain",

@@ -77,7 +77,7 @@ class Backend:
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         readers = _segments.find_readers(graph)
         if readers and _segments.can_cut(graph):
-            return _segments.compose(graph, inputs, readers, self._compile_segment)
+            return self.compile_in_segments(graph, inputs, readers)
         fallback = _find_obstacle(graph, inputs, readers)
         entry = _traces.Entry(graph, inputs)
         layers = [] if fallback else _layers.outline(graph)
@@ -97,25 +97,31 @@ class Backend:
             sharded_random.rewrite(module)
             module.recompile()
         trace = functools.partial(self._trace, graph, inputs)
-        return in_order(self.split(graph, inputs, entry, lambda: _layers.trace_with(layers, trace)))
+        choices = self.is_data_parallel, self.is_for_gpu(inputs)
+        halves, donated = entry.get(lambda: _layers.trace_with(layers, trace), choices)
+        return in_order(self.wrap(graph, inputs, halves, donated))
+
+    def compile_in_segments(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], readers: Sequence[fx.Node]
+    ) -> Callable[..., Any]:
+        return _segments.compose(graph, inputs, readers, self._compile_segment)
+
+    @staticmethod
+    def data_dependence(reader: fx.Node) -> Fallback:
+        return _fallback_at(reader, _FROM_DATA)
 
     def _compile_segment(
         self, segment: fx.GraphModule, inputs: Sequence[Any], reader: fx.Node | None
     ) -> Callable[..., Any]:
         if reader:
-            return self.run_in_pytorch(segment, _fallback_at(reader, _FROM_DATA))
+            return self.run_in_pytorch(segment, self.data_dependence(reader))
         return self(segment, inputs)
 
-    def split(
-        self,
-        graph: fx.GraphModule,
-        inputs: Sequence[Any],
-        entry: _traces.Entry,
-        trace: Callable[[], _traces.Trace],
+    def wrap(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], halves: aot.Halves, donated: set[str]
     ) -> Callable[..., Any]:
+        """What runs in the place of Dynamo's graph."""
         written = dynamo.written_inputs(graph)
-        choices = self.is_data_parallel, self.is_for_gpu(inputs)
-        halves, donated = entry.get(trace, choices)
         mutated = map(aot.mutated_input, aot.output_descriptions(halves.forward))
         written.update(index for index in mutated if index is not None)
         name = "forward" if halves.backward else "inference"
@@ -147,7 +153,7 @@ class Backend:
         donated: set[str] = set()
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
-            self.joined(_rewritten(joint))
+            _rewritten(joint)
             forward, backward = aot.min_cut(joint, joint_inputs, self.is_for_gpu(inputs), **options)
             aot.copy_saved_inputs(forward, options["num_fwd_outputs"])
             donated.update(_unshared_activations(forward, options["num_fwd_outputs"]))
@@ -165,9 +171,6 @@ class Backend:
 
     def is_for_gpu(self, inputs: Sequence[Any]) -> bool:
         return any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs)
-
-    def joined(self, joint: fx.GraphModule) -> None:
-        """Sees forward and backward as one graph, before that is cut in two."""
 
     def made(self, graph: Graph) -> Callable[[list[Any]], list[Any]]:
         """What AOTAutograd is to call for a graph."""

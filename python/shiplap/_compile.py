@@ -129,6 +129,8 @@ class _Running(threading.local):
 
 
 _running = _Running()
+# Each is called once, before Dynamo next looks at any model.
+BEFORE_CALLS: list[Callable[[], object]] = []
 _progress_of_dynamo = dynamo.AroundCompiles(
     lambda: (
         _progress.stage("tracing the model")
@@ -156,6 +158,8 @@ class Captured:
 
     def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         prepare()
+        while BEFORE_CALLS:
+            BEFORE_CALLS.pop()()
         _progress_of_dynamo.install()
         announcer = self._backend.announcer
         with contextlib.ExitStack() as stack:

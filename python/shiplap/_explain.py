@@ -19,6 +19,8 @@ from ._ir import Location
 from ._lower.boundary import Fallback
 from ._program import Program
 from ._report import Report
+from ._step import TrainingStep
+from ._step.forecast import explain_step
 from ._torch import aot, core, dynamo, watcher
 
 
@@ -30,6 +32,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"shiplap.explain takes a module or a function, not {model!r}")
+    if isinstance(model, TrainingStep):
+        return explain_step(model, args, kwargs)
     wrapper = model if isinstance(model, DistributedDataParallel) else None
     model = wrapper.module if wrapper else model
     backend, outside = _Explainer(), list[Fallback]()

@@ -57,6 +57,7 @@ class Graph:
         self.name = name
         self._announcer = announcer
         self._donated: set[int] = set()  # the arguments that the module may overwrite
+        self.keeps_unread = False  # as in `lower_graph`
         core.takes_list(self)
 
     @functools.cached_property
@@ -70,7 +71,13 @@ class Graph:
     def _lower(self, separate: Collection[int] = ()) -> Lowered:
         try:
             with _progress.stage(f"lowering the {self.name} graph"):
-                return lower_graph(self.module, self.name, separate=separate, donated=self._donated)
+                return lower_graph(
+                    self.module,
+                    self.name,
+                    separate=separate,
+                    donated=self._donated,
+                    keeps_unread=self.keeps_unread,
+                )
         except Exception as error:
             raise_as_internal(error, "compiling the graph that begins", first_line(self.module))
 

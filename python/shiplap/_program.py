@@ -56,7 +56,7 @@ class Program:
         self._host = lowered.host and Program(lowered.host, _runtime.target_for("cpu"))
         self._constants: dict[int, torch.Tensor] = {}  # inputs that needed converting only once
         self._bound: dict[tuple[Any, ...], _Bound] = {}
-        self._ends_first_step = self.name == "backward" and self.device.type == "cpu"
+        self._ends_first_step = self.name in ("backward", "step") and self.device.type == "cpu"
 
     @property
     def report(self) -> dict[str, Any]:
@@ -66,9 +66,10 @@ class Program:
     def module(self) -> _runtime.Module:
         return _runtime.Module(self._compiled.module, self.device)
 
-    def run(self, args: list[Any], **options: Any) -> list[Any]:
+    def run(self, args: list[Any], run: Any = None, **options: Any) -> list[Any]:
         """The graph's outputs. It empties `args`. `options` are those of `Module.run`.
 
+        `run` stands in for that method, and gets the module too.
         A group that has no communicator among them is looked up in torch.distributed.
         """
         lowered, module = self._lowered, self.module
@@ -97,7 +98,8 @@ class Program:
         calls = bound.calls
         if self._call_slots:
             calls = [functools.partial(call, slots=slots) for call in calls]
-        slots["result"] = module.run(inputs, bound.symbols, calls=calls, **options)
+        run = run or _runtime.Module.run
+        slots["result"] = run(module, inputs, bound.symbols, calls=calls, **options)
         if self._ends_first_step:
             self._ends_first_step = False
             _runtime.memory.return_free_pages()

@@ -7,7 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from . import _runtime
 from ._ddp.forecast import Prediction, Step
@@ -31,11 +31,19 @@ _BREAKS = {
 _KERNEL_FIELDS = "name", "variant", "source", "bytes", "flops", "seconds", "module"
 
 
+class Forecast(Protocol):
+    late: dict[str, str]  # gradients that leave after their graph, and why
+
+    def predict(
+        self, ranks: int | None, bandwidth: float | None, latency: float | None
+    ) -> Prediction: ...
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One launch of a generated kernel, or one call of the matmul library."""
 
-    graph: str  # "forward", "backward" or "inference"
+    graph: str  # "forward", "backward", "inference" or "step"
     name: str
     variant: str
     source: str
@@ -44,10 +52,14 @@ class Kernel:
     seconds: float = 0.0  # modelled
     module: str = ""  # such as "layers.3.mlp"
 
+    @classmethod
+    def _of(cls, program: Program, command: dict[str, Any]) -> Kernel:
+        return cls(program.name, *(command[key] for key in _KERNEL_FIELDS))
+
 
 @dataclass(frozen=True)
 class Bucket:
-    """One all-reduce."""
+    """One all-reduce, or a sharded step's reduce-scatter or gather."""
 
     name: str
     parameters: list[str]
@@ -63,7 +75,7 @@ class Report:
     buckets: list[Bucket]
     fallbacks: list[Fallback]
     graph_breaks: list[Fallback]
-    _step: Step = field(compare=False)
+    _step: Forecast = field(compare=False)
 
     def predict(
         self, ranks: int | None = None, bandwidth: float | None = None, latency: float | None = None
@@ -90,8 +102,7 @@ class Report:
                 starts += [len(kernels)] * (step.started_before - len(starts))
             for command in program.report["commands"]:
                 if command["kind"] in ("launch", "matmul"):
-                    fields = (command[key] for key in _KERNEL_FIELDS)
-                    kernels.append(Kernel(program.name, *fields))
+                    kernels.append(Kernel._of(program, command))
                 elif command["kind"] == "start" and command["group"] == GROUP:
                     starts.append(len(kernels))
             starts += [len(kernels)] * (step.started_by.get(program, 0) - len(starts))

@@ -36,7 +36,8 @@ class DDPStrategy(strategies.DDPStrategy):
         self._forward_redirection = self._run_step  # type: ignore[assignment]
 
     def _setup_model(self, model: nn.Module) -> Any:
-        return _Wrapper(model, self.determine_ddp_device_ids(), **self._options)
+        device_ids: Any = self.determine_ddp_device_ids()
+        return _Wrapper(model, device_ids, **self._options)
 
     def _run_step(
         self, wrapper: _Wrapper, module: Any, name: str, *args: Any, **kwargs: Any

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _gloo
+from .._runtime import CommunicationError
 from .._runtime.waiting import interruptibly, wait_in_slices
 from .._torch import groups
 
@@ -92,7 +93,15 @@ class Control:
         *others, last = (str(self.ranks[member]) for member in members)
         return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
 
-    def roll_call(self) -> str:
+    def failure(self, subject: str, step: int, third: str, error: Exception) -> CommunicationError:
+        """`third` is what else another rank may have done."""
+        return CommunicationError(
+            f"{self.name([self.rank])} failed on {subject} in step {step}: another rank has died, "
+            f"stalled for {self.timeout.total_seconds():g} s or {third}.{self._roll_call()} "
+            f"The cause: {error.__cause__ or error}"
+        )
+
+    def _roll_call(self) -> str:
         """After a failure: a sentence that names the ranks that did not meet it too, if it can."""
         with contextlib.suppress(RuntimeError):  # The store may have gone with its rank.
             self._store.set(f"failed/{self.rank}", "")

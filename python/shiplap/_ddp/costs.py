@@ -48,6 +48,11 @@ class Costs:
         }
         return Costs(link, rates)
 
+    def halved(self) -> Costs:
+        """For a reduce-scatter or an all-gather, each of which is half an all-reduce."""
+        link = {"latency": self.link["latency"] / 2, "bandwidth": self.link["bandwidth"] * 2}
+        return Costs(link, self.machine)
+
     def slowed(self, factor: float) -> Costs:
         """The same link, and a device whose rates are lower by that factor."""
         rates = {name: rate / factor for name, rate in self.machine.items() if name != "launch"}
@@ -59,7 +64,10 @@ class Costs:
             return Raw(f"#lap.{kind}<{', '.join(pairs)}>")
 
         link = text("link", {**self.link, "backlog": backlog})
-        return {"lap.link": link, "lap.machine": text("machine", self.machine)}
+        return {
+            "lap.link": link,
+            **({"lap.machine": text("machine", self.machine)} if self.machine else {}),
+        }
 
 
 def _remembered(name: str, value: float, tolerance: float) -> float:

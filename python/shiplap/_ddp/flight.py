@@ -11,7 +11,11 @@ from .._runtime import Collective, CommunicationError, Communicator, recording
 class Flight:
     """It is finished or cancelled as a run that has left its collectives in flight is."""
 
-    def __init__(self, communicator: Communicator, collective: Collective) -> None:
+    def __init__(
+        self, communicator: Communicator, collective: Collective, is_shown: bool = True
+    ) -> None:
+        """is_shown: whether a recording has it."""
+        self._is_shown = is_shown
         self._communicator, self._collective = communicator, collective
         self._on_gpu = collective.input is not None and collective.input.is_cuda
         self._times = times = [time.monotonic_ns()]
@@ -24,7 +28,7 @@ class Flight:
     def finish(self) -> None:
         begin, self._is_open = time.monotonic_ns(), False
         self._communicator.wait(self._started)
-        if self._collective.kind == "all_reduce":
+        if self._is_shown:
             recording.note_collective(self._collective.name, self._times, begin)
 
     def cancel(self) -> None:

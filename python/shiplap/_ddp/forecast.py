@@ -21,7 +21,7 @@ from .variant import program_for
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
-    """Seconds from the cost model, for forward and backward. Nothing here was measured."""
+    """Seconds from the cost model, for all that was explained. Nothing here was measured."""
 
     step: float
     compute: float
@@ -32,6 +32,20 @@ class Prediction:
             f"Modelled, not measured: {1e3 * self.step:.1f} ms a step, of which "
             f"{1e3 * (self.step - self.compute):.1f} ms waits for {self.buckets} buckets"
         )
+
+
+def costs_of_ring(
+    device: torch.device, ranks: int | None, bandwidth: float | None, latency: float | None
+) -> costs.Costs:
+    if ranks is None or bandwidth is None or latency is None:
+        raise ValueError("describe the cluster with all of ranks, bandwidth and latency")
+    if ranks < 2 or not bandwidth > 0 or not latency >= 0:
+        raise ValueError("a cluster has 2 ranks or more, some bandwidth and no negative latency")
+    # A ring passes 1/n of the data on, 2(n - 1) times.
+    hops = 2 * (ranks - 1)
+    link = {"latency": float(hops * latency), "bandwidth": bandwidth * ranks / hops}
+    device = torch.device("cpu") if device.type == "meta" else device
+    return costs.Costs(link, machine.measure(device, machine.FOR_A_PREDICTION))
 
 
 class Step:
@@ -125,20 +139,9 @@ class Step:
         if (ranks, bandwidth, latency) == (None, None, None) and self._reducer:
             measured = self._reducer.costs(machine.FOR_A_PREDICTION)
             share = self._reducer.control.link_cpu_share
-        elif ranks is None or bandwidth is None or latency is None:
-            raise ValueError("describe the cluster with all of ranks, bandwidth and latency")
-        elif ranks < 2 or not bandwidth > 0 or not latency >= 0:
-            raise ValueError(
-                "a cluster has 2 ranks or more, some bandwidth and no negative latency"
-            )
         else:
-            # A ring passes 1/n of the data on, 2(n - 1) times.
-            hops = 2 * (ranks - 1)
-            link = {"latency": float(hops * latency), "bandwidth": bandwidth * ranks / hops}
             device = next(iter(self._parameters.values())).device
-            device = torch.device("cpu") if device.type == "meta" else device
-            rates = machine.measure(device, machine.FOR_A_PREDICTION)
-            measured, share = costs.Costs(link, rates), 0.0
+            measured, share = costs_of_ring(device, ranks, bandwidth, latency), 0.0
         layout = self._lay_out(self._forwards, measured)
         if share:
             busy = [min(1.0, g["sending"] / max(g["compute"], 1e-9)) for g in layout["graphs"]]

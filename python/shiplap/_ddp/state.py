@@ -43,7 +43,7 @@ class Broadcast:
             else:
                 self._pairs.append((part, target))
         message = Collective("broadcast", "module state", packed, packed, peer=root)
-        self._flight = Flight(communicator, message)
+        self._flight = Flight(communicator, message, is_shown=False)
 
     def finish(self) -> None:
         if self._flight:

@@ -89,13 +89,8 @@ class SyncedBackward(Backward):
                 if not isinstance(error, CommunicationError) or f"'{label}'" not in str(error):
                     raise
                 subject = f"the bucket '{label}'"
-            control, step = self._control, self._reducer.steps.count
-            raise CommunicationError(
-                f"{control.name([control.rank])} failed on {subject} in step {step}: "
-                f"another rank has died, stalled for {control.timeout.total_seconds():g} s or run "
-                f"no backward pass (ranks with fewer batches need join()).{control.roll_call()} "
-                f"The cause: {error.__cause__ or error}"
-            ) from error
+            third = "run no backward pass (ranks with fewer batches need join())"
+            raise self._control.failure(subject, self._reducer.steps.count, third, error) from error
 
     def arrived(self, name: str) -> None:
         self._streams.enter()

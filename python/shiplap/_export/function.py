@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import sympy
 import torch
 
@@ -11,78 +9,103 @@ from .. import _runtime
 from .._ddp.plan import gradient_mark
 from .._errors import ShiplapError
 from .._ir import Raw, quote
+from .._lower import random
 from .._lower.boundary import Lowered, Seeds
-from .._lower.graph import lower_graph, output_nodes
-from .._torch import aot, core
+from .._lower.graph import lower_graph
+from .._step.exchange import Exchange
+from .._step.function import StepFunction
+from .._step.optimizers import Optimizers
 from .requirements import requirements
-from .trace import Trace, refusal
+from .trace import Trace
 
 Tensors = dict[str, torch.Tensor]
+_SEEDS = "random.seeds"
 
 
 def build(trace: Trace) -> tuple[str, Tensors, Tensors]:
     """The IR, the state and the inputs."""
-    results = _keep_results(trace)
-    lowered = lower_graph(trace.joint, "step", separate=range(len(results)), keeps_unread=True)
+    lowered, joint = _lower(trace), trace.joint
+    results = lowered.function.results
+    kept = {"loss": results[0]}
+    kept.update({trace.names[i]: results[_result(lowered, at)] for i, at in joint.written.items()})
+    for index, position in joint.gradients.items():
+        if (name := trace.names[index]) in trace.parameters:
+            kept[f"{name}.grad"] = result = results[_result(lowered, position)]
+            result.attributes["lap.gradient"] = gradient_mark(name)
+    for name, result in kept.items():
+        result.name = name
+    results[:] = kept.values()
+    return _text(trace, lowered), trace.state, trace.inputs
+
+
+def build_step(
+    trace: Trace, optimizers: Optimizers, max_norm: float | None
+) -> tuple[str, Tensors, Tensors]:
+    """The same for a function that also updates the state, all of which is among its results."""
+    lowered, state = _lower(trace), trace.state
+    step = StepFunction(lowered, trace.joint, optimizers, optimizers.find(trace.values))
+    function = lowered.function
+    loss = function.results[0]
+    new = {
+        trace.names[index]: function.results[_result(lowered, position)].value
+        for index, position in trace.joint.written.items()
+    }
+    step.update(Exchange(step.gradients.keys(), max_norm, reduction="mean"))
+    loss.name = "loss"
+    function.results[:] = [loss, *step.tied.values()]
+    arguments = {argument.name: argument for argument in function.arguments}
+    for name in step.extras:
+        if name not in state:
+            value = arguments[name].value
+            zeros = torch.zeros(value.shape, dtype=value.dtype, device="cpu")  # type: ignore[arg-type]
+            state[name] = optimizers.arguments.get(name, zeros)
+    if _SEEDS in trace.inputs:
+        state[_SEEDS] = trace.inputs.pop(_SEEDS)
+        new[_SEEDS] = random.advance(step.ctx, arguments[_SEEDS].value)
+    for name in dict.fromkeys([*state, *new]):
+        argument = arguments.get(name) or step.argument(name, state[name].shape, state[name].dtype)
+        argument.strides = None  # as in the files
+        if argument not in step.tied:
+            step.tie(argument, new.get(name, argument.value))
+        step.tied[argument].strides = None
+    return _text(trace, lowered), state, trace.inputs
+
+
+def _result(lowered: Lowered, position: int) -> int:
+    return lowered.outputs[position].slot.index  # type: ignore[union-attr]
+
+
+def _lower(trace: Trace) -> Lowered:
+    """Its first result is the loss."""
+    joint = trace.joint
+    wanted = [joint.loss, *joint.written.values(), *joint.gradients.values()]
+    output = joint.module.graph.output_node()
+    output.args = (tuple(n if at in wanted else None for at, n in enumerate(output.args[0])),)  # type: ignore[arg-type]
+    joint.module.graph.eliminate_dead_code()
+    lowered = lower_graph(joint.module, "step", separate=set(wanted), keeps_unread=True)
     if lowered.fallbacks:
-        raise refusal(lowered.fallbacks[0])
+        raise trace.tracer.refusal(lowered.fallbacks[0])
     if lowered.host or lowered.communicators:
         raise ShiplapError("an exported step must compute on one device, with no send or recv")
-    function = lowered.function
-    for result, (name, parameter) in zip(function.results, results):
-        result.name = name
-        result.attributes["lap.gradient"] = parameter and gradient_mark(parameter)
-    _name_arguments(trace, lowered)
-    if lowered.device.type == "cuda":
-        target = quote(_runtime.target_for(lowered.device))
-        function.attributes["lap.target"] = Raw(f"#lap.target<{target}>")
-    lowered.checks += [
-        (sympy.Ne(size, 1), "") for size in trace.squeezed if not isinstance(size, int)
-    ]
-    function.attributes["lap.requires"] = requirements(lowered) or None
-    return function.text(lowered.symbols.hint), trace.state, trace.inputs
-
-
-def _keep_results(trace: Trace) -> list[tuple[str, str | None]]:
-    """Gives each output's name, and the parameter of which it is the gradient, if any.
-
-    The graph is left with those outputs, and starts its backward pass from a gradient of 1.
-    """
-    graph = trace.joint.graph
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    for tangent in filter(aot.is_tangent, graph.find_nodes(op="placeholder")):
-        with graph.inserting_before(first):
-            # The rule takes the type from the fake tensor.
-            seed = graph.call_function(
-                torch.ops.aten.full.default, ([], int(aot.is_of_plain_output(tangent)))
-            )
-        seed.meta["val"] = core.fake_of(tangent)
-        tangent.replace_all_uses_with(seed)
-        graph.erase_node(tangent)
-    kept: dict[tuple[str, str | None], Any] = {}
-    for node, description in zip(output_nodes(trace.joint), aot.output_descriptions(trace.joint)):
-        if node is None:
-            continue
-        if aot.is_plain_output(description):
-            kept = {("loss", None): node, **kept}
-        elif (index := aot.mutated_input(description)) is not None:
-            kept[trace.names[index], None] = node
-        elif (index := aot.differentiated_input(description)) is not None:
-            name = trace.names[index]
-            kept.update({(f"{name}.grad", name): node} if name in trace.parameters else {})
-    graph.output_node().args = (list(kept.values()),)
-    graph.eliminate_dead_code()
-    return list(kept)
-
-
-def _name_arguments(trace: Trace, lowered: Lowered) -> None:
-    placeholders = trace.joint.graph.find_nodes(op="placeholder")
     for argument, slot in zip(lowered.function.arguments, lowered.inputs):
         if slot.kind == "argument":
-            argument.name = trace.names[aot.input_of(placeholders[slot.index])]
+            argument.name = trace.names[joint.inputs[slot.index]]  # type: ignore[index]
         elif isinstance(held := lowered.held[slot.index], Seeds):
-            argument.name = "random.seeds"
+            argument.name = _SEEDS
             trace.inputs[argument.name] = held.draw()
         else:
             argument.name = f"constants.{len(trace.names) + slot.index}"
             trace.state[argument.name] = held
+    return lowered
+
+
+def _text(trace: Trace, lowered: Lowered) -> str:
+    function = lowered.function
+    if lowered.device.type == "cuda":
+        target = quote(_runtime.target_for(lowered.device))
+        function.attributes["lap.target"] = Raw(f"#lap.target<{target}>")
+    lowered.checks += [
+        (sympy.Ne(size, 1), "") for size in trace.tracer.squeezed if not isinstance(size, int)
+    ]
+    function.attributes["lap.requires"] = requirements(lowered) or None
+    return function.text(lowered.symbols.hint)

@@ -95,6 +95,11 @@ def _mix(x: Scalar) -> Scalar:
     return x ^ x.shift_in_zeros(31)
 
 
+def advance(ctx: Context, seeds: Value) -> Value:
+    """The next step's seeds, for a module that has no generator to draw them from."""
+    return ctx.map(lambda seed: _mix(seed + 0x2545F4914F6CDD1D), seeds)
+
+
 @lowers(DRAW)
 def _draw(ctx: Context, seeds: Value, shape: Any, dtype: torch.dtype) -> Value:
     """Floats are uniform in [0, 1), and an int64 has 63 random bits."""

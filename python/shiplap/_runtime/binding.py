@@ -125,6 +125,7 @@ class Binding:
         self.alignments: list[int] = layout.buffer_alignments[: layout.buffer_count]
         self.inputs = [View.read(layout.inputs[i]) for i in range(signature.input_count)]
         self.outputs = [View.read(layout.outputs[i]) for i in range(signature.output_count)]
+        self.written = sorted({v.buffer for v in self.outputs if v.buffer < len(self.inputs)})
         self.addresses = ctypes.c_void_p * layout.buffer_count
 
         # An output that fills a buffer alone is allocated as itself.
@@ -139,10 +140,13 @@ class Binding:
         self.one_stage = [Stage([], list(range(len(self.inputs), layout.buffer_count - 1)), 0)]
 
     @functools.cached_property
-    def stages(self) -> list[Stage]:
+    def lifetimes(self) -> list[Lifetime]:
         layout = library.load().shiplap_binding_layout(self.handle).contents
-        spans = [Lifetime(x.begin, x.end) for x in layout.buffer_lifetimes[: len(self.bytes)]]
-        return plan_stages(spans, self.bytes, len(self.inputs), self._command_count)
+        return [Lifetime(x.begin, x.end) for x in layout.buffer_lifetimes[: len(self.bytes)]]
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        return plan_stages(self.lifetimes, self.bytes, len(self.inputs), self._command_count)
 
     def closing_waits(self, group: int) -> int:
         """The position from which every command is a wait on that group, or 0 if none is."""

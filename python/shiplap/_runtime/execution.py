@@ -68,6 +68,14 @@ class Run:
         if self._timer:
             self._timer.publish()
 
+    def proceed_as_inputs_arrive(self, arrivals: Mapping[int, Callable[[], object]]) -> None:
+        """Calls each input's function just before its first use. The run stays paused."""
+        lifetimes = self._binding.lifetimes
+        for index in sorted(arrivals, key=lambda index: lifetimes[index].begin):
+            if self.state.command < (first := lifetimes[index].begin) < lifetimes[index].end:
+                self.proceed(first)
+            arrivals[index]()
+
     def finish(self) -> None:
         """Performs the waits of a run that has left its collectives in flight."""
         if self._timer:

@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,8 +28,8 @@ class Module:
         self.device = devices.resolve(device)
         self._ordinal = devices.ordinal(self.device)
         self._on_cpu = self._ordinal == library.DEVICE_CPU
-        blocking = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
-        self._flags = library.RUN_SYNCHRONIZE if blocking else 0
+        self.blocks = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+        self._flags = library.RUN_SYNCHRONIZE if self.blocks else 0
 
         handle = ctypes.c_void_p()
         library.check(
@@ -60,10 +60,13 @@ class Module:
         donate: bool = True,
         consume: bool = False,
         in_flight: tuple[str, list[Run]] | None = None,
+        arrivals: Mapping[int, Callable[[], object]] | None = None,
+        take: Callable[[int, torch.device], torch.Tensor] | None = None,
     ) -> list[Any]:
         """Gives the outputs, which know nothing of autograd. One that lies in an input is None.
 
-        An input with other strides than the compiled ones, or misaligned, is copied first.
+        An input with other strides than the compiled ones, or misaligned, is copied first, and back
+        if the module writes it.
 
         symbols: the value of each symbol. None, for one or for all, infers from the inputs.
         calls: the function of each host call, by its number.
@@ -72,6 +75,8 @@ class Module:
         consume: empties the list of inputs, and lets go of each one soon after its last use.
         in_flight: a group and a list. If the module ends by waiting for collectives of that
             group, the run stops before that and joins the list. Finish or cancel it later.
+        arrivals: for some inputs, what to call before the first command that uses them.
+        take: gives the workspace, for its size and the device.
         """
         engines = [self._engine(group, communicators) for group in self.groups]
         flags = 0 if donate else library.BIND_KEEP_INPUTS
@@ -91,9 +96,10 @@ class Module:
 
         buffers: list[Any] = [None] * len(binding.bytes)
         addresses = binding.addresses()
-        if not self._place_inputs(inputs, binding, buffers, addresses):
+        if not self._place_inputs(inputs, binding, buffers, addresses, arrivals or {}):
             self._bind(key, symbols, inputs, flags)  # raises the error that explains it
-        take = memory.cpu_workspace.take if self._on_cpu else memory.allocate
+        copied = [(inputs[i], i) for i in binding.written if buffers[i] is not inputs[i]]
+        take = take or (memory.cpu_workspace.take if self._on_cpu else memory.allocate)
         buffers[-1] = workspace = take(binding.bytes[-1], self.device)
         addresses[-1] = workspace.data_ptr()
 
@@ -116,10 +122,14 @@ class Module:
                 for index in allocated:
                     buffers[index] = self._new(index, binding)
                     addresses[index] = buffers[index].data_ptr()
+                if arrivals:
+                    run.proceed_as_inputs_arrive(arrivals)
                 run.proceed(end or stop)
         except BaseException:
             run.cancel()
             raise
+        for tensor, index in copied:
+            tensor.detach().copy_(binding.inputs[index].within(buffers[index]))
         # Not after a failure: a collective may still be writing to it.
         if self._on_cpu:
             memory.cpu_workspace.kept = workspace
@@ -174,7 +184,12 @@ class Module:
         return communicators[group]
 
     def _place_inputs(
-        self, inputs: Sequence[torch.Tensor], binding: Binding, buffers: list[Any], addresses: Any
+        self,
+        inputs: Sequence[torch.Tensor],
+        binding: Binding,
+        buffers: list[Any],
+        addresses: Any,
+        arrivals: Mapping[int, Callable[[], object]],
     ) -> bool:
         """Fills in the first buffers and their addresses. False if some input does not fit."""
         device = self.device
@@ -189,6 +204,8 @@ class Module:
                 tensor = tensor.resolve_neg()
             address = tensor.data_ptr()
             if address % alignment or (tensor.stride() != view.strides and not view.fits(tensor)):
+                if view.buffer in arrivals:
+                    arrivals[view.buffer]()
                 tensor = self._copy(tensor, view, binding)
                 address = tensor.data_ptr()
             buffers[view.buffer], addresses[view.buffer] = tensor, address

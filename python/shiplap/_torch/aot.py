@@ -219,9 +219,23 @@ def is_tangent(placeholder: fx.Node) -> bool:
     return isinstance(placeholder.meta.get("desc"), descriptors.TangentAOTInput)
 
 
-def input_of(placeholder: fx.Node) -> int:
-    """The input of Dynamo's graph that a joint graph's input is."""
-    return placeholder.meta["desc"].idx
+def input_of(placeholder: fx.Node) -> int | None:
+    """The input of Dynamo's graph that a forward graph's input is."""
+    return _plain_input(placeholder.meta.get("desc"))
+
+
+def is_token(placeholder: fx.Node) -> bool:
+    """Whether it only orders side effects."""
+    return "Token" in type(placeholder.meta.get("desc")).__name__
+
+
+def is_plain_or_token(placeholder: fx.Node) -> bool:
+    return input_of(placeholder) is not None or is_token(placeholder)
+
+
+def is_saved(description: Any) -> bool:
+    """Whether a forward graph's output is for the backward graph."""
+    return type(description).__name__.startswith("SavedForBackwards")
 
 
 def is_plain_output(description: Any) -> bool:

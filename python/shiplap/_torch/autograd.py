@@ -54,6 +54,10 @@ def has_hooks(tensor: torch.Tensor, own: int) -> bool:
     )
 
 
+def with_hooks(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [t for t in tensors if t._backward_hooks or t._post_accumulate_grad_hooks]
+
+
 def is_last_hook(tensor: torch.Tensor, own: int) -> bool:
     return next(reversed(tensor._post_accumulate_grad_hooks or ()), None) == own
 

@@ -260,6 +260,8 @@ def module_of(node: fx.Node) -> str:
     path = next(reversed(stack.values()), ("",))[0]
     # It is spelled as code, such as L['model']._modules['layers'][3].mlp.
     words = [word for word in re.findall(r"\w+", path) if word not in ("getattr", "_modules")]
+    if "cell_contents" in words:  # A function has the model in its closure.
+        words = words[len(words) - 2 - words[::-1].index("cell_contents") :]
     return ".".join(words[2:])
 
 

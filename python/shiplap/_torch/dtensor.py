@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DeviceMesh, DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from . import dynamo
 
@@ -15,6 +16,20 @@ def sharded_like(model: Any, local: torch.Tensor) -> DTensor:
     meta = model._spec.tensor_meta._replace(dtype=local.dtype)
     spec = type(model._spec)(model.device_mesh, model.placements, meta)
     return type(model)(local, spec, requires_grad=False)
+
+
+def from_part(
+    local: torch.Tensor, mesh: DeviceMesh, placements: tuple[Any, ...], shape: tuple[int, ...]
+) -> DTensor:
+    """Unlike `DTensor.from_local`, it keeps the shape on a rank outside the mesh too."""
+    whole = torch.empty(shape, device="meta")
+    spec = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), local.dtype))
+    return DTensor(local, spec, requires_grad=False)
+
+
+def mesh_of_one(device: torch.device, rank: int) -> DeviceMesh:
+    """It has no process group, so making it is no collective."""
+    return DeviceMesh(device.type, torch.tensor([rank], device="cpu"), _init_backend=False)
 
 
 class _RandomOps(set[Any]):

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import logging
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -111,6 +112,19 @@ def like_eager() -> Iterator[None]:
     finally:
         config.skip_fwd_side_effects_in_bwd_under_checkpoint = skips_effects
         config.skip_nnmodule_hook_guards = skips_hooks
+
+
+@contextlib.contextmanager
+def without_library_notes() -> Iterator[None]:
+    """A context that drops the notes that Transformers logs once, which would break the graph."""
+    methods = (getattr(logging.Logger, name, None) for name in ("warning_once", "info_once"))
+    ignored = config.ignore_logging_functions
+    added = set(filter(None, methods)) - ignored
+    ignored |= added
+    try:
+        yield
+    finally:
+        ignored -= added
 
 
 class AroundCompiles:

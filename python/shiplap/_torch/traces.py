@@ -147,8 +147,8 @@ class Symbols:
     """The symbols of the graph that Dynamo has just traced, and what is known of them."""
 
     def __init__(self) -> None:
-        self._mode: Any = TracingContext.get().fake_mode
-        self._guards: Any = getattr(self._mode, "shape_env", None)
+        context: Any = TracingContext.get()
+        self._mode, self._guards = context.fake_mode, context.fake_mode.shape_env
         self._before = len(self._guards.guards)
         self.number = functools.cache(self._number)
 
