@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import ranks
 import torch
@@ -32,3 +33,16 @@ def launch(folder, module, inputs, *options, environment=lambda rank: {}):
         errors
     )
     return [error or load_file(folder / f"out{rank}") for rank, error in enumerate(errors)]
+
+
+def build_c_example(folder):
+    """Against an installed copy of the runtime. Gives the folder that has the programs."""
+    root, prefix, build = Path(__file__).parents[2], folder / "prefix", folder / "build"
+    source = ["-S", root / "examples/c", "-B", build, "-G", "Ninja"]
+    for arguments in (
+        ["--install", root / "build", "--prefix", prefix],
+        [*source, f"-DCMAKE_PREFIX_PATH={prefix}"],
+        ["--build", build],
+    ):
+        subprocess.run(["cmake", *arguments], check=True)
+    return build

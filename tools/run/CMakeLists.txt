@@ -2,7 +2,7 @@ add_library(shiplap-safetensors OBJECT Safetensors.cpp)
 target_link_libraries(shiplap-safetensors PUBLIC shiplap_runtime)
 
 # It uses the runtime through the C API, and shares its way of opening CUDA.
-add_executable(shiplap-run Describe.cpp Main.cpp Memory.cpp
+add_executable(shiplap-run Describe.cpp Main.cpp Memory.cpp Options.cpp
                ${PROJECT_SOURCE_DIR}/runtime/core/Library.cpp
                ${PROJECT_SOURCE_DIR}/runtime/cuda/Driver.cpp)
 add_dependencies(shiplap-run shiplap-format)

@@ -1,46 +1,24 @@
 // shiplap-run: runs a module on tensors from safetensors files.
-#include "runtime/core/Error.h"
 #include "tools/run/Describe.h"
 #include "tools/run/Memory.h"
+#include "tools/run/Options.h"
 #include "tools/run/Safetensors.h"
 
-#include <charconv>
+#include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <filesystem>
 #include <fstream>
-#include <getopt.h>
 #include <iostream>
 #include <memory>
-#include <optional>
+#include <set>
 #include <unistd.h>
 
 using namespace shiplap::run;
 using shiplap::runtime::concat;
 namespace fs = std::filesystem;
-
-static constexpr char kUsage[] = R"(usage: shiplap-run MODULE [options]
-
-  -i, --input FILE   A safetensors file with inputs, by name. May be repeated
-  -o, --output FILE  Where to write the outputs
-  --describe         Print the target, the groups, and each input and output
-                     with its dtype and shape
-  --device N         The GPU of a GPU module ($LOCAL_RANK, or 0)
-  --symbols A,B,...  The symbols' values, if the inputs' shapes do not tell
-  --rank N           This process's rank ($RANK, or 0)
-  --world-size N     How many ranks there are ($WORLD_SIZE, or 1)
-  --rendezvous DIR   A folder that all ranks can write, in which they meet
-  --address HOST     This machine as other ranks reach it (127.0.0.1)
-  --timeout SECONDS  How long to wait for other ranks (600)
-
-In the names of inputs and outputs, {rank} stands for the rank. Each of the
-module's groups holds all the ranks.
-)";
-
-template <typename... Parts>
-[[noreturn]] static void refuse(const Parts &...parts) {
-  throw std::runtime_error(concat(parts...));
-}
 
 static void check(shiplap_status status, const std::string &subject = "") {
   if (status != SHIPLAP_OK)
@@ -48,91 +26,7 @@ static void check(shiplap_status status, const std::string &subject = "") {
 }
 
 template <typename T>
-static T parseNumber(std::string_view text, const char *what) {
-  T value;
-  auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc() || end != text.end() || !(value >= 0))
-    refuse(what, " takes a number that is not negative, not '", text, "'");
-  return value;
-}
-
-static int32_t fromEnvironment(const char *name, int32_t otherwise) {
-  const char *text = std::getenv(name);
-  return text ? parseNumber<int32_t>(text, name) : otherwise;
-}
-
-namespace {
-struct Options {
-  std::string module, output, rendezvous;
-  std::vector<std::string> inputs;
-  std::vector<int64_t> symbols;
-  bool describes = false, helps = false;
-  int32_t gpu = fromEnvironment("LOCAL_RANK", 0);
-  shiplap_communicator_options group = {.struct_size = sizeof group,
-                                        .rank = fromEnvironment("RANK", 0),
-                                        .world_size =
-                                            fromEnvironment("WORLD_SIZE", 1)};
-
-  std::string forRank(std::string path) const {
-    for (size_t at; (at = path.find("{rank}")) != std::string::npos;)
-      path.replace(at, std::strlen("{rank}"), std::to_string(group.rank));
-    return path;
-  }
-};
-
-template <typename T>
 using Handle = std::unique_ptr<T, void (*)(T *)>;
-} // namespace
-
-static Options parseOptions(int argc, char **argv) {
-  const option known[] = {
-      {"input", 1, nullptr, 'i'},      {"output", 1, nullptr, 'o'},
-      {"describe", 0, nullptr, 'D'},   {"device", 1, nullptr, 'd'},
-      {"symbols", 1, nullptr, 's'},    {"rank", 1, nullptr, 'r'},
-      {"world-size", 1, nullptr, 'w'}, {"rendezvous", 1, nullptr, 'R'},
-      {"address", 1, nullptr, 'a'},    {"timeout", 1, nullptr, 't'},
-      {"help", 0, nullptr, 'h'},       {}};
-  Options options;
-  for (int key;
-       (key = getopt_long(argc, argv, ":i:o:h", known, nullptr)) >= 0;) {
-    std::string value = optarg ? optarg : "";
-    if (key == 'i') {
-      options.inputs.push_back(value);
-    } else if (key == 'o') {
-      options.output = value;
-    } else if (key == 'D') {
-      options.describes = true;
-    } else if (key == 'h') {
-      options.helps = true;
-    } else if (key == 'd') {
-      options.gpu = parseNumber<int32_t>(value, "--device");
-    } else if (key == 's') {
-      std::istringstream list(value);
-      for (std::string item; std::getline(list, item, ',');)
-        options.symbols.push_back(parseNumber<int64_t>(item, "--symbols"));
-    } else if (key == 'r') {
-      options.group.rank = parseNumber<int32_t>(value, "--rank");
-    } else if (key == 'w') {
-      options.group.world_size = parseNumber<int32_t>(value, "--world-size");
-    } else if (key == 'R') {
-      options.rendezvous = value;
-    } else if (key == 'a') {
-      options.group.address = optarg;
-    } else if (key == 't') {
-      options.group.timeout = parseNumber<double>(value, "--timeout");
-    } else {
-      refuse(argv[optind - 1], key == ':' ? " needs a value" : " is no option",
-             "; see --help");
-    }
-  }
-  if (!options.helps && optind + 1 != argc)
-    refuse("name one module file; see --help");
-  options.module = options.helps ? "" : argv[optind];
-  options.output = options.forRank(options.output);
-  for (std::string &path : options.inputs)
-    path = options.forRank(path);
-  return options;
-}
 
 static std::string readFile(const std::string &path) {
   std::ifstream file(path, std::ios::binary);
@@ -166,12 +60,11 @@ static Handle<shiplap_module> load(const Options &options,
   return {module, shiplap_module_release};
 }
 
-/// In the order of the module's inputs. They borrow from `files`.
-static std::vector<StoredTensor> readInputs(const Options &options,
-                                            const shiplap_signature &signature,
-                                            std::deque<std::string> &files) {
+/// The tensors borrow from `files`.
+static StoredTensors readTensors(const std::vector<std::string> &paths,
+                                 std::deque<std::string> &files) {
   StoredTensors all;
-  for (const std::string &path : options.inputs) {
+  for (const std::string &path : paths) {
     files.push_back(readFile(path));
     try {
       StoredTensors tensors = parseSafetensors(files.back());
@@ -182,18 +75,7 @@ static std::vector<StoredTensor> readInputs(const Options &options,
       refuse(path, ": ", error.what());
     }
   }
-  std::vector<StoredTensor> inputs;
-  for (size_t i = 0; i < signature.input_count; ++i) {
-    const char *name = signature.input_names[i];
-    auto found = all.find(name);
-    if (found == all.end())
-      refuse("no input file has the tensor '", name, "'");
-    if (!found->second.unsupported.empty())
-      refuse("input '", name, "' has the unsupported dtype ",
-             found->second.unsupported);
-    inputs.push_back(found->second);
-  }
-  return inputs;
+  return all;
 }
 
 /// One communicator serves every group, which keeps their collectives in order.
@@ -213,67 +95,204 @@ static Handle<shiplap_communicator> connect(Options options, int32_t device) {
   return {communicator, shiplap_communicator_release};
 }
 
+/// Those of one step, or without a step those that serve all.
+static std::vector<std::string> listInputs(const Options &options,
+                                           std::optional<int64_t> step) {
+  std::vector<std::string> paths;
+  for (const std::string &path : options.inputs)
+    if (options.varies(path) == step.has_value())
+      paths.push_back(options.forStep(path, step.value_or(0)));
+  return paths;
+}
+
+/// Before the first step, so that a mistake in a name costs no training.
+static void checkPaths(const Options &options) {
+  if (options.output.empty())
+    refuse("name the file for the outputs with -o");
+  std::vector<std::string> read = listInputs(options, std::nullopt);
+  read.push_back(options.module);
+  std::set<fs::path> written;
+  for (int64_t step = 0; step < options.steps.value_or(1); ++step) {
+    std::ranges::copy(listInputs(options, step), std::back_inserter(read));
+    if (step == 0 || options.varies(options.output))
+      written.insert(fs::weakly_canonical(
+          fs::absolute(options.forStep(options.output, step))));
+  }
+  for (const std::string &path : read) {
+    if (access(path.c_str(), R_OK))
+      refuse("cannot read '", path, "': ", std::strerror(errno));
+    std::error_code absent;
+    if (written.contains(fs::weakly_canonical(fs::absolute(path), absent)) ||
+        fs::equivalent(path, options.output, absent))
+      refuse("'", path, "' is an input, and would be lost");
+  }
+  for (const fs::path &path : written)
+    if (!fs::is_directory(path.parent_path()))
+      refuse("cannot write '", path.string(), "': ", std::strerror(ENOENT));
+}
+
+/// NaN unless it is a float.
+static double toNumber(shiplap_dtype dtype, const std::string &bytes) {
+  auto as = [&](auto number) {
+    std::memcpy(&number, bytes.data(), sizeof number);
+    return number;
+  };
+  switch (dtype) {
+  case SHIPLAP_F64:
+    return as(double());
+  case SHIPLAP_F32:
+    return as(float());
+  case SHIPLAP_F16:
+    return as(_Float16());
+  case SHIPLAP_BF16:
+    return std::bit_cast<float>(uint32_t(as(uint16_t())) << 16);
+  default:
+    return NAN;
+  }
+}
+
+namespace {
+/// A module, and the tensors that it keeps from one step to the next.
+class Runner {
+public:
+  Runner(const Options &options, const std::string &bytes, int32_t device)
+      : options(options), device(device),
+        common(readTensors(listInputs(options, std::nullopt), files)),
+        module(load(options, bytes, device)),
+        signature(*shiplap_module_signature(&*module)), memory(device),
+        isCurrent(signature.input_count) {}
+
+  void run(int64_t step) {
+    std::deque<std::string> ownFiles;
+    StoredTensors own = readTensors(listInputs(options, step), ownFiles);
+    std::vector<const StoredTensor *> inputs;
+    for (size_t i = 0; i < signature.input_count; ++i)
+      inputs.push_back(&find(signature.input_names[i], own));
+    bind(inputs);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      bool isOwn = own.contains(signature.input_names[i]);
+      if (isOwn || !isCurrent[i])
+        memory.write(getLayout().inputs[i], inputs[i]->bytes);
+      isCurrent[i] = !isOwn;
+    }
+    if (signature.group_count && !communicator)
+      communicator = connect(options, device);
+    std::vector<shiplap_communicator *> groups(signature.group_count,
+                                               communicator.get());
+    shiplap_run_state state{.struct_size = sizeof state,
+                            .buffers = memory.getAddresses(),
+                            .communicators = groups.data(),
+                            .flags = SHIPLAP_RUN_SYNCHRONIZE};
+    check(shiplap_run(binding.get(), &state));
+    if (options.steps)
+      carryOver(step);
+  }
+
+  void writeOutputs(const std::string &path) {
+    std::deque<std::string> contents;
+    StoredTensors outputs;
+    for (size_t i = 0; i < signature.output_count; ++i) {
+      const shiplap_view &view = getLayout().outputs[i];
+      StoredTensor tensor{view.dtype,
+                          {view.sizes, view.sizes + view.rank},
+                          contents.emplace_back(memory.read(view))};
+      for (std::string name = signature.output_names[i];
+           !outputs.emplace(name, tensor).second;)
+        name += concat(".", i);
+    }
+    writeFile(path, writeSafetensors(outputs));
+  }
+
+private:
+  const shiplap_layout &getLayout() const {
+    return *shiplap_binding_layout(binding.get());
+  }
+
+  const StoredTensor &find(const char *name, const StoredTensors &own) const {
+    const StoredTensors &all = own.contains(name) ? own : common;
+    auto found = all.find(name);
+    if (found == all.end())
+      refuse("no input file has the tensor '", name, "'");
+    if (!found->second.unsupported.empty())
+      refuse("input '", name, "' has the unsupported dtype ",
+             found->second.unsupported);
+    return found->second;
+  }
+
+  void bind(const std::vector<const StoredTensor *> &inputs) {
+    std::vector<shiplap_view> views;
+    views.reserve(inputs.size());
+    for (const StoredTensor *input : inputs)
+      views.push_back(
+          {input->dtype, uint32_t(input->sizes.size()), input->sizes.data()});
+    shiplap_binding *bound;
+    check(shiplap_bind(
+        &*module, options.symbols.empty() ? nullptr : options.symbols.data(),
+        options.symbols.size(), views.data(), views.size(),
+        options.steps ? SHIPLAP_BIND_KEEP_INPUTS : 0, &bound));
+    binding = {bound, shiplap_binding_release};
+    for (size_t i = 0; i < signature.command_count; ++i)
+      if (const shiplap_command *command = shiplap_binding_command(bound, i);
+          command->kind == SHIPLAP_COMMAND_CALL)
+        refuse("the module calls '", command->name, "', which needs its host");
+    memory.fit(getLayout());
+  }
+
+  /// Prints the loss, and gives each input the output of its name.
+  void carryOver(int64_t step) {
+    std::map<std::string_view, size_t> inputs;
+    for (size_t i = 0; i < signature.input_count; ++i)
+      inputs[signature.input_names[i]] = i;
+    for (size_t i = 0; i < signature.output_count; ++i) {
+      const shiplap_view &output = getLayout().outputs[i];
+      std::string_view name = signature.output_names[i];
+      if (name == "loss" && output.rank == 0)
+        std::cout << "step " << step << ": loss "
+                  << toNumber(output.dtype, memory.read(output)) << '\n'
+                  << std::flush;
+      auto found = inputs.find(name);
+      if (found == inputs.end())
+        continue;
+      const shiplap_view &input = getLayout().inputs[found->second];
+      if (output.dtype != input.dtype ||
+          !std::equal(output.sizes, output.sizes + output.rank, input.sizes,
+                      input.sizes + input.rank))
+        refuse("the output '", name, "' does not fit the input of that name");
+      if (output.buffer != input.buffer)
+        memory.write(input, memory.read(output));
+      isCurrent[found->second] = true;
+    }
+  }
+
+  const Options &options;
+  int32_t device;
+  std::deque<std::string> files;
+  StoredTensors common;
+  Handle<shiplap_module> module;
+  const shiplap_signature &signature;
+  Memory memory;
+  /// For each input, whether its buffer has what the next step needs.
+  std::vector<bool> isCurrent;
+  Handle<shiplap_binding> binding{nullptr, nullptr};
+  Handle<shiplap_communicator> communicator{nullptr, nullptr};
+};
+} // namespace
+
 static void run(const Options &options) {
   std::string bytes = readFile(options.module);
   Handle<shiplap_module> described = load(options, bytes, SHIPLAP_DEVICE_NONE);
-  const shiplap_signature &signature = *shiplap_module_signature(&*described);
   if (options.describes)
     return describe(bytes, std::cout);
-  if (options.output.empty())
-    refuse("name the file for the outputs with -o");
-  std::vector<std::string> read = options.inputs;
-  read.push_back(options.module);
-  for (const std::string &path : read)
-    if (std::error_code absent; fs::equivalent(path, options.output, absent))
-      refuse("'", path, "' is an input, and would be lost");
-
-  std::deque<std::string> files;
-  std::vector<StoredTensor> inputs = readInputs(options, signature, files);
-  std::vector<shiplap_view> views;
-  views.reserve(inputs.size());
-  for (const StoredTensor &input : inputs)
-    views.push_back(
-        {input.dtype, uint32_t(input.sizes.size()), input.sizes.data()});
-  int32_t device = std::string_view(signature.target) == "cpu"
-                       ? SHIPLAP_DEVICE_CPU
-                       : options.gpu;
-  shiplap_binding *bound;
-  check(shiplap_bind(&*load(options, bytes, device),
-                     options.symbols.empty() ? nullptr : options.symbols.data(),
-                     options.symbols.size(), views.data(), views.size(), 0,
-                     &bound));
-  Handle<shiplap_binding> binding(bound, shiplap_binding_release);
-  for (size_t i = 0; i < signature.command_count; ++i)
-    if (const shiplap_command *command = shiplap_binding_command(bound, i);
-        command->kind == SHIPLAP_COMMAND_CALL)
-      refuse("the module calls '", command->name, "', which needs its host");
-
-  const shiplap_layout &layout = *shiplap_binding_layout(bound);
-  Memory memory(layout, device);
-  for (size_t i = 0; i < inputs.size(); ++i)
-    memory.write(layout.inputs[i], inputs[i].bytes);
-  Handle<shiplap_communicator> communicator(nullptr, nullptr);
-  if (signature.group_count)
-    communicator = connect(options, device);
-  std::vector<shiplap_communicator *> groups(signature.group_count,
-                                             communicator.get());
-  shiplap_run_state state{.struct_size = sizeof state,
-                          .buffers = memory.getAddresses(),
-                          .communicators = groups.data(),
-                          .flags = SHIPLAP_RUN_SYNCHRONIZE};
-  check(shiplap_run(bound, &state));
-
-  StoredTensors outputs;
-  for (size_t i = 0; i < signature.output_count; ++i) {
-    const shiplap_view &view = layout.outputs[i];
-    StoredTensor tensor{view.dtype,
-                        {view.sizes, view.sizes + view.rank},
-                        files.emplace_back(memory.read(view))};
-    for (std::string name = signature.output_names[i];
-         !outputs.emplace(name, tensor).second;)
-      name += concat(".", i);
+  checkPaths(options);
+  std::string_view target = shiplap_module_signature(&*described)->target;
+  Runner runner(options, bytes,
+                target == "cpu" ? SHIPLAP_DEVICE_CPU : options.gpu);
+  int64_t steps = options.steps.value_or(1);
+  for (int64_t step = 0; step < steps; ++step) {
+    runner.run(step);
+    if (step + 1 == steps || options.varies(options.output))
+      runner.writeOutputs(options.forStep(options.output, step));
   }
-  writeFile(options.output, writeSafetensors(outputs));
 }
 
 int main(int argc, char **argv) try {

@@ -16,6 +16,7 @@ struct Allocator {
     runtime::Library library =
         cuda::openLibrary("the CUDA driver", {"libcuda.so.1"}, "install it");
     SHIPLAP_RESOLVE(cuMemAlloc)
+    SHIPLAP_RESOLVE(cuMemFree)
     SHIPLAP_RESOLVE(cuMemcpyHtoD)
     SHIPLAP_RESOLVE(cuMemcpyDtoH)
   }
@@ -24,6 +25,7 @@ struct Allocator {
     return instance;
   }
   SHIPLAP_DECLARE(cuMemAlloc)
+  SHIPLAP_DECLARE(cuMemFree)
   SHIPLAP_DECLARE(cuMemcpyHtoD)
   SHIPLAP_DECLARE(cuMemcpyDtoH)
 };
@@ -49,20 +51,33 @@ static void forEachElement(const shiplap_view &view, Visit visit) {
   }
 }
 
-Memory::Memory(const shiplap_layout &layout, int32_t device)
-    : isOnGpu(device >= 0) {
+Memory::Memory(int32_t device) : isOnGpu(device >= 0) {
   if (CUdevice handle; isOnGpu)
     cuda::driver().cuCtxPushCurrent(cuda::retainContext(device, handle));
+}
+
+void Memory::fit(const shiplap_layout &layout) {
+  host.resize(layout.buffer_count);
+  addresses.resize(layout.buffer_count);
+  capacities.resize(layout.buffer_count);
   for (size_t i = 0; i < layout.buffer_count; ++i) {
     size_t bytes = layout.buffer_bytes[i];
+    if (bytes <= capacities[i])
+      continue;
+    capacities[i] = bytes;
     bool isWorkspace = i + 1 == layout.buffer_count;
-    host.emplace_back(isOnGpu && isWorkspace ? 0 : bytes);
-    CUdeviceptr address = 0;
-    if (isOnGpu && bytes)
-      cuda::check(Allocator::get().cuMemAlloc(&address, bytes), "allocate ",
-                  bytes, " bytes");
-    addresses.push_back(isOnGpu ? reinterpret_cast<void *>(address)
-                                : host.back().data());
+    host[i] = {};
+    host[i].resize(isOnGpu && isWorkspace ? 0 : bytes);
+    if (!isOnGpu) {
+      addresses[i] = host[i].data();
+      continue;
+    }
+    CUdeviceptr address = cuda::onDevice(addresses[i]);
+    if (address)
+      cuda::check(Allocator::get().cuMemFree(address), "free a buffer");
+    cuda::check(Allocator::get().cuMemAlloc(&address, bytes), "allocate ",
+                bytes, " bytes");
+    addresses[i] = reinterpret_cast<void *>(address);
   }
 }
 

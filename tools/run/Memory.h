@@ -10,10 +10,13 @@
 
 namespace shiplap::run {
 
-/// It serves one run of a short-lived program, and frees no GPU memory.
+/// It serves a short-lived program, and frees GPU memory only to grow it.
 class Memory {
 public:
-  Memory(const shiplap_layout &layout, int32_t device);
+  explicit Memory(int32_t device);
+
+  /// A buffer keeps its contents unless it must grow.
+  void fit(const shiplap_layout &layout);
 
   /// These take and give a view's elements in row-major order.
   void write(const shiplap_view &view, std::string_view elements);
@@ -25,6 +28,7 @@ private:
   bool isOnGpu;
   std::vector<std::vector<char>> host;
   std::vector<void *> addresses;
+  std::vector<size_t> capacities;
 };
 
 } // namespace shiplap::run

@@ -7,6 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from tool_runs import build_c_example
 
 ROOT = Path(__file__).parents[3]
 
@@ -71,14 +72,9 @@ def test_a_missing_system_package_is_named(tmp_path):
 
 
 def test_the_c_example_builds_against_the_installed_package(tmp_path):
-    prefix, build, example = tmp_path / "prefix", tmp_path / "build", ROOT / "examples/c"
-    for command in (
-        ["cmake", "--install", ROOT / "build", "--prefix", prefix],
-        ["cmake", "-S", example, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}"],
-        ["cmake", "--build", build],
-        [prefix / "bin/shiplap-compile", example / "gradient.mlir", "-o", tmp_path / "m.slap"],
-    ):
-        subprocess.run(command, check=True)
+    build, source = build_c_example(tmp_path), ROOT / "examples/c/gradient.mlir"
+    compiler = tmp_path / "prefix/bin/shiplap-compile"
+    subprocess.run([compiler, source, "-o", tmp_path / "m.slap"], check=True)
     commands = [[build / "example", tmp_path / "m.slap", rank, "2", tmp_path] for rank in "01"]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     assert [rank.communicate(timeout=60)[0] for rank in ranks] == ["4 6 5 0.5\n"] * 2

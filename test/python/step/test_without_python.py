@@ -1,0 +1,103 @@
+"""An exported step trains under shiplap-run, and in the C example."""
+
+import re
+import subprocess
+
+import gpt
+import pytest
+import ranks
+import shiplap
+import torch
+from modules import NATIVE
+from safetensors.torch import load_file, save_file
+from tool_runs import build_c_example, launch
+from torch import nn
+from training import near
+
+STEPS = 4
+
+
+def compile_step(folder, step, *args):
+    shiplap.export(step, folder, *args)
+    for command in (
+        ["shiplap-opt", "--lap-schedule=latency=1e-7", "step.mlir", "-o", "scheduled.mlir"],
+        ["shiplap-compile", "scheduled.mlir", "-o", "step.slap"],
+    ):
+        subprocess.run([NATIVE / "bin" / command[0], *command[1:]], cwd=folder, check=True)
+    return (folder / "step.slap").read_bytes()
+
+
+def make_step(device):
+    torch.manual_seed(0)
+    model = gpt.Gpt(30, 1, 32, 2).to(device)
+    # A key's bias has no gradient but rounding errors, which the usual eps would turn into steps.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-5)
+    return model, shiplap.TrainingStep(model, optimizer, max_grad_norm=1.0)
+
+
+def batch_of(step, rank):
+    generator = torch.Generator().manual_seed(2 * step + rank)
+    tokens = torch.randint(30, (2, 9 + 2 * step + rank), generator=generator)
+    return {"tokens": tokens, "targets": (tokens + 1) % 30}
+
+
+def in_python(rank, size):
+    (model, step), losses = make_step(ranks.device), []
+    for number in range(STEPS):
+        tokens, targets = (t.to(ranks.device) for t in batch_of(number, rank).values())
+        losses.append(step(tokens, targets, gpt.causal_mask(tokens.shape[1], ranks.device)).item())
+    return losses, dict(model.named_parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.starts_program
+def test_two_ranks_train_the_gpt_to_the_same_losses(tmp_path, device):
+    sample = (tensor.to(device) for tensor in batch_of(0, 0).values())
+    module = compile_step(tmp_path, make_step(device)[1], *sample, gpt.causal_mask(9, device))
+    for step in range(STEPS):
+        for rank in range(2):
+            save_file(batch_of(step, rank), tmp_path / f"batch-{rank}-{step}")
+    state, wanted = tmp_path / "state.safetensors", ranks.run(in_python, 2)
+    files = ["-i", state, "-i", tmp_path / "batch-{rank}-{step}", "--steps", str(STEPS)]
+    for outputs, (losses, parameters) in zip(launch(tmp_path, module, [{}, {}], *files), wanted):
+        assert outputs.keys() == {"loss", *load_file(state)}
+        near(outputs["loss"].item(), losses[-1])
+        near({name: outputs[name] for name in parameters}, parameters, 1e-3)
+        assert outputs["optimizer.steps"].eq(STEPS).all()
+    if device.type == "cuda":
+        return
+    program, processes = build_c_example(tmp_path) / "train", []
+    for rank in "01":
+        batches = [f"batch-{rank}-{step}" for step in range(STEPS)]
+        command = [program, "step.slap", rank, "2", tmp_path, state, *batches]
+        processes.append(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True))
+    for process, (losses, _) in zip(processes, wanted):
+        near(losses_in(process.communicate(timeout=60)[0]), losses)
+
+
+def losses_in(text):
+    return [float(number) for number in re.findall(r"loss (\S+)", text)]
+
+
+def test_dropout_buffers_rates_and_resuming(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
+    step = shiplap.TrainingStep(model, optimizer, lambda model, x: model(x).square().mean())
+    compile_step(tmp_path, step, torch.randn(16, 4))
+    assert not optimizer.state
+
+    def run(state, output, steps, *more):
+        files = ["-i", state, "-i", "inputs.safetensors", "-o", output, "--steps", str(steps)]
+        command = [NATIVE / "bin/shiplap-run", "step.slap", *files, *more]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        return result.stderr or losses_in(result.stdout)
+
+    losses = run("state.safetensors", "after{step}", 4)
+    assert len(set(losses)) == 4 and run("after1", "end", 2) == losses[2:]
+    assert load_file(tmp_path / "end")["1.num_batches_tracked"] == 4
+    assert torch.equal(load_file(tmp_path / "end")["0.weight"], model[0].weight)
+    save_file({"optimizer.0.lr": torch.tensor(0.5, dtype=torch.float64)}, tmp_path / "rate0")
+    assert run("state.safetensors", "end", 1, "-i", "rate{step}") == losses[:1]
+    assert not torch.equal(load_file(tmp_path / "end")["0.weight"], model[0].weight)
+    assert "cannot read 'rate1'" in run("state.safetensors", "end", 2, "-i", "rate{step}")
+    assert "'after1' is an input" in run("after1", "after{step}", 2)
