@@ -44,15 +44,20 @@ class Timed(NamedTuple):
     idle: float  # wall time less processor time, on the busier rank
 
 
-def measure(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timed]:
-    """The contenders take turns. Each figure is a median."""
+def measure(
+    steps: Mapping[str, Callable[[], object]],
+    rounds: int,
+    around: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> dict[str, Timed]:
+    """The contenders take turns, each in its own context, which is not timed. These are medians."""
     samples: dict[str, list[Timed]] = {name: [] for name in steps}
     for _ in range(_WARM_UP + rounds):
         for name, step in steps.items():
             dist.barrier()
-            wall, busy = time.perf_counter(), time.process_time()
-            step()
-            wall, busy = time.perf_counter() - wall, time.process_time() - busy
+            with around(name):
+                wall, busy = time.perf_counter(), time.process_time()
+                step()
+                wall, busy = time.perf_counter() - wall, time.process_time() - busy
             worst = torch.tensor([wall, busy - wall], dtype=torch.float64)
             dist.all_reduce(worst, dist.ReduceOp.MAX)
             samples[name].append(Timed(worst[0].item(), max(0, -worst[1].item())))
