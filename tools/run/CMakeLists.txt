@@ -4,6 +4,7 @@ target_link_libraries(shiplap-safetensors PUBLIC shiplap_runtime)
 # It uses the runtime through the C API, and shares its way of opening CUDA.
 add_executable(shiplap-run Describe.cpp Main.cpp Memory.cpp Options.cpp
                ${PROJECT_SOURCE_DIR}/runtime/core/Library.cpp
+               ${PROJECT_SOURCE_DIR}/runtime/cpu/Halves.cpp
                ${PROJECT_SOURCE_DIR}/runtime/cuda/Driver.cpp)
 add_dependencies(shiplap-run shiplap-format)
 target_include_directories(shiplap-run SYSTEM PRIVATE ${SHIPLAP_CUDA_INCLUDE_DIRS})

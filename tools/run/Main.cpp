@@ -1,11 +1,11 @@
 // shiplap-run: runs a module on tensors from safetensors files.
+#include "runtime/cpu/Halves.h"
 #include "tools/run/Describe.h"
 #include "tools/run/Memory.h"
 #include "tools/run/Options.h"
 #include "tools/run/Safetensors.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -137,18 +137,14 @@ static double toNumber(shiplap_dtype dtype, const std::string &bytes) {
     std::memcpy(&number, bytes.data(), sizeof number);
     return number;
   };
-  switch (dtype) {
-  case SHIPLAP_F64:
+  if (dtype == SHIPLAP_F64)
     return as(double());
-  case SHIPLAP_F32:
-    return as(float());
-  case SHIPLAP_F16:
-    return as(_Float16());
-  case SHIPLAP_BF16:
-    return std::bit_cast<float>(uint32_t(as(uint16_t())) << 16);
-  default:
-    return NAN;
+  float number = dtype == SHIPLAP_F32 ? as(float()) : NAN;
+  if (dtype == SHIPLAP_F16 || dtype == SHIPLAP_BF16) {
+    uint16_t half = as(uint16_t());
+    shiplap::runtime::cpu::widen(dtype, &half, &number, 1);
   }
+  return number;
 }
 
 namespace {
