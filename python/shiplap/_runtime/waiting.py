@@ -1,5 +1,6 @@
 """Blocks on a process group's work without spinning, yet lets Ctrl-C through."""
 
+import atexit
 import concurrent.futures
 import datetime
 import os
@@ -16,6 +17,14 @@ _SIGNAL_INTERVAL = datetime.timedelta(seconds=0.25)
 # that is still blocked after Ctrl-C would keep the process from ending.
 _IDLE: list[queue.SimpleQueue[Any]] = []
 os.register_at_fork(after_in_child=_IDLE.clear)
+
+
+@atexit.register
+def _let_gloo_let_go() -> None:
+    """Its threads take the GIL to free a finished collective's tensors. If Python has begun to shut
+    down by then, the process aborts. They cannot be joined while anything holds their group."""
+    if _IDLE:
+        time.sleep(0.1)
 
 
 def wait_in_slices(work: Any) -> None:
