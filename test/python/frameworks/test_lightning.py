@@ -74,13 +74,29 @@ def fit(strategy, is_manual, folder, resume=None, epochs=2, **options):
     return trainer, [*module.losses, trainer.callback_metrics["validation"].item()]
 
 
+def stock_strategy():
+    from lightning.pytorch.strategies import DDPStrategy
+
+    class Ordered(DDPStrategy):
+        def _setup_model(self, model):
+            """It broadcasts the model on a side stream, which nothing waits for."""
+            if ranks.device.type == "cuda":
+                torch.cuda.synchronize()
+            wrapper = super()._setup_model(model)
+            if ranks.device.type == "cuda":
+                torch.cuda.synchronize()
+            return wrapper
+
+    return Ordered(find_unused_parameters=True)
+
+
 def strategies(rank, size, folder, is_manual, options):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GROUP_RANK="0")
     os.environ.update(LOCAL_WORLD_SIZE=str(size), TORCHELASTIC_RUN_ID="test", SHIPLAP_STRICT="1")
     import shiplap.lightning
 
     warnings.simplefilter("error", shiplap._errors.OverlapWarning)
-    _, wanted = fit("ddp_find_unused_parameters_true", is_manual, f"{folder}/stock", **options)
+    _, wanted = fit(stock_strategy(), is_manual, f"{folder}/stock", **options)
     with shiplap.record() as recording:
         trainer, got = fit("shiplap", is_manual, f"{folder}/ours", **options)
     assert got == pytest.approx(wanted, rel=2e-2 if "precision" in options else 1e-4)
