@@ -100,7 +100,7 @@ void Padder::visit(MatmulOp op) {
                                    : pad(pad(bias, rows, m), columns, n));
   rewriter.setInsertionPointAfter(op);
   Value result = op;
-  for (auto [dim, size] : {std::pair(rows, m), {columns, n}}) {
+  for (const auto &[dim, size] : {std::pair(rows, m), {columns, n}}) {
     if (size == sizes[dim])
       continue;
     result.setType(withSize(result, dim, size));

@@ -17,7 +17,7 @@ from ._lower.boundary import Fallback
 from ._lower.context import Context
 from ._lower.graph import output_nodes
 from ._lower.registry import lowers
-from ._torch import aot, core, dynamo
+from ._torch import aot, core, dynamo, traces
 
 NO_LOSS = (
     "the loss must be a scalar tensor, or an object with one as its .loss, and must depend on a "
@@ -225,5 +225,7 @@ def _stitch(
             outputs.append(node)
     graph.output(tuple(outputs))
     held = (node for half in (forward, backward) for node in half.graph.find_nodes(op="get_attr"))
-    module = fx.GraphModule({str(node.target): core.attribute_of(node) for node in held}, graph)
+    module = traces.module_around(
+        {str(node.target): core.attribute_of(node) for node in held}, graph
+    )
     return Joint(module, inputs, sources, loss, plain, written, gradients)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ._torch import aot, core
+from ._torch import aot, core, traces
 
 aten = torch.ops.aten
 
@@ -53,7 +53,7 @@ def without_tangents(module: fx.GraphModule, absent: Collection[int]) -> fx.Grap
         else:
             copies[node] = graph.node_copy(node, copy_of)
             live.add(node)
-    pruned = fx.GraphModule(module, graph)
+    pruned = traces.module_around(module, graph)
     pruned.graph.eliminate_dead_code()
     return pruned
 

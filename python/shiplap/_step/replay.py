@@ -31,15 +31,15 @@ class Replays:
         self._workspace = memory.allocate(0, device)
         self._stream = torch.cuda.Stream(device)
         self._seen: set[Any] = set()
-        self.forget()
+        self._forget()
 
-    def forget(self) -> None:
+    def _forget(self) -> None:
         self._graphs: dict[Any, _Captured] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
     def _take(self, size: int, device: torch.device) -> torch.Tensor:
         if size > len(self._workspace):
-            self.forget()
+            self._forget()
             self._workspace = memory.allocate(0, device)
             self._workspace = memory.allocate(size, device)
         return self._workspace

@@ -134,7 +134,8 @@ class TrainingStep:
         naming: Any = self._peers.naming if self._peers else contextlib.nullcontext
         self._naming = naming
         self._gathers = Gathers(model, lambda label: naming(f"the bucket '{label}'"))
-        self._replays: dict[torch.device, Replays] = {}
+        self._replays: Replays | None = None
+        self._replayed: object = None  # the optimizers' arguments, whose addresses the graphs hold
         self._layout: object = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -182,7 +183,6 @@ class TrainingStep:
         self._exchanges: dict[Any, tuple[Exchange, list[Any], torch.Tensor]] = {}
         self._accumulators: dict[str, torch.Tensor] = {}
         self._seeds: dict[Any, torch.Tensor] = {}
-        self._replays.clear()
 
     def _graph_of(self, joint: Joint, values: Sequence[Any]) -> StepGraph:
         key = joint, self._optimizers.find(values)
@@ -290,9 +290,9 @@ class TrainingStep:
         elif (
             device.type == "cuda" and variant.fresh is not None and (not peers or peers.can_replay)
         ):
-            if device not in self._replays:
-                self._replays[device] = Replays(device)
-            options["run"] = functools.partial(self._replays[device].run, variant.fresh)
+            if self._replays is None or self._replayed is not self._optimizers.arguments:
+                self._replays, self._replayed = Replays(device), self._optimizers.arguments
+            options["run"] = functools.partial(self._replays.run, variant.fresh)
         with self._naming():
             return variant.program.run(arguments, **options)
 

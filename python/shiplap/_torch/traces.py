@@ -138,7 +138,7 @@ def base_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def module_around(attributes: dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
+def module_around(attributes: fx.GraphModule | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
     """One that writes its Python code only if it is called."""
     return _LazyGraphModule(attributes, graph)
 
