@@ -49,6 +49,12 @@ def training_step(
     return step
 
 
+def whole_step(model: Any, loss_of: Loss, tokens: torch.Tensor) -> Callable[[], object]:
+    model = copy.deepcopy(model).cuda().train()
+    step = shiplap.TrainingStep(model, torch.optim.AdamW(model.parameters()), loss_of, strict=True)
+    return functools.partial(torch.autocast("cuda", torch.bfloat16)(step), tokens)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="tiny sizes and no peer, to rehearse")
@@ -62,7 +68,9 @@ def main() -> None:
         model, loss_of = make(vocabulary, layers, width, length)
         step_of = functools.partial(training_step, model=model, loss_of=loss_of, tokens=tokens)
         ours = step_of(functools.partial(shiplap.compile, strict=True))
-        table.compare([name], ours, {} if small else {"Inductor": step_of(torch.compile)})
+        peers = {} if small else {"Inductor": step_of(torch.compile)}
+        table.compare([name], ours, peers)
+        table.compare([f"{name}, as a TrainingStep"], whole_step(model, loss_of, tokens), peers)
     table.finish()
 
 

@@ -18,7 +18,6 @@ def main() -> None:
     with torch.device("cuda"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
         ids = torch.zeros(2, 128, dtype=torch.long)
-    model.loss_type = "ForCausalLM"  # Or it logs a note, which is a graph break.
     step = shiplap.TrainingStep(model, torch.optim.AdamW(model.parameters()), strict=True)
     compiled = shiplap.compile(lambda ids: model(input_ids=ids, labels=ids).loss, strict=True)
     parameters = list(model.parameters())
