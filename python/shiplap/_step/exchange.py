@@ -12,7 +12,7 @@ from .shares import Shares
 
 # A bucket is gathered no sooner than this many times its size has left after it. So the link has
 # work queued while the ranks wait for the bucket and update it.
-_LAG = 2
+_LAG = 4
 # On a link that is just fast enough, reduce-scatters fill three quarters of the backward pass. With
 # `overlap_gather`, gathers of this share of their bytes fill most of the rest. Those are taken
 # evenly from the layers, so that the others keep pace with all of the next forward pass.
