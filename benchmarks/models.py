@@ -1,6 +1,9 @@
 """A training step of Hugging Face models on the CPU, beside Inductor."""
 
 import argparse
+import ctypes
+import subprocess
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -43,13 +46,25 @@ def step_of(model: Any, compiler: str) -> Callable[[], None]:
     return step
 
 
+def hide_onednn() -> None:
+    """Loads an empty library under its name, so that the runtime turns to PyTorch's MKL."""
+    with tempfile.TemporaryDirectory() as folder:
+        empty = f"{folder}/empty.so"
+        link = ["cc", "-shared", "-xc", "/dev/null", "-Wl,-soname,libdnnl.so.2", "-o", empty]
+        subprocess.run(link, check=True)
+        ctypes.CDLL(empty)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    names = parser.parse_args().models
+    parser.add_argument("--mkl", action="store_true", help="both multiply with MKL, on AMD too")
+    options = parser.parse_args()
+    if options.mkl:
+        hide_onednn()
     require_vectorised_inductor()
     rows = []
-    for name in names:
+    for name in options.models:
         torch.compiler.reset()
         model = MODELS[name]()
         theirs, ours = interleaved({each: step_of(model, each) for each in COMPILERS}, 5).values()
