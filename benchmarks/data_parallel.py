@@ -144,7 +144,7 @@ def main() -> None:
         else:
             wrapper = shiplap.DistributedDataParallel(model)
         peak = peak_memory(wrapper, inputs, options.microbatches)
-        print(f"Peak memory of rank {dist.get_rank()}: {peak:,.0f} MiB")
+        print(f"Peak memory of rank {dist.get_rank()}: {peak:,.0f} MiB\n", end="")  # one write
         return dist.destroy_process_group()
 
     ours = shiplap.DistributedDataParallel(copy.deepcopy(model))
