@@ -143,8 +143,12 @@ def main() -> None:
             del model
         else:
             wrapper = shiplap.DistributedDataParallel(model)
-        peak = peak_memory(wrapper, inputs, options.microbatches)
-        print(f"Peak memory of rank {dist.get_rank()}: {peak:,.0f} MiB\n", end="")  # one write
+        peaks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(peaks, peak_memory(wrapper, inputs, options.microbatches))
+        if dist.get_rank() == 0:
+            print_table(
+                ("Rank", "Peak memory"), [(r, f"{p:,.0f} MiB") for r, p in enumerate(peaks)]
+            )
         return dist.destroy_process_group()
 
     ours = shiplap.DistributedDataParallel(copy.deepcopy(model))
