@@ -3,6 +3,8 @@
 LLVM ?= /usr/lib/llvm-22
 export SHIPLAP_LLVM_ROOT := $(LLVM)
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.venv/cuda/bin
+# Some tests only wait for a timeout, so there is one more worker than there are cores.
+PYTEST := python -m pytest -q -n $(shell expr $$(nproc) + 1) --dist worksteal --durations 10
 
 .PHONY: build setup demo test lint docs wheel gpu-bundle sanitize clean
 
@@ -22,13 +24,13 @@ demo: build
 	torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_gpt.py
 
 test: build
-	$(LLVM)/bin/lit -sv test
-	ctest --test-dir build --output-on-failure
-	CUDA_VISIBLE_DEVICES= python -m pytest -q -n 2
-	scripts/on-emulator python -m pytest -q -n 2 -m gpu
-	SHIPLAP_TARGET=sm_80 scripts/on-emulator python -m pytest -q -n 2 -m gpu \
+	@scripts/stage lit $(LLVM)/bin/lit -sv test
+	@scripts/stage "C++ tests" ctest --test-dir build --output-on-failure -j 2
+	@CUDA_VISIBLE_DEVICES= scripts/stage "CPU tests" $(PYTEST)
+	@scripts/stage "Emulator, sm_90a" scripts/on-emulator $(PYTEST) -m gpu
+	@SHIPLAP_TARGET=sm_80 scripts/stage "Emulator, sm_80" scripts/on-emulator $(PYTEST) -m gpu \
 	  test/python/attention/test_gpu_kernels.py test/python/models/test_gpt.py
-	scripts/test-oldest-torch
+	@scripts/stage "Oldest PyTorch" scripts/test-oldest-torch
 
 lint: build
 	scripts/lint

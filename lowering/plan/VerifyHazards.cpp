@@ -65,7 +65,7 @@ LogicalResult HazardChecker::run(func::FuncOp function) {
                         view.getStrides().getValues());
     else if (auto start = dyn_cast<StartOp>(op))
       inFlight.push_back(start);
-    else if (auto wait = dyn_cast<WaitOp>(op))
+    else if (auto wait = dyn_cast<plan::WaitOp>(op))
       llvm::erase(inFlight, wait.getToken().getDefiningOp<StartOp>());
   }
   return success();

@@ -9,7 +9,7 @@
 
 using namespace mlir;
 using namespace shiplap;
-using Predicate = arith::CmpIPredicate;
+using IntegerTest = arith::CmpIPredicate;
 
 namespace {
 
@@ -69,7 +69,7 @@ private:
   Value both(Value a, Value b) { return make<arith::AndIOp>(a, b); }
   Value either(Value a, Value b) { return make<arith::OrIOp>(a, b); }
   Value negate(Value a) { return make<arith::XOrIOp>(a, boolean(true)); }
-  Value compare(Predicate predicate, Value a, Value b) {
+  Value compare(IntegerTest predicate, Value a, Value b) {
     return make<arith::CmpIOp>(predicate, a, b);
   }
   Value least(Value a, Value b) {
@@ -106,8 +106,8 @@ private:
   }
   Interval negate(Interval a) { return {negate(a.high), negate(a.low)}; }
   Value isWithin(Interval a, int64_t low, int64_t high) {
-    return both(compare(Predicate::sge, a.low, number(low)),
-                compare(Predicate::sle, a.high, number(high)));
+    return both(compare(IntegerTest::sge, a.low, number(low)),
+                compare(IntegerTest::sle, a.high, number(high)));
   }
   Value fitsIn(Interval a, unsigned bits) {
     return isWithin(a, llvm::minIntN(bits), llvm::maxIntN(bits));
@@ -128,21 +128,21 @@ private:
         {least(least(p, q), least(r, s)), most(most(p, q), most(r, s))}, type);
   }
 
-  Interval boundComparison(Predicate predicate, Interval a, Interval b) {
+  Interval boundComparison(IntegerTest predicate, Interval a, Interval b) {
     switch (predicate) {
-    case Predicate::eq:
-      return {both(compare(Predicate::sge, a.low, b.high),
-                   compare(Predicate::sle, a.high, b.low)),
-              both(compare(Predicate::sle, a.low, b.high),
-                   compare(Predicate::sge, a.high, b.low))};
-    case Predicate::ne:
-      return negate(boundComparison(Predicate::eq, a, b));
-    case Predicate::slt:
-    case Predicate::sle:
+    case IntegerTest::eq:
+      return {both(compare(IntegerTest::sge, a.low, b.high),
+                   compare(IntegerTest::sle, a.high, b.low)),
+              both(compare(IntegerTest::sle, a.low, b.high),
+                   compare(IntegerTest::sge, a.high, b.low))};
+    case IntegerTest::ne:
+      return negate(boundComparison(IntegerTest::eq, a, b));
+    case IntegerTest::slt:
+    case IntegerTest::sle:
       return {compare(predicate, a.high, b.low),
               compare(predicate, a.low, b.high)};
-    case Predicate::sgt:
-    case Predicate::sge:
+    case IntegerTest::sgt:
+    case IntegerTest::sge:
       return {compare(predicate, a.low, b.high),
               compare(predicate, a.high, b.low)};
     default:
@@ -161,9 +161,9 @@ private:
     if (isa<arith::XOrIOp>(op))
       return differ;
     auto comparison = dyn_cast<arith::CmpIOp>(op);
-    if (comparison && comparison.getPredicate() == Predicate::ne)
+    if (comparison && comparison.getPredicate() == IntegerTest::ne)
       return differ;
-    if (comparison && comparison.getPredicate() == Predicate::eq)
+    if (comparison && comparison.getPredicate() == IntegerTest::eq)
       return negate(differ);
     return std::nullopt;
   }
@@ -182,7 +182,7 @@ private:
       Value factor = make<arith::ShLIOp>(number(1), by);
       return checked(valid, multiply(a, {factor, factor}, type), type);
     }
-    Value valid = compare(Predicate::sgt, by, number(0));
+    Value valid = compare(IntegerTest::sgt, by, number(0));
     by = most(by, number(1));
     if (isa<arith::FloorDivSIOp>(op))
       return checked(valid,
@@ -202,7 +202,7 @@ private:
         least(most(a.high, number(0)), largest)};
     Interval rising = {make<arith::RemSIOp>(a.low, by),
                        make<arith::RemSIOp>(a.high, by)};
-    Value steady = compare(Predicate::eq, quotient.low, quotient.high);
+    Value steady = compare(IntegerTest::eq, quotient.low, quotient.high);
     return checked(valid, choose(steady, rising, any), type);
   }
 

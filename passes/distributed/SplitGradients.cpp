@@ -19,7 +19,7 @@ static constexpr int64_t kMinPieceBytes = 1 << 20;
 static constexpr int64_t kMinPieceRows = 128;
 static constexpr int64_t kMaxHidingPieces = 16;
 /// The least share of the backward's time that pieces must save.
-static constexpr double kMinGain = 0.01;
+static constexpr double kMinSplitGain = 0.01;
 
 /// The first row of a piece. Large pieces start at aligned rows, which the
 /// matmul libraries need for their best kernels.
@@ -66,7 +66,7 @@ static int64_t countHidingPieces(RankedTensorType type, int64_t bytes,
   if (pieces < 2)
     return 1;
   double gain = hidden * (1 - 1 / pieces) - link.latency * (pieces - 1);
-  return gain > kMinGain * total ? static_cast<int64_t>(pieces) : 1;
+  return gain > kMinSplitGain * total ? static_cast<int64_t>(pieces) : 1;
 }
 
 static void split(lap::AllReduceStartOp start, int64_t pieces) {

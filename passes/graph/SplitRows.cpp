@@ -18,7 +18,7 @@ using linalg::GenericOp;
 
 /// A vocabulary is this wide, and this many times as wide as its model. A
 /// feed-forward layer seldom is.
-static constexpr int64_t kLeastColumns = 4096, kLeastWidening = 6;
+static constexpr int64_t kLeastSplitColumns = 4096, kLeastWidening = 6;
 /// A fixed number of rows is split if it takes this much memory.
 static constexpr int64_t kLeastBytes = 64 << 20;
 static constexpr int64_t kMostChunks = 16, kRowStep = 64;
@@ -144,7 +144,7 @@ static bool isWide(MatmulOp op) {
   std::optional<int64_t> rows = getSizes(op)[0].getConstant();
   int64_t columns = getSizes(op)[1].getConstant().value_or(0);
   int64_t depth = getSizes(op.getLhs())[1].getConstant().value_or(columns);
-  return columns >= kLeastColumns && columns / kLeastWidening >= depth &&
+  return columns >= kLeastSplitColumns && columns / kLeastWidening >= depth &&
          (!rows ||
           *rows >= kLeastBytes / columns / getElementBytes(op.getType()));
 }

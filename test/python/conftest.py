@@ -1,9 +1,18 @@
 import os
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
-import ranks
-import torch
+
+STARTUP = Path(__file__).parent / "startup"
+runpy.run_path(STARTUP / "sitecustomize.py")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
+# Tests run side by side, so a thread that spins takes another test's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import ranks  # noqa: E402
+import torch  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -42,10 +51,12 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_folder(tmp_path_factory):
-    """One empty cache for the whole run, which the ranks that tests start inherit."""
+    """One empty cache for the whole run, which its workers and the ranks of tests share."""
     with pytest.MonkeyPatch.context() as patch:
         if "SHIPLAP_CACHE_DIR" not in os.environ:
-            patch.setenv("SHIPLAP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+            own = tmp_path_factory.getbasetemp()
+            run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+            patch.setenv("SHIPLAP_CACHE_DIR", str(run / "cache"))
         yield os.environ["SHIPLAP_CACHE_DIR"]
 
 

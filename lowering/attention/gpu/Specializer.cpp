@@ -7,7 +7,6 @@
 #include "llvm/Transforms/Utils/Cloning.h"
 
 using namespace shiplap;
-using llvm::Attribute;
 using llvm::Function;
 using llvm::StringRef;
 
@@ -42,7 +41,7 @@ static void wrap(Function &body, StringRef name, const KernelLaunch &launch) {
   llvm::AttrBuilder block(context);
   block.addByValAttr(llvm::ArrayType::get(builder.getInt8Ty(), bytes))
       .addAlignmentAttr(alignment)
-      .addAttribute(Attribute::ReadOnly)
+      .addAttribute(llvm::Attribute::ReadOnly)
       .addAttribute("nvvm.grid_constant");
   kernel->addParamAttrs(0, block);
 
@@ -68,7 +67,7 @@ gpu::Specializer::add(KernelLaunch &launch, StringRef function, StringRef name,
   llvm::Module &source = skeleton->getModule();
   for (Function &inner : source)
     if (!inner.isDeclaration())
-      inner.addFnAttr(Attribute::AlwaysInline);
+      inner.addFnAttr(llvm::Attribute::AlwaysInline);
   Function *body = source.getFunction(function);
   body->setName("body");
   if (Function *namesake = source.getFunction(name))
