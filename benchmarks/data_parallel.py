@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import shiplap
 import torch
 import torch.distributed as dist
-from shiplap._ddp import machine
+from shiplap._distributed import machine
 from timing import (
     forget_peak_memory,
     memory_mib,

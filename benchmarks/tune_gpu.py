@@ -72,7 +72,9 @@ def compiled_with(case: Case, settings: list[str], calls: int) -> Callable[[], N
     grad = torch.randn_like(inputs[0])
 
     def step() -> None:
-        with mock.patch.object(shiplap._compiler, "tuning", [f"--tune-{s}" for s in settings]):
+        with mock.patch.object(
+            shiplap._programs.compiler_process, "tuning", [f"--tune-{s}" for s in settings]
+        ):
             for _ in range(calls):
                 torch.autograd.grad(compiled(*inputs), inputs, grad)
 

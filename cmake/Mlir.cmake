@@ -28,13 +28,38 @@ add_library(mlir-pch OBJECT EXCLUDE_FROM_ALL cmake/Precompiled.cpp)
 target_link_libraries(mlir-pch PRIVATE mlir)
 target_precompile_headers(mlir-pch PRIVATE cmake/Precompiled.h)
 
-# shiplap_library(NAME [TARGET...]): a part of the compiler, made of the
-# sources in the current folder and built after the TARGETs.
-function(shiplap_library name)
+# shiplap_library([FOLDER...]): makes a library of the current folder's sources,
+# and sets `library` to its name. They may include only the headers of their own
+# folder, of those FOLDERs, and of the folders that those may use in turn.
+function(shiplap_library)
+  file(RELATIVE_PATH own ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
+  set(allowed ${own})
+  foreach(folder ${ARGN})
+    get_property(inherited GLOBAL PROPERTY SHIPLAP_USES_${folder})
+    if(NOT inherited)
+      message(FATAL_ERROR "${own} uses ${folder}, which must be added before it")
+    endif()
+    list(APPEND allowed ${inherited})
+  endforeach()
+  list(REMOVE_DUPLICATES allowed)
+  set_property(GLOBAL PROPERTY SHIPLAP_USES_${own} ${allowed})
+
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  file(GLOB headers *.h)
+  foreach(source ${sources} ${headers})
+    file(STRINGS ${source} lines REGEX "^#include \"(dialects|passes|lowering)/")
+    list(TRANSFORM lines REPLACE "^#include \"(.*)/.*" "\\1")
+    list(REMOVE_ITEM lines ${allowed})
+    if(lines)
+      message(FATAL_ERROR "${source} includes ${lines}, which ${own} does not use")
+    endif()
+  endforeach()
+
+  string(REPLACE / - name shiplap-${own})
+  set(library ${name} PARENT_SCOPE)
   add_library(${name} OBJECT ${sources})
   target_link_libraries(${name} PRIVATE mlir)
-  add_dependencies(${name} shiplap-generated ${ARGN})
+  add_dependencies(${name} shiplap-generated shiplap-format)
   if(SHIPLAP_PCH)
     target_compile_options(${name} PRIVATE "SHELL:-include-pch ${SHIPLAP_PCH}")
   else()

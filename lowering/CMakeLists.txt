@@ -1,3 +1,3 @@
-foreach(folder kernels loops attention attention/cpu attention/gpu plan module)
+foreach(folder codegen kernels plan module pipeline)
   add_subdirectory(${folder})
 endforeach()

@@ -1,5 +1,3 @@
-foreach(folder graph attention distributed)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+foreach(folder analysis graph attention layout distributed schedule)
+  add_subdirectory(${folder})
 endforeach()

@@ -1,1 +1,1 @@
-shiplap_library(shiplap-size)
+shiplap_library()

@@ -1,7 +1,7 @@
 #include "lowering/kernels/Kernel.h"
 
 #include "dialects/lap/Lap.h"
-#include "passes/distributed/CostModel.h"
+#include "passes/analysis/CostModel.h"
 
 double shiplap::KernelTensor::getBytes(llvm::ArrayRef<int64_t> symbols) const {
   auto bytes = static_cast<double>(lap::getElementBytes(element));

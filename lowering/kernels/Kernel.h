@@ -3,7 +3,7 @@
 #define SHIPLAP_LOWERING_KERNELS_KERNEL_H
 
 #include "dialects/size/Size.h"
-#include "lowering/kernels/Target.h"
+#include "lowering/codegen/Target.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/OwningOpRef.h"
@@ -98,9 +98,6 @@ mlir::FailureOr<Kernel> emitLoopKernel(const KernelRequest &request);
 mlir::FailureOr<Kernel> emitCpuAttention(const KernelRequest &request);
 mlir::FailureOr<Kernel> emitGpuAttention(const KernelRequest &request);
 mlir::FailureOr<Kernel> emitGpuGroupedMatmul(const KernelRequest &request);
-
-/// Adds what the emitters need of MLIR.
-void registerKernelDialects(mlir::DialectRegistry &registry);
 
 } // namespace shiplap
 

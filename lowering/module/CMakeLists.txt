@@ -1,3 +1,3 @@
-shiplap_library(shiplap-module shiplap-format)
+shiplap_library(dialects/plan lowering/kernels)
 set_source_files_properties(Version.cpp PROPERTIES
                             COMPILE_DEFINITIONS SHIPLAP_VERSION="${PROJECT_VERSION}")

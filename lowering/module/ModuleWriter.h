@@ -2,7 +2,7 @@
 #ifndef SHIPLAP_LOWERING_MODULE_MODULEWRITER_H
 #define SHIPLAP_LOWERING_MODULE_MODULEWRITER_H
 
-#include "lowering/kernels/Target.h"
+#include "lowering/codegen/Target.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "llvm/Support/JSON.h"

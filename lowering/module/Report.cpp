@@ -3,7 +3,7 @@
 #include "dialects/plan/Plan.h"
 #include "lowering/kernels/Kernel.h"
 #include "lowering/module/ModuleWriter.h"
-#include "passes/distributed/CostModel.h"
+#include "passes/analysis/CostModel.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"

@@ -1,2 +1,2 @@
 shiplap_tablegen(Passes.td Passes.h.inc -gen-pass-decls -name Plan)
-shiplap_library(shiplap-to-plan)
+shiplap_library(dialects/plan passes/layout lowering/kernels)

@@ -2,7 +2,6 @@
 
 #include "dialects/lap/Lap.h"
 #include "dialects/lap/Origin.h"
-#include "passes/attention/Passes.h"
 
 using namespace mlir;
 using namespace shiplap;

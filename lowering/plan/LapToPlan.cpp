@@ -3,8 +3,8 @@
 #include "lowering/plan/KernelOutliner.h"
 #include "lowering/plan/Passes.h"
 #include "lowering/plan/Requirements.h"
-#include "passes/graph/Layouts.h"
-#include "passes/graph/Strides.h"
+#include "passes/analysis/Strides.h"
+#include "passes/layout/Layouts.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 

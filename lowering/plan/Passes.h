@@ -1,12 +1,9 @@
-// The passes that make and check a plan, and the whole pipeline.
+// The passes that make and check a plan.
 #ifndef SHIPLAP_LOWERING_PLAN_PASSES_H
 #define SHIPLAP_LOWERING_PLAN_PASSES_H
 
 #include "dialects/plan/Plan.h"
-#include "lowering/kernels/Target.h"
 #include "passes/graph/Passes.h"
-
-#include "mlir/Pass/PassManager.h"
 
 namespace shiplap {
 
@@ -16,27 +13,6 @@ namespace shiplap {
 
 /// The module's one public function, or an error.
 mlir::FailureOr<mlir::func::FuncOp> findProgram(mlir::ModuleOp module);
-
-/// What the program's `lap.target` says, or else this machine's CPU.
-mlir::FailureOr<Target> getTarget(mlir::func::FuncOp program);
-
-/// From a program as it is written to scheduled lap IR.
-void buildSchedulingPipeline(mlir::OpPassManager &module);
-
-/// A part of the compiler's pipeline, named after what it leaves.
-struct Stage {
-  llvm::StringRef name;
-  void (*build)(mlir::OpPassManager &module);
-};
-
-/// From a program as it is written to a plan that is ready to serialise.
-llvm::ArrayRef<Stage> getStages();
-
-/// Makes every pass and both pipelines known by name.
-void registerAllPasses();
-
-/// Adds the dialects that a program or a plan may hold.
-void registerAllDialects(mlir::DialectRegistry &registry);
 
 } // namespace shiplap
 

@@ -2,8 +2,8 @@
 
 #include "dialects/lap/Origin.h"
 #include "dialects/plan/Plan.h"
-#include "passes/graph/Layouts.h"
-#include "passes/graph/Strides.h"
+#include "passes/analysis/Strides.h"
+#include "passes/layout/Layouts.h"
 
 #include <map>
 

@@ -1,5 +1,5 @@
 #include "lowering/plan/Passes.h"
-#include "passes/graph/Strides.h"
+#include "passes/analysis/Strides.h"
 
 namespace shiplap {
 #define GEN_PASS_DEF_VERIFYHAZARDS

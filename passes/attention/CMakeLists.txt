@@ -1,2 +1,2 @@
-shiplap_tablegen(Passes.td Passes.h.inc -gen-pass-decls -name=LapAttention)
-shiplap_library(shiplap-attention-passes)
+shiplap_tablegen(Passes.td Passes.h.inc -gen-pass-decls -name Attention)
+shiplap_library(dialects/lap)

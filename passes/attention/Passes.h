@@ -3,16 +3,12 @@
 #define SHIPLAP_PASSES_ATTENTION_PASSES_H
 
 #include "mlir/Pass/Pass.h"
-#include "mlir/Pass/PassManager.h"
 
 namespace shiplap {
 
 #define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
 #include "passes/attention/Passes.h.inc"
-
-/// Makes attention ready for the kernel emitters. `passes` runs on func.func.
-void buildAttentionPipeline(mlir::OpPassManager &passes);
-void registerAttentionPasses();
 
 } // namespace shiplap
 

@@ -1,5 +1,6 @@
-#include "passes/distributed/GradientSync.h"
-#include "passes/distributed/Settings.h"
+#include "passes/analysis/GradientSync.h"
+#include "passes/analysis/Settings.h"
+#include "passes/distributed/Passes.h"
 
 #include "mlir/IR/TypeUtilities.h"
 

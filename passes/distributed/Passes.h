@@ -1,4 +1,4 @@
-// The passes that overlap communication with compute. Passes.td describes them.
+// The passes that add communication. Passes.td describes them.
 #ifndef SHIPLAP_PASSES_DISTRIBUTED_PASSES_H
 #define SHIPLAP_PASSES_DISTRIBUTED_PASSES_H
 
@@ -9,18 +9,12 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Pass/Pass.h"
-#include "mlir/Pass/PassManager.h"
 
 namespace shiplap {
 
 #define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
 #include "passes/distributed/Passes.h.inc"
-
-/// Adds the gradients' all-reduces, before fusion. Runs on func.func.
-void buildGradientSyncPipeline(mlir::OpPassManager &passes);
-/// Fixes the buckets and the order of all ops, after fusion. Runs on func.func.
-void buildSchedulePipeline(mlir::OpPassManager &passes);
-void registerDistributedPasses();
 
 } // namespace shiplap
 

@@ -1,6 +1,7 @@
-#include "passes/distributed/GradientSync.h"
+#include "passes/analysis/GradientSync.h"
+#include "passes/analysis/Settings.h"
+#include "passes/distributed/Passes.h"
 #include "passes/distributed/RowSlicer.h"
-#include "passes/distributed/Settings.h"
 
 #include <cmath>
 

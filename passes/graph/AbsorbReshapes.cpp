@@ -1,7 +1,7 @@
 // Splits the loops of generics until no reshape stands between two of them.
 #include "dialects/lap/Generics.h"
+#include "passes/analysis/Strides.h"
 #include "passes/graph/Passes.h"
-#include "passes/graph/Strides.h"
 
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/TypeUtilities.h"

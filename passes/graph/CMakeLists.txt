@@ -1,2 +1,2 @@
 shiplap_tablegen(Passes.td Passes.h.inc -gen-pass-decls -name Graph)
-shiplap_library(shiplap-graph-passes)
+shiplap_library(passes/analysis)

@@ -1,8 +1,7 @@
 #include "passes/graph/FusionGroups.h"
 
 #include "dialects/lap/Generics.h"
-#include "passes/graph/Layouts.h"
-#include "passes/graph/Strides.h"
+#include "passes/analysis/Strides.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -303,7 +302,7 @@ bool GroupFinder::readsAlongRows(const Expression &expression,
       return true;
     auto argument = dyn_cast<BlockArgument>(read.tensor);
     return read.access.back() + 1 == std::ssize(loops) &&
-           (!argument || getArgumentLayout(argument).strides.back() == 1);
+           (!argument || getArgumentStrides(argument).back() == 1);
   });
 }
 

@@ -86,17 +86,6 @@ def FoldScaledSums : GraphPass<"lap-fold-scaled-sums"> {
   }];
 }
 
-def FoldLayouts : GraphPass<"lap-fold-layouts"> {
-  let summary = "Turns views into strides, and adds the copies that must remain";
-  let description = [{
-    Permutes, slices, broadcasts and most reshapes cost nothing: their readers
-    take strides. A producer writes straight into the result, bucket or
-    concatenation that its value ends in, and otherwise in the order of
-    dimensions that spares its readers a copy. Where no choice works, this pass
-    adds a copy as a `linalg.generic`, which can then fuse.
-  }];
-}
-
 def Fuse : GraphPass<"lap-fuse"> {
   let summary = "Groups generics into `lap.fusion` ops, one for each kernel";
   let description = [{
@@ -106,18 +95,5 @@ def Fuse : GraphPass<"lap-fuse"> {
     norm or a softmax is one kernel, with the pointwise ops around it. Sums over
     the rows, such as the gradients of biases and of a norm's weights, join the
     kernel that makes those rows.
-  }];
-}
-
-def AssignLayouts : GraphPass<"lap-assign-layouts"> {
-  let summary = "Gives each tensor a buffer, an offset and strides";
-  let description = [{
-    The function gets `lap.buffers`, and each op `lap.layouts`. The choices are
-    those of `-lap-fold-layouts`, made again on the scheduled function, where a
-    bucket's gradients lie side by side. Generics that remain are fused.
-
-    A result is written straight over an argument if every op reads that part
-    of it earlier, or element by element as it writes it. Otherwise a copy at
-    the function's end puts it there.
   }];
 }

@@ -1,6 +1,6 @@
 #include "dialects/lap/Generics.h"
+#include "passes/analysis/Strides.h"
 #include "passes/graph/Passes.h"
-#include "passes/graph/Strides.h"
 
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/Matchers.h"

@@ -1,7 +1,7 @@
 // Moves a concatenation past the pointwise ops that follow it.
 #include "dialects/lap/Generics.h"
+#include "passes/analysis/Strides.h"
 #include "passes/graph/Passes.h"
-#include "passes/graph/Strides.h"
 
 namespace shiplap {
 #define GEN_PASS_DEF_SINKCONCATS

@@ -1,11 +1,11 @@
 """Shiplap: a compiler for PyTorch training steps."""
 
 from . import distributed
-from ._attention.functions import flex_attention, scaled_dot_product_attention
-from ._compile import compile, stats
+from ._api.explain import explain
+from ._api.export import export
+from ._compile.api import compile, stats
+from ._compile.attention_functions import flex_attention, scaled_dot_product_attention
 from ._ddp.wrapper import DistributedDataParallel
-from ._explain import explain
-from ._export import export
 from ._runtime import record
 from ._step import TrainingStep
 

@@ -10,8 +10,8 @@ import os as _os
 import sys as _sys
 import tempfile as _tempfile
 
-from ._check import isolation as _isolation
-from ._check import jobs as _jobs
+from ._api.check import isolation as _isolation
+from ._api.check import jobs as _jobs
 
 __all__: list[str] = []
 

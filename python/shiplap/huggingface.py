@@ -9,7 +9,7 @@ import transformers
 from accelerate import DistributedType
 from torch import nn
 
-from . import _compile
+from ._compile import api
 from ._ddp.wrapper import DistributedDataParallel
 
 __all__ = ["Accelerator", "Trainer"]
@@ -36,7 +36,7 @@ class Accelerator(accelerate.Accelerator):
         model = accelerate.utils.extract_model_from_parallel(model, keep_torch_compile=False)
         learns = not evaluation_mode and any(p.requires_grad for p in model.parameters())
         if not (learns and self.distributed_type in _DATA_PARALLEL):
-            return _compile.compile(model)
+            return api.compile(model)
         options = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
         devices = None if self.device.type == "cpu" else [self.device]
         wrapper = DistributedDataParallel(model, devices, **options)

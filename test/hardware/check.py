@@ -15,8 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from shiplap._check import jobs
-from shiplap._check.isolation import Job, Result, Runner
+from shiplap._api.check import jobs
+from shiplap._api.check.isolation import Job, Result, Runner
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -1,4 +1,4 @@
-#include "passes/distributed/BucketPlanner.h"
+#include "passes/schedule/BucketPlanner.h"
 
 #include <gtest/gtest.h>
 
@@ -11,7 +11,7 @@ using namespace shiplap;
 namespace {
 
 struct Problem {
-  std::vector<Transfer> transfers;
+  std::vector<ReadyGradient> transfers;
   Link link;
   int64_t cap;
 };
@@ -109,7 +109,7 @@ void expectOptimal(const Problem &problem, double best) {
 }
 
 TEST(BucketPlanner, FinishTimeQueuesBucketsOnTheLink) {
-  std::vector<Transfer> transfers{{1, 10}, {2, 10}, {20, 5}};
+  std::vector<ReadyGradient> transfers{{1, 10}, {2, 10}, {20, 5}};
   // The first bucket travels from 1 to 12, and the second from 20 to 36.
   EXPECT_DOUBLE_EQ(getFinishTime(transfers, {1, 3}, {1, 1}), 36);
   // From 1 to 12, from 12 to 23, and from 23 to 29.
@@ -128,7 +128,7 @@ TEST(BucketPlanner, MatchesTheRecurrenceOnFiveThousandGradients) {
   for (unsigned seed = 0; seed < 8; ++seed) {
     SCOPED_TRACE(seed);
     Problem problem = makeProblem(seed, 5000);
-    for (Transfer &transfer : problem.transfers)
+    for (ReadyGradient &transfer : problem.transfers)
       transfer.alone = false;
     expectOptimal(problem, findBestByRecurrence(problem));
   }
@@ -136,7 +136,7 @@ TEST(BucketPlanner, MatchesTheRecurrenceOnFiveThousandGradients) {
 
 // A quadratic planner would take hours over this.
 TEST(BucketPlanner, PlansTwoMillionGradients) {
-  std::vector<Transfer> transfers(2'000'000, {0, 1000});
+  std::vector<ReadyGradient> transfers(2'000'000, {0, 1000});
   EXPECT_EQ(planBuckets(transfers, {1e-3, 1e6}), BucketEnds{transfers.size()});
 }
 
@@ -146,7 +146,7 @@ TEST(BucketPlanner, NoGradientsGiveNoBuckets) {
 }
 
 TEST(BucketPlanner, AFastLinkGetsFewBuckets) {
-  std::vector<Transfer> transfers;
+  std::vector<ReadyGradient> transfers;
   for (int i = 1; i <= 100; ++i)
     transfers.push_back({double(i), 1000});
   Link link{1e-3, 1e6};
@@ -156,7 +156,7 @@ TEST(BucketPlanner, AFastLinkGetsFewBuckets) {
 }
 
 TEST(BucketPlanner, ABucketClosesOnceItsLatencyIsNegligible) {
-  std::vector<Transfer> transfers(5, {0, 4400});
+  std::vector<ReadyGradient> transfers(5, {0, 4400});
   EXPECT_EQ(splitBuckets(transfers, {4, 5}, {1e-2, 1e6}), (BucketEnds{4, 5}));
   EXPECT_EQ(splitBuckets(transfers, {3, 5}, {8e-5, 1e6}),
             (BucketEnds{2, 3, 5}));

@@ -1,6 +1,6 @@
 find_package(GTest REQUIRED)
 
 add_executable(bucket-planner-test BucketPlannerTest.cpp
-               ${PROJECT_SOURCE_DIR}/passes/distributed/BucketPlanner.cpp)
+               ${PROJECT_SOURCE_DIR}/passes/schedule/BucketPlanner.cpp)
 target_link_libraries(bucket-planner-test PRIVATE GTest::gtest_main)
 add_test(NAME bucket-planner COMMAND bucket-planner-test)

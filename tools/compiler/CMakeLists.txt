@@ -1,4 +1,4 @@
-shiplap_library(shiplap-mains)
+shiplap_library(lowering/module lowering/pipeline)
 
 # One program serves as both tools, so that MLIR and LLVM ship once.
 get_property(libraries GLOBAL PROPERTY SHIPLAP_LIBRARIES)

@@ -1,8 +1,8 @@
 // shiplap-compile: turns an IR file into a module file.
-#include "lowering/kernels/GenerateCode.h"
+#include "lowering/codegen/GenerateCode.h"
 #include "lowering/module/ModuleWriter.h"
-#include "lowering/plan/Passes.h"
-#include "passes/distributed/BucketLayout.h"
+#include "lowering/pipeline/Passes.h"
+#include "passes/schedule/BucketLayout.h"
 #include "tools/compiler/Tools.h"
 
 #include "mlir/Parser/Parser.h"

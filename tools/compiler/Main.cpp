@@ -1,7 +1,7 @@
 #include "tools/compiler/Tools.h"
 
 #include "lowering/module/ModuleWriter.h"
-#include "lowering/plan/Passes.h"
+#include "lowering/pipeline/Passes.h"
 
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/InitLLVM.h"

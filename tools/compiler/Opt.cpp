@@ -1,5 +1,5 @@
 // shiplap-opt: runs passes on an IR file.
-#include "lowering/plan/Passes.h"
+#include "lowering/pipeline/Passes.h"
 #include "tools/compiler/Tools.h"
 
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"

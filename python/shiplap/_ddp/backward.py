@@ -13,14 +13,15 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import _runtime
-from .._errors import ShiplapError
-from .._graphs import BackwardGraph
+from .._compile.graphs import BackwardGraph
+from .._distributed.plan import GROUP
+from .._support.errors import ShiplapError
 from .._torch import autograd, core
 from .buffers import Buffers, is_plain
-from .progress import Progress
+from .readiness import Progress
 from .sources import GradientSources
 from .streams import Streams
-from .variant import GROUP, Duty, program_for
+from .variant import Duty, program_for
 
 if TYPE_CHECKING:
     from .reducer import Reducer

@@ -10,8 +10,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import _runtime
+from .._distributed.plan import Plan
 from .._torch import autograd, core
-from .plan import Plan
 
 Memory = dict[torch.dtype, torch.Tensor]
 

@@ -15,16 +15,16 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import _runtime
-from .._errors import OverlapWarning, ShiplapError
-from .._graphs import BACKWARD_HOOKS, BackwardGraph
+from .._compile.graphs import BACKWARD_HOOKS, BackwardGraph
+from .._distributed import costs, machine, plan, state
+from .._distributed.agreement import DisagreementError, Header, check_same, digest
+from .._distributed.control import Control, control_of
+from .._support.errors import OverlapWarning, ShiplapError
 from .._torch import autograd, core
-from . import costs, machine, plan, state
-from .agreement import DisagreementError, Header, check_same, digest
 from .backward import Backward
 from .buffers import Buffers, Memory
-from .control import Control, control_of
+from .skip_detection import Forward, Steps
 from .sources import GradientSources
-from .steps import Forward, Steps
 from .synced import SyncedBackward
 
 _FORWARD_LABEL = "shiplap.forward"

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from .._backend import GRAPH_LABEL
-from .._graphs import BackwardGraph
+from .._compile.backend import GRAPH_LABEL
+from .._compile.graphs import BackwardGraph
+from .._distributed.plan import Finishing
 from .._torch import autograd, core
 from .buffers import is_plain
-from .plan import Finishing
 
 
 class GradientSources:

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _runtime
-from .._errors import ShiplapError
-from .._graphs import BackwardGraph
+from .._compile.graphs import BackwardGraph
+from .._distributed import agreement, state
+from .._distributed.flight import Flight
+from .._distributed.plan import GROUP
 from .._runtime import Collective, CommunicationError
+from .._support.errors import ShiplapError
 from .._torch import autograd, core
-from . import agreement, state
 from .backward import Backward
 from .buffers import is_plain
-from .flight import Flight
 from .sources import GradientSources, can_put_off
-from .variant import GROUP
 
 if TYPE_CHECKING:
     from .reducer import Reducer

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._graphs import BackwardGraph
+from .._compile.graphs import BackwardGraph
+from .._distributed.plan import Plan, fixed_buckets, gradient_mark
 from .._ir import Location, Raw, TensorType, Value, i64_array
 from .._lower.boundary import Slot
-from .._program import Program
-from .plan import Plan, fixed_buckets, gradient_mark
-
-GROUP = "shiplap.data"
+from .._programs.program import Program
 
 
 class Duty(NamedTuple):

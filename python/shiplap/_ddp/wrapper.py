@@ -16,9 +16,9 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from .._backend import Backend
-from .._compile import Captured, original_of
-from .._fallbacks import Announcer
+from .._compile.api import Captured, original_of
+from .._compile.backend import Backend
+from .._compile.fallbacks import Announcer
 from .._torch import autograd
 from .reducer import Reducer
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import sympy
 import torch
 
-from .._errors import ShiplapError
+from .._support.errors import ShiplapError
 from .attributes import Attribute, dictionary, float_literal, i64_array, quote
 from .sizes import Size, Sizes, Symbols, contiguous_strides
 from .types import ELEMENTS, INDEX, FutureType, ScalarType, TensorType, Type

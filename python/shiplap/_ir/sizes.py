@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
-from .._errors import Unsupported
+from .._support.errors import Unsupported
 
 Size: TypeAlias = "int | sympy.Expr"
 

@@ -9,8 +9,8 @@ from typing import Any
 import sympy
 import torch
 
-from .._errors import ShiplapError
 from .._ir import ELEMENTS, Function, Location, Size, TensorType, contiguous_strides, size_of
+from .._support.errors import ShiplapError
 from .._torch import core
 
 

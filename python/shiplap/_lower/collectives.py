@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .._errors import Unsupported
 from .._ir import FutureType, Raw, Size, Sizes, TensorType, Value, i32, size_of
+from .._support.errors import Unsupported
 from .context import Context
 from .registry import Rule, lowers
 

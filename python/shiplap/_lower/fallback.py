@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._errors import ShiplapError
 from .._ir import Value, i32
+from .._support.errors import ShiplapError
 from .._torch import core, watcher
 from .boundary import Layout, Lowered, Slot, carried_type, from_carried, to_carried
 

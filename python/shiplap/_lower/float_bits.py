@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from .._errors import Unsupported
+from .._support.errors import Unsupported
 from .scalar import Scalar, compute_dtype
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -12,8 +12,8 @@ import sympy
 import torch
 from torch import fx
 
-from .._errors import ShiplapError, Unsupported, raise_as_internal
 from .._ir import ELEMENTS, Function, Location, Symbols, TensorType, Value, product
+from .._support.errors import ShiplapError, Unsupported, raise_as_internal
 from .._torch import core
 from . import (
     collectives,
@@ -22,7 +22,7 @@ from . import (
     indexing,
     matmul,
     normalization,
-    patches,
+    patch_embedding,
     pointwise,
     random,
     reductions,
@@ -45,7 +45,7 @@ _RULE_MODULES = (
     indexing,
     matmul,
     normalization,
-    patches,
+    patch_embedding,
     pointwise,
     random,
     reductions,

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .._errors import Unsupported
 from .._ir import Value
+from .._support.errors import Unsupported
 from .._torch import core
 from .context import Context
 from .registry import lowers

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._errors import Unsupported
 from .._ir import Size, Value
+from .._support.errors import Unsupported
 from .context import Context, axis, broadcast_shape
 from .registry import lowers
 from .scalar import Scalar, compute_dtype

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
-from .._errors import Unsupported
 from .._ir import INDEX, Builder, Value
+from .._support.errors import Unsupported
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Scalar | Number | sympy.Expr"

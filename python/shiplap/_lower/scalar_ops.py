@@ -15,8 +15,8 @@ import sympy
 import torch
 from torch import fx
 
-from .._errors import Unsupported
 from .._ir import Builder, Value
+from .._support.errors import Unsupported
 from .._torch import core
 from . import float_bits, special
 from .scalar import Scalar, compute_dtype, scalar

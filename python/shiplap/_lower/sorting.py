@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .._errors import Unsupported
 from .._ir import Size, Value, product
+from .._support.errors import Unsupported
 from .context import Context
 from .reductions import shaped, to_last, widened
 from .registry import lowers

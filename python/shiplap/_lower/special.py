@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, special
 
-from .._errors import Unsupported
+from .._support.errors import Unsupported
 from .._torch import core
 from .scalar import Scalar
 

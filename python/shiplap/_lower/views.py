@@ -8,8 +8,8 @@ from typing import Any
 import sympy
 import torch
 
-from .._errors import Unsupported
 from .._ir import Size, Value, product, size_of
+from .._support.errors import Unsupported
 from .._torch import core
 from .boundary import Layout
 from .context import Context, axis

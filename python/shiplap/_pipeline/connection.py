@@ -19,7 +19,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from .. import _gloo
+from .._distributed import gloo
 from .._torch import groups
 from . import standstill
 from .nccl_channel import NcclChannel
@@ -140,7 +140,7 @@ class PeerConnection:
                 raise RuntimeError("what was sent was never received")
             time.sleep(pause := min(2 * pause, _TICK_SECONDS))
         store = dist.PrefixStore(f"{key(*sorted([self._rank, self._peer]))}/{number}", store)
-        self._gloo: Any = _gloo.connect(store, 1 - self._other, 2, self.timeout)
+        self._gloo: Any = gloo.connect(store, 1 - self._other, 2, self.timeout)
         return True
 
     def _converse(self) -> None:

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from .._errors import Unsupported
 from .._ir import TensorType, Value, i32
 from .._lower.boundary import Drawn, Slot
 from .._lower.collectives import communicate
 from .._lower.context import Context
 from .._lower.registry import LOWERINGS, lowers
 from .._runtime import Collective, Communicator
+from .._support.errors import Unsupported
 from .._torch import core
 from . import ops, tickets  # noqa: F401
 from .link import Description, Link, link_to

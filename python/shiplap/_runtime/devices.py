@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from .. import _settings
+from .._support import settings
 from .._torch import streams
 from . import library
 
@@ -29,7 +29,7 @@ def ordinal(device: torch.device) -> int:
 
 def target_for(device: torch.device | str) -> str:
     """The --target to compile for, so that the module runs on this device's tensors."""
-    device, chosen = resolve(device), _settings.target()
+    device, chosen = resolve(device), settings.target()
     # A program may use both kinds of device, and the setting names a target of only one.
     if chosen and not chosen.startswith("cpu" if device.type == "cuda" else "sm_"):
         return chosen

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._ddp.variant import GROUP
+from .._distributed.plan import GROUP
 from .._ir import Raw, Sizes, TensorType, Value, i32
 from .._lower.collectives import communicate
 from .._lower.context import Context

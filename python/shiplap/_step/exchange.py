@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from .._ddp.costs import Costs
+from .._distributed.costs import Costs
 from .shares import Shares
 
 # A bucket is gathered no sooner than this many times its size has left after it. So the link has

@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 
-from .._ddp.plan import fixed_buckets
-from .._ddp.variant import GROUP
-from .._errors import ShiplapError
+from .._compile.joint import NO_LOSS, Joint
+from .._distributed.plan import GROUP, fixed_buckets
 from .._ir import Location, Raw, TensorType, Value, i64_array, quote
 from .._ir.builder import Port
-from .._joint import NO_LOSS, Joint
 from .._lower.boundary import Lowered, Output, Slot
 from .._lower.collectives import communicate
 from .._lower.context import Context
 from .._lower.scalar import Scalar, compute_dtype
+from .._support.errors import ShiplapError
 from . import collectives
 from .exchange import Exchange, Transfer
 from .optimizers import STEPS, Group, Optimizers, setting_name

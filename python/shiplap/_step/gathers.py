@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._compile import BEFORE_CALLS
-from .._ddp.flight import Flight
+from .._compile.api import BEFORE_CALLS
+from .._distributed.flight import Flight
 from .._runtime import Collective, Communicator
 from .collectives import gather_label, members_of
 from .exchange import Exchange, Transfer

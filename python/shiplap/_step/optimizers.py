@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._ddp.state import describe
-from .._errors import ShiplapError
+from .._distributed.state import describe
 from .._ir import ELEMENTS
+from .._support.errors import ShiplapError
 from .._torch import autograd, core, optim
 from .rules import Adam, Rule, rule_of
 from .shares import Meshes, Shares

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import _runtime
-from .._ddp import agreement, costs, machine, state
-from .._ddp.control import control_of
-from .._errors import ShiplapError
+from .._distributed import agreement, costs, machine, state
+from .._distributed.control import control_of
 from .._runtime import CommunicationError, NcclCommunicator
+from .._support.errors import ShiplapError
 from .._torch import autograd
 
 _FOR_GRAPHS: weakref.WeakKeyDictionary[Any, NcclCommunicator] = weakref.WeakKeyDictionary()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._ddp.variant import GROUP
+from .._distributed.plan import GROUP
 from .._runtime import Alone, Module, devices, library, memory, recording
 from .._torch import core
 

@@ -14,12 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._compile import original_of
-from .._ddp.costs import Costs
-from .._ddp.variant import GROUP
-from .._ddp.wrapper import DistributedDataParallel
-from .._fallbacks import Announcer
-from .._joint import Joint, Tracer
+from .._compile.api import original_of
+from .._compile.fallbacks import Announcer
+from .._compile.joint import Joint, Tracer
+from .._distributed.costs import Costs
+from .._distributed.plan import GROUP
 from .._runtime import Alone
 from .._torch import core
 from . import microbatches as batches
@@ -106,7 +105,7 @@ class TrainingStep:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"TrainingStep takes a module, not {model!r}")
-        if isinstance(model, DistributedDataParallel | nn.parallel.DistributedDataParallel):
+        if isinstance(model, nn.parallel.DistributedDataParallel):
             raise TypeError("a TrainingStep is data-parallel itself: give it the wrapper's .module")
         if process_group is dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError(f"rank {dist.get_rank()} is not in the process group")

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from .._ddp import plan
-from .._ddp.costs import Costs
-from .._ddp.variant import GROUP
-from .._errors import ShiplapError
-from .._fallbacks import Announcer
-from .._graphs import Graph
-from .._joint import Joint
+from .._compile.fallbacks import Announcer
+from .._compile.graphs import Graph
+from .._compile.joint import Joint
+from .._distributed import plan
+from .._distributed.costs import Costs
+from .._distributed.plan import GROUP
 from .._lower.boundary import Drawn, Lowered
 from .._lower.graph import output_nodes
-from .._program import Program
+from .._programs.program import Program
+from .._support.errors import ShiplapError
 from .._torch import core
 from .exchange import Exchange, Transfer
 from .function import StepFunction

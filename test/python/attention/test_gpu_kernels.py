@@ -9,6 +9,7 @@ import dense
 import gpt
 import pytest
 import shiplap
+import sweeps
 import torch
 from modules import NATIVE
 from torch.nn.attention.flex_attention import create_block_mask
@@ -131,11 +132,13 @@ def test_no_bank_conflicts(device, width):
 def assemble(function, inputs, target, folder, monkeypatch):
     """The PTX of each graph, and all that ptxas says of them."""
     monkeypatch.setenv("SHIPLAP_TARGET", target)
-    texts, compile_ir = [], shiplap._program.compile_ir
+    texts, compile_ir = [], shiplap._programs.program.compile_ir
     monkeypatch.setattr(
-        shiplap._program, "compile_ir", lambda *a: texts.append(a[0]) or compile_ir(a[0], "cpu")
+        shiplap._programs.program,
+        "compile_ir",
+        lambda *a: texts.append(a[0]) or compile_ir(a[0], "cpu"),
     )
-    monkeypatch.setattr(shiplap._explain, "_can_run", lambda *_: False)
+    monkeypatch.setattr(shiplap._api.explain, "_can_run", lambda *_: False)
     shiplap.explain(function, *inputs)
     ptx = log = ""
     for text in texts:
@@ -150,7 +153,8 @@ def assemble(function, inputs, target, folder, monkeypatch):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize(
-    "name, width", [*itertools.product([*STANDARD, "dropout"], [64, 128]), ("alibi", 256)]
+    "name, width",
+    sweeps.every(5, [*itertools.product([*STANDARD, "dropout"], [64, 128]), ("alibi", 256)]),
 )
 def test_attention_assembles_without_spills(name, width, target, tmp_path, monkeypatch):
     inputs = dense.inputs("cpu", 2, 2, 512, width, dtype=torch.bfloat16)

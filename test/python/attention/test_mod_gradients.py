@@ -5,6 +5,7 @@ import functools
 import dense
 import pytest
 import shiplap
+import sweeps
 import torch
 from torch import special
 from torch.nn import functional as F
@@ -94,7 +95,7 @@ def operands(device):
     return [*(whole_numbers(device, 1, 2, 13, 8) for _ in "qkv"), whole_numbers(device, 13, 13)]
 
 
-@pytest.mark.parametrize("name", SCORES)
+@pytest.mark.parametrize("name", sweeps.on_gpus_every(2, SCORES))
 def test_gradients_are_those_of_autograd(device, name):
     check(SCORES[name], operands(device))
 

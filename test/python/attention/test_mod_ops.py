@@ -3,6 +3,7 @@
 import dense
 import pytest
 import shiplap
+import sweeps
 import torch
 from torch import special
 from torch.nn import functional as F
@@ -35,7 +36,7 @@ SCORES = {
 }
 
 
-@pytest.mark.parametrize("name", SCORES)
+@pytest.mark.parametrize("name", sweeps.on_gpus_every(2, SCORES))
 def test_a_score_function(device, name):
     score_of = lambda table: lambda s, b, h, i, j: SCORES[name](s, i, j, table)
     dense.check(

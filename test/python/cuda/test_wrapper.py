@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from replicas import batch, mlp
 from shiplap import _runtime
-from shiplap._ddp import machine, plan
+from shiplap._distributed import machine, plan
 from torch import nn
 from torch.distributed import _functional_collectives as funcol
 from torch.nn.utils.rnn import pack_sequence

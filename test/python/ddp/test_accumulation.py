@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import ranks
 import shiplap
+import sweeps
 import torch
 import torch.distributed as dist
 from compare import widen
@@ -218,7 +219,6 @@ SCENARIOS = [
 ]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("function", SCENARIOS)
+@pytest.mark.parametrize("function", sweeps.on_gpus_every(3, SCENARIOS))
 def test(function):
     ranks.run(function, 2)

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import ranks
 import shiplap
+import sweeps
 import torch
 import torch.distributed as dist
 from compare import widen
@@ -265,7 +266,7 @@ def under_the_stock_wrapper(rank, size):
         copy.deepcopy(replicas.model.module), bucket_cap_mb=1
     )
     replicas.model = torch.compile(stock, backend="shiplap")
-    shiplap._backend._advise_on_buckets.cache_clear()
+    shiplap._compile.backend._advise_on_buckets.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         replicas.backward(plain_loss)
@@ -291,7 +292,6 @@ SCENARIOS = [
 ]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("function, size", SCENARIOS)
+@pytest.mark.parametrize("function, size", sweeps.on_gpus_every(3, SCENARIOS))
 def test(function, size):
     ranks.run(function, size)

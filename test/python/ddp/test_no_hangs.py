@@ -118,7 +118,7 @@ def lose_a_rank(rank, size, how):
         step(model)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(slow=True)
 @pytest.mark.parametrize("how", ["killed", "stalled"])
 def test_a_lost_rank_is_an_error_that_names_the_bucket(how):
     first, _, third = ranks.run(lose_a_rank, 3, how, timeout=12, deadline=60, check=False)

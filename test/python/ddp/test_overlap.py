@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from replicas import Replicas, batch, mlp
 from shiplap import _runtime
-from shiplap._ddp import costs, machine
+from shiplap._distributed import costs, machine
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint

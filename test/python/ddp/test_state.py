@@ -9,6 +9,7 @@ import weakref
 import pytest
 import ranks
 import shiplap
+import sweeps
 import torch
 import torch.distributed as dist
 from replicas import assert_identical, batch, mlp
@@ -224,7 +225,6 @@ SCENARIOS = [
 ]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("function", SCENARIOS)
+@pytest.mark.parametrize("function", sweeps.on_gpus_every(3, SCENARIOS))
 def test(function):
     ranks.run(function, 2)

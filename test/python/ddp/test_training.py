@@ -63,7 +63,7 @@ def train_gpt(rank, size, steps):
     return [(bucket.name, bucket.bytes) for bucket in report.buckets]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(slow=True)
 def test_a_gpt_has_the_gradients_of_one_process_and_stays_identical():
     first, second = ranks.run(train_gpt, 2, 20)
     assert first == second

@@ -95,7 +95,7 @@ def strategies(rank, size, folder, is_manual, options):
     os.environ.update(LOCAL_WORLD_SIZE=str(size), TORCHELASTIC_RUN_ID="test", SHIPLAP_STRICT="1")
     import shiplap.lightning
 
-    warnings.simplefilter("error", shiplap._errors.OverlapWarning)
+    warnings.simplefilter("error", shiplap._support.errors.OverlapWarning)
     _, wanted = fit(stock_strategy(), is_manual, f"{folder}/stock", **options)
     with shiplap.record() as recording:
         trainer, got = fit("shiplap", is_manual, f"{folder}/ours", **options)

@@ -17,8 +17,8 @@ def launched(rank, size):
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state(reset_partial_state=True)
-    warnings.simplefilter("error", shiplap._errors.FallbackWarning)
-    warnings.simplefilter("error", shiplap._errors.OverlapWarning)
+    warnings.simplefilter("error", shiplap._support.errors.FallbackWarning)
+    warnings.simplefilter("error", shiplap._support.errors.OverlapWarning)
 
 
 def llama(lora=False):

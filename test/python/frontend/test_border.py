@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore::shiplap._errors.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::shiplap._support.errors.FallbackWarning")
 
 
 @pytest.mark.parametrize("budget", [0, 0.01, 0.5])
@@ -246,9 +246,9 @@ def test_a_second_derivative_is_refused_with_a_way_that_works():
     "broken",
     [
         mock.patch.dict(LOWERINGS, {torch.ops.aten.tanh.default: lambda *_: [][0]}),
-        mock.patch("shiplap._lower.one_hot.rewrite", side_effect=AssertionError),
+        mock.patch("shiplap._compile.rewrites.one_hot.rewrite", side_effect=AssertionError),
         mock.patch("shiplap._lower.graph.Output", side_effect=TypeError),
-        mock.patch("shiplap._compiler._wait_for", return_value=(-11, "")),
+        mock.patch("shiplap._programs.compiler_process._wait_for", return_value=(-11, "")),
     ],
     ids=["rule", "tracing", "lowering", "compiler"],
 )

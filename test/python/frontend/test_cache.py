@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import shiplap
 import torch
-from shiplap import _compiler, _versions
+from shiplap._programs import compiler_process
+from shiplap._support import versions
 
 IR = (Path(__file__).parents[3] / "examples/c/gradient.mlir").read_text()
 
@@ -20,7 +21,7 @@ def folder(tmp_path, monkeypatch):
 
 def compiles(ir=IR, target="cpu"):
     before = shiplap.stats().compiles
-    assert _compiler.compile_ir(ir, target).report["target"] == target
+    assert compiler_process.compile_ir(ir, target).report["target"] == target
     return shiplap.stats().compiles - before
 
 
@@ -31,7 +32,7 @@ def test_the_key_has_the_ir_and_the_target():
 def test_many_writers_compile_once():
     before = shiplap.stats().compiles
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        modules = set(pool.map(lambda _: _compiler.compile_ir(IR, "cpu").module, range(6)))
+        modules = set(pool.map(lambda _: compiler_process.compile_ir(IR, "cpu").module, range(6)))
     assert len(modules) == 1 and shiplap.stats().compiles == before + 1
 
 
@@ -64,4 +65,4 @@ def test_a_failure_gives_the_command_that_repeats_it():
 def test_an_untested_torch_gets_a_warning(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "3.1.0")
     with pytest.warns(UserWarning, match="not with 3.1.0"):
-        _versions.warn_if_untested()
+        versions.warn_if_untested()

@@ -9,12 +9,12 @@ import shiplap
 import torch
 import transformers
 from compare import check
-from shiplap import _cache
-from shiplap._layers import stamping
+from shiplap._compile.equal_layers import stamping
+from shiplap._support import cache
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
-outline = importlib.import_module("shiplap._layers.outline")
+outline = importlib.import_module("shiplap._compile.equal_layers.outline")
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def counting_copies():
 
     with (
         mock.patch.object(stamping._Copy, "replace", spy),
-        mock.patch.object(_cache, "read", return_value=None),
+        mock.patch.object(cache, "read", return_value=None),
     ):
         yield copied
 

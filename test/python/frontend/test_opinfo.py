@@ -2,6 +2,7 @@
 
 import pytest
 import shiplap
+import sweeps
 import torch
 from compare import assert_near, outputs_and_gradients, widen
 from torch.testing._internal.common_methods_invocations import op_db
@@ -65,7 +66,7 @@ def test_every_name_is_known():
     assert {op.name for op in OPS} == set(NAMES)
 
 
-@pytest.mark.parametrize("op", OPS, ids=name_of)
+@pytest.mark.parametrize("op", sweeps.every(2, OPS), ids=name_of)
 def test_some_samples(op, device):
     check_samples(op, device, 4)
 

@@ -8,7 +8,7 @@ import pytest
 import shiplap
 import torch
 from compare import check
-from shiplap import _progress
+from shiplap._support import progress
 from shiplap._torch import aot
 from torch import nn
 from torch.nn import functional as F
@@ -126,9 +126,9 @@ def test_a_graph_that_runs_the_users_code_is_always_traced():
 @pytest.mark.parametrize("setting, is_heard", [("1", True), ("0", False)])
 def test_progress_covers_tracing(monkeypatch, capsys, setting, is_heard):
     monkeypatch.setenv("SHIPLAP_PROGRESS", setting)
-    monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0.01)
-    monkeypatch.setattr(_progress, "_MOST_SECONDS_APART", 0.01)
-    monkeypatch.setattr(_progress, "_wait", _progress._Wait())
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "_MOST_SECONDS_APART", 0.01)
+    monkeypatch.setattr(progress, "_wait", progress._Wait())
     pause = torch.compiler.assume_constant_result(lambda: time.sleep(0.2) or 1)
     shiplap.compile(lambda x: x + pause())(torch.ones(2))
     assert ("shiplap: tracing the model: " in capsys.readouterr().err) == is_heard

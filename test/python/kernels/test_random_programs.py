@@ -130,7 +130,7 @@ def writing_program(choice, inputs):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::shiplap._errors.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::shiplap._support.errors.FallbackWarning")
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 200))]
 )

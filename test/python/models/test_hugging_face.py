@@ -5,6 +5,7 @@ import copy
 import pytest
 import ranks
 import shiplap
+import sweeps
 import torch
 import transformers
 from compare import assert_near, check
@@ -54,7 +55,7 @@ NAMES = ["gpt2", "bert", "llama", "t5"]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("llama", marks=pytest.mark.gpu), "gpt2", "bert", "t5"]
+    "name", [pytest.param("llama", marks=pytest.mark.gpu), *sweeps.every(2, ["bert", "gpt2", "t5"])]
 )
 def test_padded_batches_of_changing_lengths(name, device):
     model = Loss(build(name)).to(device)
@@ -64,7 +65,7 @@ def test_padded_batches_of_changing_lengths(name, device):
     assert shiplap.stats() == before
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweeps.every(len(NAMES), NAMES))
 def test_dropout_autocast_and_checkpointing(name):
     model = build(name, dropout=0.1)
     model.gradient_checkpointing_enable()

@@ -115,6 +115,6 @@ def two_by_two(rank, size):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(slow=True)
 def test_tensor_and_data_parallelism_match_one_process():
     ranks.run(two_by_two, 4)

@@ -124,7 +124,7 @@ def three_outputs(rank, size, compiled, then):
     return used.grad, unused.grad
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(slow=True)
 @both_ways
 @pytest.mark.parametrize(
     "then", ["receives", "drops it", "joins a collective", "joins a compiled collective", "ends"]
@@ -280,7 +280,7 @@ def misuse(rank, size, how):
     received.square().sum().backward()
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(slow=True)
 @pytest.mark.parametrize(
     "how, rank, text",
     [

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from replicas import assert_identical
-from shiplap._ddp.control import control_of
+from shiplap._distributed.control import control_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from training import Pair, Tied, adamw, muon, near, tokens_of

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from shiplap._check import kernels
+from shiplap._api.check import kernels
 
 ROOT = Path(__file__).parents[3]
 
 SCRIPT = """
 import dataclasses, json, os, subprocess, time
-from shiplap._check.isolation import Job, Runner
+from shiplap._api.check.isolation import Job, Runner
 
 def hang():
     child = subprocess.Popen(["sleep", "600"])

@@ -50,7 +50,7 @@ def check(outputs, model, losses):
             assert_near(got[name], gradient, 1e-4, name, floor)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(slow=True)
 @pytest.mark.starts_program
 def test_the_gpt_with_dropout(tmp_path, device):
     model = gpt.Gpt(30, 2, 32, 2, dropout=0.25).to(device)

@@ -1,0 +1,210 @@
+// The scalar emitter's reads and writes.
+#include "lowering/codegen/ScalarEmitter.h"
+
+#include "dialects/lap/Lap.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+using namespace mlir;
+using namespace shiplap;
+using namespace shiplap::emit;
+
+/// The type in which an element moves to and from memory.
+static Type getStoredType(Type element) {
+  if (element.isF32() || element.isF64())
+    return element;
+  return IntegerType::get(element.getContext(),
+                          8 * lap::getElementBytes(element));
+}
+
+static Expr reverse(Expr vector) {
+  if (!vector.getLanes())
+    return vector;
+  return permuteLanes(vector, llvm::to_vector(llvm::reverse(
+                                  llvm::seq<int64_t>(vector.getLanes()))));
+}
+
+Expr ScalarEmitter::pack(Expr value, Type element) {
+  Type stored = getStoredType(element);
+  if (element.isBF16() && !target.isGpu())
+    return (value.toBits() >> 16).to(stored);
+  return value.isFloat() ? value.to(element).as(stored) : value.to(stored);
+}
+
+Expr ScalarEmitter::unpack(Expr bits, Type element) {
+  Type held = getRegisterType(element);
+  if (element.isInteger(1))
+    return bits != 0;
+  if (element.isBF16() && !target.isGpu())
+    return (bits.convert<arith::ExtUIOp>(builder.getI32Type()) << 16).as(held);
+  return bits.isFloat() || element.isIntOrIndex() ? bits
+                                                  : bits.as(element).to(held);
+}
+
+LaneValue ScalarEmitter::getOffset(const TensorMemory &tensor,
+                                   ArrayRef<LaneValue> indices) {
+  Expr first = int64(builder, 0);
+  uint64_t step = 0;
+  Exprs varying;
+  for (auto [index, size, stride] :
+       llvm::zip_equal(indices, tensor.sizes, tensor.strides)) {
+    if (size == 1 || stride == 0)
+      continue;
+    Expr scale = wrap(emitSize(stride));
+    if (lanes > 1 &&
+        (index.isVarying() || (index.step && !stride.isConstant()))) {
+      varying.push_back(wrap(spread(index)) * scale);
+      continue;
+    }
+    first = wrap(index.value) * scale + first;
+    if (lanes > 1 && index.step)
+      step += static_cast<uint64_t>(index.step) * *stride.getConstant();
+  }
+  LaneValue offset(first, static_cast<int64_t>(step));
+  for (Expr part : varying)
+    offset = {part + wrap(spread(offset))};
+  return offset;
+}
+
+ScalarEmitter::Location ScalarEmitter::locate(const TensorMemory &tensor,
+                                              ArrayRef<LaneValue> indices) {
+  LaneValue inRange;
+  for (auto [index, size] : llvm::zip_equal(indices, tensor.sizes)) {
+    if (index.min >= 0 && index.max < size.getConstant().value_or(0))
+      continue;
+    Expr limit = wrap(emitSize(size));
+    Type narrow;
+    if (index.min > INT32_MIN && index.max < INT32_MAX) {
+      narrow = builder.getI32Type();
+      limit = min(limit, INT32_MAX).to(narrow);
+    }
+    inRange = intersect(inRange, {isBelow(align(index, narrow)[0], limit)});
+  }
+  if (inRange)
+    reportFault(~wrap(inRange.value), abi::Fault::IndexOutOfRange);
+  return {getOffset(tensor, indices), inRange};
+}
+
+Value ScalarEmitter::getAddress(const TensorMemory &tensor, Value offset) {
+  return advance(wrap(tensor.pointer), getStoredType(tensor.element),
+                 wrap(offset));
+}
+
+/// The tensor's address, or that of a stand-in if it has no elements.
+Expr ScalarEmitter::getReadableBase(const TensorMemory &tensor) {
+  Expr base = wrap(tensor.pointer);
+  Size count = product(tensor.sizes);
+  if (count.getConstant().value_or(0) > 0)
+    return base;
+  Expr standIn = getTable(builder, "shiplap_nothing", 0.0, target.isGpu());
+  if (standIn.getType() != base.getType())
+    standIn = wrap(LLVM::AddrSpaceCastOp::create(
+        builder, builder.getUnknownLoc(), base.getType(), Value(standIn)));
+  return wrap(LLVM::SelectOp::create(builder, builder.getUnknownLoc(),
+                                     wrap(emitSize(count)) != 0, base,
+                                     standIn));
+}
+
+LaneValue ScalarEmitter::emitExtract(Operation *op) {
+  auto extract = cast<tensor::ExtractOp>(op);
+  TensorMemory tensor = lookupTensor(extract.getTensor());
+  auto [offset, inRange] = locate(
+      tensor, llvm::map_to_vector(extract.getIndices(),
+                                  [&](Value index) { return lookup(index); }));
+  if (inRange && offset.isUniform()) {
+    // With no branch around it, the read can leave a loop.
+    tensor.pointer = getReadableBase(tensor);
+    offset = {select(wrap(any(inRange)), wrap(offset.value), 0)};
+  }
+  return read(tensor, offset, inRange, 1, /*invariant=*/true);
+}
+
+LaneValue ScalarEmitter::load(const TensorMemory &tensor, LaneValue offset,
+                              LaneValue mask, unsigned alignment) {
+  return read(tensor, offset, mask, alignment, /*invariant=*/false);
+}
+
+LaneValue ScalarEmitter::read(const TensorMemory &tensor, LaneValue offset,
+                              LaneValue mask, unsigned alignment,
+                              bool invariant) {
+  mlir::Location loc = builder.getUnknownLoc();
+  Type stored = getStoredType(tensor.element);
+  unsigned bytes = lap::getElementBytes(stored);
+  alignment = std::max(alignment, bytes);
+  Expr first = wrap(offset.value), bits;
+  if (lanes == 1 || offset.isUniform()) {
+    bits = wrap(LLVM::LoadOp::create(builder, loc, stored,
+                                     getAddress(tensor, first), alignment,
+                                     false, false, invariant));
+  } else if (offset.step == 1) {
+    bits = readConsecutive(wrap(getAddress(tensor, first)), stored, mask,
+                           alignment, invariant);
+  } else if (offset.step == -1) {
+    bits = reverse(readConsecutive(
+        wrap(getAddress(tensor, first - (lanes - 1))), stored,
+        mask ? LaneValue(reverse(wrap(mask.value))) : mask, bytes, invariant));
+  } else {
+    // Without a mask, a gather that becomes scalar loads needs no branches.
+    Expr base = mask ? getReadableBase(tensor) : wrap(tensor.pointer);
+    Expr offsets = wrap(spread(offset));
+    if (mask)
+      offsets = select(wrap(mask.value), offsets, 0);
+    bits = wrap(LLVM::masked_gather::create(
+        builder, loc, offsets.withElement(stored),
+        advance(base, stored, offsets),
+        constant(builder, offsets.withElement(builder.getI1Type()), 1),
+        ValueRange(), bytes));
+  }
+  return {unpack(bits, tensor.element)};
+}
+
+Expr ScalarEmitter::readConsecutive(Expr address, Type stored, LaneValue mask,
+                                    unsigned alignment, bool invariant) {
+  mlir::Location loc = builder.getUnknownLoc();
+  auto type = VectorType::get(lanes, stored);
+  auto whole = [&] {
+    return Exprs{wrap(LLVM::LoadOp::create(
+        builder, loc, type, address, alignment, false, false, invariant))};
+  };
+  auto part = [&] {
+    Expr zeros = constant(builder, type, 0);
+    if (mask.isUniform())
+      return Exprs{zeros};
+    return Exprs{wrap(LLVM::MaskedLoadOp::create(
+        builder, loc, type, address, mask.value, zeros,
+        static_cast<uint32_t>(lap::getElementBytes(stored))))};
+  };
+  if (!mask)
+    return whole()[0];
+  // Only a tail is masked for sure. Elsewhere a whole vector is the rule, and
+  // AVX2 has no masked loads of small elements.
+  if (mask.isUniform() || (invariant && stored.getIntOrFloatBitWidth() < 32))
+    return emitIf(allLanes(wrap(mask.value)), whole, part)[0];
+  return part()[0];
+}
+
+void ScalarEmitter::store(const TensorMemory &tensor, LaneValue offset,
+                          LaneValue value, LaneValue mask, unsigned alignment) {
+  mlir::Location loc = builder.getUnknownLoc();
+  uint32_t bytes = lap::getElementBytes(tensor.element);
+  bool scalar = lanes == 1 || (offset.isUniform() && value.isUniform());
+  Expr bits = pack(wrap(scalar ? value.value : spread(value)), tensor.element);
+  if (scalar || (offset.step == 1 && (!mask || mask.isUniform()))) {
+    emitIf(wrap(any(mask)), [&] {
+      LLVM::StoreOp::create(builder, loc, bits,
+                            getAddress(tensor, offset.value),
+                            std::max(alignment, bytes));
+    });
+    return;
+  }
+  Value lanesSet = spread(mask ? mask : LaneValue(any(mask)));
+  if (offset.step == 1)
+    LLVM::MaskedStoreOp::create(
+        builder, loc, bits, getAddress(tensor, offset.value), lanesSet, bytes);
+  else
+    LLVM::masked_scatter::create(builder, loc, bits,
+                                 getAddress(tensor, spread(offset)), lanesSet,
+                                 bytes);
+}

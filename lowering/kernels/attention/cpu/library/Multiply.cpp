@@ -1,0 +1,173 @@
+#include "lowering/kernels/attention/cpu/library/Multiply.h"
+
+#include "lowering/kernels/attention/cpu/library/Pairs.h"
+
+namespace shiplap::cpu {
+namespace {
+
+/// The widest block of a result is six rows of this many vectors. With the
+/// vectors of one row of `rhs` and a broadcast, that is 15 of AVX2's 16
+/// registers, and 29 of AVX-512's 32.
+constexpr int kBlockVectors = kLanes == 8 ? 2 : 4;
+/// Enough for each block to ask for, if the next rows are to arrive in time.
+constexpr int64_t kPrefetchBytes = kLanes == 8 ? 128 : 384;
+
+/// What becomes of the result's old values.
+enum class Old { Dropped, Added, Scaled };
+
+/// result = lhs x rhs + old values. All rows lie kPitch apart. Rows are rounded
+/// up to 4 and columns to whole vectors, into the panels' padding.
+struct Product {
+  float *result;
+  const float *lhs, *rhs;
+  int64_t rows, columns, depth;
+  Old old;
+  const float *factors = nullptr;
+  /// For operands in pairs, what the sums are multiplied by.
+  float scale = 1;
+};
+
+} // namespace
+
+template <bool Transposed, bool Paired, int BlockRows, int Vectors>
+SHIPLAP_INLINE static void multiplyBlock(const Product &p, int64_t row,
+                                         int64_t column) {
+  constexpr int64_t kRhsPitch = Paired ? kTile : kPitch;
+  constexpr int64_t kRowStep = Transposed ? 1 : Paired ? kPairs : kPitch;
+  constexpr int64_t kDepthStep = Transposed ? kRhsPitch : 1;
+  auto forEachSum = [](auto visit) {
+#pragma unroll
+    for (int r = 0; r < BlockRows; ++r) {
+#pragma unroll
+      for (int v = 0; v < Vectors; ++v) {
+        [[clang::always_inline]] visit(r, v);
+      }
+    }
+  };
+
+  Floats sums[BlockRows][Vectors] = {};
+  const float *lhs = p.lhs + row * kRowStep, *rhs = p.rhs + column;
+  __builtin_assume(p.depth > 0);
+#pragma unroll 4
+  for (int64_t i = 0; i < p.depth; ++i, lhs += kDepthStep, rhs += kRhsPitch) {
+    [[clang::always_inline]] forEachSum([&](int r, int v) {
+      Floats a = lhs[r * kRowStep], b = load(rhs + v * kLanes);
+      sums[r][v] = Paired ? addPairs(a, b, sums[r][v]) : fma(a, b, sums[r][v]);
+    });
+  }
+  if constexpr (Paired) {
+    [[clang::always_inline]] forEachSum(
+        [&](int r, int v) { sums[r][v] *= p.scale; });
+  }
+
+  // Adding a tile's sum to the total, rather than each term, loses less.
+  float *result = p.result + row * kPitch + column;
+  auto at = [&](int r, int v) { return result + r * kPitch + v * kLanes; };
+  if (p.old == Old::Added) {
+    [[clang::always_inline]] forEachSum(
+        [&](int r, int v) { sums[r][v] += load(at(r, v)); });
+  } else if (p.old == Old::Scaled) {
+    [[clang::always_inline]] forEachSum([&](int r, int v) {
+      sums[r][v] = fma(load(at(r, v)), Floats(p.factors[row + r]), sums[r][v]);
+    });
+  }
+  [[clang::always_inline]] forEachSum(
+      [&](int r, int v) { store(at(r, v), sums[r][v]); });
+}
+
+template <bool Transposed, bool Paired, int Vectors>
+[[gnu::noinline]] static void multiplyStrip(const Product &__restrict p,
+                                            int64_t column,
+                                            Prefetcher &prefetcher) {
+  // Narrower blocks are taller, so that enough sums are in flight.
+  constexpr int kRows = Vectors == kBlockVectors ? 6 : 8;
+  int64_t row = 0, rows = roundUp(p.rows, 4);
+  // What is left for the blocks of four must be a multiple of four.
+  for (; rows - row >= kRows && rows - row != kRows + 2; row += kRows) {
+    prefetcher.advance(kPrefetchBytes);
+    multiplyBlock<Transposed, Paired, kRows, Vectors>(p, row, column);
+  }
+  for (; row < rows; row += 4)
+    multiplyBlock<Transposed, Paired, 4, Vectors>(p, row, column);
+}
+
+/// Covers the columns from `column` on with the widest strips that fit.
+template <bool Transposed, bool Paired, int Vectors = kBlockVectors>
+SHIPLAP_INLINE static void
+multiplyStrips(const Product &p, Prefetcher &prefetcher, int64_t column = 0) {
+  for (; column + (Vectors - 1) * kLanes < p.columns;
+       column += Vectors * kLanes)
+    multiplyStrip<Transposed, Paired, Vectors>(p, column, prefetcher);
+  if constexpr (Vectors > 1)
+    multiplyStrips<Transposed, Paired, Vectors - 1>(p, prefetcher, column);
+}
+
+/// Pairing the operands anew for each product costs a tenth of what it saves.
+template <bool Transposed>
+static void multiply(Product p, Arithmetic arithmetic, Prefetcher &prefetcher) {
+  if constexpr (kHasPairs) {
+    if (arithmetic.inBf16) {
+      alignas(64) float lhs[kTile * kPairs], rhs[kPairs * kTile];
+      float lhsScale = arithmetic.lhsScale == 0 ? 1 : arithmetic.lhsScale;
+      float rhsScale = arithmetic.rhsScale == 0 ? 1 : arithmetic.rhsScale;
+      if (Transposed)
+        pairRows(lhs, p.lhs, p.depth, p.rows, 1 / lhsScale);
+      else
+        pairColumns(lhs, p.lhs, roundUp(p.rows, 4), p.depth, 1 / lhsScale);
+      pairRows(rhs, p.rhs, p.depth, p.columns, 1 / rhsScale);
+      p.lhs = lhs;
+      p.rhs = rhs;
+      p.depth = (p.depth + 1) / 2;
+      p.scale = lhsScale * rhsScale;
+      return multiplyStrips<Transposed, kHasPairs>(p, prefetcher);
+    }
+  }
+  multiplyStrips<Transposed, false>(p, prefetcher);
+}
+
+bool prefersBf16(Element element) {
+  return kHasPairs && element == Element::BF16 && pairsAreFaster();
+}
+
+void multiplyPairs(const Tile &tile, float *pairs, const float *rows,
+                   const float *columns, int64_t width, Arithmetic arithmetic,
+                   Prefetcher &prefetcher) {
+  for (int64_t first = 0; first < width;
+       first += kTile, rows += kBlock, columns += kBlock)
+    for (const Piece &piece : tile.byQueries)
+      multiply<false>(
+          {pairs + piece.getOffset(), rows + piece.queries.begin * kPitch,
+           columns + piece.keys.begin, piece.queries.size(), piece.keys.size(),
+           min(kTile, width - first), first ? Old::Added : Old::Dropped},
+          arithmetic, prefetcher);
+}
+
+void sumOverKeys(const Tile &tile, float *sums, const float *factors,
+                 const float *pairs, const float *keyRows, int64_t width,
+                 Arithmetic arithmetic, Prefetcher &prefetcher) {
+  for (int64_t first = 0; first < width;
+       first += kTile, sums += kBlock, keyRows += kBlock)
+    for (const Piece &piece : tile.byQueries)
+      multiply<false>({sums + piece.queries.begin * kPitch,
+                       pairs + piece.getOffset(),
+                       keyRows + piece.keys.begin * kPitch,
+                       piece.queries.size(), min(kTile, width - first),
+                       piece.keys.size(), factors ? Old::Scaled : Old::Added,
+                       factors ? factors + piece.queries.begin : nullptr},
+                      arithmetic, prefetcher);
+}
+
+void sumOverQueries(const Tile &tile, float *sums, const float *pairs,
+                    const float *queryRows, int64_t width,
+                    Arithmetic arithmetic, Prefetcher &prefetcher) {
+  for (int64_t first = 0; first < width;
+       first += kTile, sums += kBlock, queryRows += kBlock)
+    for (const Piece &piece : tile.byKeys)
+      multiply<true>(
+          {sums + piece.keys.begin * kPitch, pairs + piece.getOffset(),
+           queryRows + piece.queries.begin * kPitch, piece.keys.size(),
+           min(kTile, width - first), piece.queries.size(), Old::Added},
+          arithmetic, prefetcher);
+}
+
+} // namespace shiplap::cpu

@@ -1,0 +1,1 @@
+shiplap_library(lowering/kernels/attention lowering/kernels/tiles)

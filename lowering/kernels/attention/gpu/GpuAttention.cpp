@@ -1,0 +1,458 @@
+// Plans the launches of one attention op on a GPU.
+#include "lowering/kernels/Dropout.h"
+#include "lowering/kernels/Tuning.h"
+#include "lowering/kernels/attention/gpu/Regions.h"
+#include "lowering/kernels/attention/gpu/ScoreArithmetic.h"
+#include "lowering/kernels/attention/gpu/Tiling.h"
+#include "lowering/kernels/tiles/Specializer.h"
+#include "runtime/format/KernelAbi.h"
+
+#include "llvm/IR/InstIterator.h"
+
+using namespace mlir;
+using namespace shiplap;
+using namespace shiplap::gpu;
+using Kind = LaunchArgument::Kind;
+
+/// A block this large covers any length, and its size still fits an int.
+static constexpr int64_t kMaxBlockSize = int64_t{1} << 30;
+
+namespace {
+
+/// One launch of a function of the skeleton.
+struct Step {
+  StringRef function, name;
+  Tiling tiling;
+  bool rowsAreKeys = false;
+  CaptureMode captureMode = CaptureMode::Ignore;
+  /// The tensors that TMA loads, and the rows of each copy.
+  SmallVector<std::pair<unsigned, uint32_t>> sheets;
+  /// As in KernelLaunch.
+  double bytes = 0, flops = 0;
+};
+
+class Planner {
+public:
+  Planner(const KernelRequest &request, RowSums rowSums,
+          ArrayRef<LaunchArgument> environment, Specializer &specializer);
+
+  LogicalResult planForward(lap::AttentionOp forward);
+  LogicalResult planBackward();
+  Kernel kernel;
+
+private:
+  int64_t getAlignment(ArrayRef<unsigned> tensors) const;
+  std::optional<Tiling> tryGroups() const;
+  Size countTasks(const Step &step) const;
+  void countWork(Step &prepare, Step &keys, Step &queries,
+                 const Size &statisticBytes, const Size &sumBytes) const;
+  void describeOp(Skeleton &skeleton) const;
+  void describeStep(Skeleton &skeleton, const Step &step) const;
+  LogicalResult launch(const Step &step, const Size &blocks);
+
+  void add(const Size &value) {
+    arguments.push_back({Kind::Integer, 0, value});
+  }
+  void addPointer(unsigned tensor) {
+    arguments.push_back({Kind::Tensor, tensor});
+  }
+  void addOptional(MutableOperandRange operand);
+  void addScratch(bool needed, const Size &bytes, bool zeroed);
+  void addStrided(unsigned tensor, unsigned strides = 3);
+  void addBlockMap(MutableOperandRange operand);
+  template <typename Op>
+  void addCommon(Op concrete, unsigned output);
+
+  const KernelRequest &request;
+  lap::AttentionOpInterface op;
+  /// Null for a forward op.
+  lap::AttentionBackwardOp backward;
+  RowSums rowSums;
+  ArrayRef<LaunchArgument> environment;
+  Specializer &specializer;
+  Sizes q, k;
+  Problem problem;
+  bool drawsTickets = false;
+  /// The tensors of [batch, head, row, width] that are read, and written.
+  SmallVector<unsigned> inputs = {0, 1, 2}, results;
+  /// All launches take these, and then the environment.
+  std::vector<LaunchArgument> arguments;
+};
+
+} // namespace
+
+static Precision getPrecision(lap::AttentionOpInterface op) {
+  Type type = op.getQuery().getType().getElementType();
+  if (type.isF32())
+    return op.getAllowTf32() ? Precision::TF32 : Precision::F32;
+  return type.isF16() ? Precision::F16 : Precision::BF16;
+}
+
+static double getDropoutRate(lap::AttentionOpInterface op) {
+  return op.getSeed() ? op.getDropoutAttr().getValueAsDouble() : 0;
+}
+
+Planner::Planner(const KernelRequest &request, RowSums rowSums,
+                 ArrayRef<LaunchArgument> environment, Specializer &specializer)
+    : request(request), op(cast<lap::AttentionOpInterface>(request.op)),
+      backward(dyn_cast<lap::AttentionBackwardOp>(request.op)),
+      rowSums(rowSums), environment(environment), specializer(specializer),
+      q(lap::getSizes(op.getQuery())), k(lap::getSizes(op.getKey())),
+      problem{getPrecision(op),
+              static_cast<int>(*q[3].getConstant()),
+              static_cast<int>(*lap::getSizes(op.getValue())[3].getConstant()),
+              backward != nullptr,
+              !op.getScore().empty() || getDropoutRate(op) > 0 ||
+                  !op.getCaptures().empty(),
+              backward && backward.getDeterministic()} {}
+
+/// A power of two, in bytes, that divides the address of every row.
+int64_t Planner::getAlignment(ArrayRef<unsigned> tensors) const {
+  int64_t alignment = abi::kGpuBufferAlignment;
+  for (unsigned index : tensors) {
+    const KernelTensor &tensor = request.tensors[index];
+    alignment = std::min(alignment, tensor.alignment);
+    for (auto [size, stride] :
+         llvm::zip(ArrayRef(tensor.sizes).drop_back(), tensor.strides))
+      while (size != 1 &&
+             !(stride * problem.getElementBytes()).isMultipleOf(alignment))
+        alignment /= 2;
+  }
+  return alignment;
+}
+
+/// The tiling of the sm_90a kernels, if they take this op and TMA its inputs.
+std::optional<Tiling> Planner::tryGroups() const {
+  auto repeats = [&](unsigned index) {
+    const KernelTensor &tensor = request.tensors[index];
+    return llvm::any_of(llvm::zip(tensor.sizes, tensor.strides), [](auto dim) {
+      return std::get<0>(dim) != 1 && std::get<1>(dim) == 0;
+    });
+  };
+  if (request.target.kind != Target::Kind::Sm90a ||
+      getAlignment(inputs) < abi::kGpuBufferAlignment ||
+      llvm::any_of(inputs, repeats) || q[2] == 0 || k[2] == 0 ||
+      problem.isRepeatable)
+    return std::nullopt;
+  return tileForGroups(problem);
+}
+
+Size Planner::countTasks(const Step &step) const {
+  const Sizes &rows = step.rowsAreKeys ? k : q;
+  return rows[0] * rows[1] * rows[2].ceilDiv(step.tiling.rows);
+}
+
+void Planner::describeOp(Skeleton &skeleton) const {
+  lap::AttentionOpInterface op = this->op;
+  skeleton.setInteger("shiplap_precision",
+                      static_cast<int64_t>(problem.precision));
+  skeleton.setInteger("shiplap_width", problem.width);
+  skeleton.setInteger("shiplap_value_width", problem.valueWidth);
+  skeleton.setFloat("shiplap_scale", op.getScaleAttr().getValueAsDouble());
+  skeleton.setFloat("shiplap_score_unit", getScoreUnit(op));
+  skeleton.setInteger("shiplap_draws_tickets", drawsTickets);
+  skeleton.setInteger("shiplap_input_alignment", getAlignment(inputs));
+  skeleton.setInteger("shiplap_result_alignment", getAlignment(results));
+  skeleton.setInteger("shiplap_has_score", !op.getScore().empty());
+  // Its first four arguments are a position.
+  skeleton.setInteger(
+      "shiplap_mask_reads_memory",
+      llvm::any_of(op.getMask().getArguments(), [](BlockArgument argument) {
+        return argument.getArgNumber() >= 4 && !argument.use_empty();
+      }));
+
+  auto getBlockSize = [&](unsigned dimension) -> int64_t {
+    return op.getBlockMap()
+               ? std::min((*op.getBlockSize())[dimension], kMaxBlockSize)
+               : 0;
+  };
+  skeleton.setInteger("shiplap_block_queries", getBlockSize(0));
+  skeleton.setInteger("shiplap_block_keys", getBlockSize(1));
+
+  double rate = getDropoutRate(op);
+  skeleton.setInteger("shiplap_has_dropout", rate > 0);
+  skeleton.setInteger("shiplap_dropout_threshold", dropout::threshold(rate));
+  skeleton.setFloat("shiplap_kept_scale", dropout::keptScale(rate));
+
+  lap::AttentionBackwardOp backward = this->backward;
+  Block *derivative = backward && !backward.getDerivative().empty()
+                          ? &backward.getDerivative().front()
+                          : nullptr;
+  skeleton.setInteger("shiplap_is_backward", problem.isBackward);
+  skeleton.setInteger("shiplap_has_lse_grad",
+                      backward && backward.getLseGrad());
+  skeleton.setInteger("shiplap_learned",
+                      backward ? std::ssize(backward.getLearned()) : 0);
+  skeleton.setInteger("shiplap_derivative_reads_score",
+                      derivative && !derivative->getArgument(1).use_empty());
+  skeleton.setInteger("shiplap_derivative_is_identity",
+                      !derivative || derivative->getTerminator()->getOperand(
+                                         0) == derivative->getArgument(0));
+}
+
+void Planner::describeStep(Skeleton &skeleton, const Step &step) const {
+  bool adds = step.captureMode == CaptureMode::Add ||
+              step.captureMode == CaptureMode::AddFixed;
+  const Tiling &tiling = step.tiling;
+  for (auto [name, value] : std::initializer_list<std::pair<StringRef, int>>{
+           {"shiplap_rows_are_keys", step.rowsAreKeys},
+           {"shiplap_capture_mode", static_cast<int>(step.captureMode)},
+           {"shiplap_row_sums", !adds              ? 0
+                                : step.rowsAreKeys ? rowSums.ofKeys
+                                                   : rowSums.ofQueries},
+           {"shiplap_threads", tiling.threads},
+           {"shiplap_rows", tiling.rows},
+           {"shiplap_columns", tiling.columns},
+           {"shiplap_strips", tiling.strips},
+           {"shiplap_step", tiling.step},
+           {"shiplap_stages", tiling.stages},
+           {"shiplap_slices", tiling.slices},
+           {"shiplap_query_sums", static_cast<int>(tiling.querySums)},
+           {"shiplap_query_slice", tiling.querySlice},
+           {"shiplap_splits_tiles", tiling.splitsTiles},
+           {"shiplap_slice", tiling.slice},
+           {"shiplap_value_slice", tiling.valueSlice}})
+    skeleton.setInteger(name, value);
+}
+
+LogicalResult Planner::launch(const Step &step, const Size &blocks) {
+  KernelLaunch &launch = kernel.launches.emplace_back();
+  launch.grid[0] = blocks;
+  launch.threads = step.tiling.threads;
+  launch.localBytes = step.tiling.sharedBytes;
+  launch.bytes = step.bytes;
+  launch.flops = step.flops;
+  launch.persistent = !step.sheets.empty() && !problem.isBackward;
+  for (auto [tensor, rows] : step.sheets)
+    launch.arguments.push_back(
+        {Kind::TensorMap, tensor, 0, {1, 1, rows, kSheetColumns}, kSheetPitch});
+  llvm::append_range(launch.arguments, arguments);
+  llvm::append_range(launch.arguments, environment);
+  return specializer.add(launch, step.function, step.name,
+                         [&](Skeleton &skeleton) {
+                           describeOp(skeleton);
+                           describeStep(skeleton, step);
+                         });
+}
+
+void Planner::addOptional(MutableOperandRange operand) {
+  if (operand.empty())
+    add(0);
+  else
+    addPointer(getTensorIndex(operand[0]));
+}
+
+void Planner::addScratch(bool needed, const Size &bytes, bool zeroed) {
+  if (!needed)
+    return add(0);
+  arguments.push_back(
+      {Kind::Scratch, static_cast<unsigned>(kernel.scratch.size())});
+  kernel.scratch.push_back({bytes, zeroed});
+}
+
+void Planner::addStrided(unsigned tensor, unsigned strides) {
+  addPointer(tensor);
+  const KernelTensor &layout = request.tensors[tensor];
+  for (unsigned i = 0; i < strides; ++i)
+    add(layout.sizes[i] == 1
+            ? 0
+            : layout.strides[i] * lap::getElementBytes(layout.element));
+}
+
+void Planner::addBlockMap(MutableOperandRange operand) {
+  if (operand.empty()) {
+    arguments.insert(arguments.end(), sizeof(BlockMap) / sizeof(int64_t),
+                     {Kind::Integer});
+    return;
+  }
+  addStrided(getTensorIndex(operand[0]), 4);
+  Sizes map = lap::getSizes(op.getBlockMap());
+  ArrayRef<int64_t> block = *op.getBlockSize();
+  Size slack =
+      (map[2] - q[2].ceilDiv(block[0])).min(map[3] - k[2].ceilDiv(block[1]));
+  for (unsigned i : {0, 1})
+    if (map[i] != 1)
+      slack = slack.min(map[i] - q[i]);
+  add(slack);
+}
+
+/// Adds an Arguments. The tensors of row_max and log_sum follow `output`.
+template <typename Op>
+void Planner::addCommon(Op concrete, unsigned output) {
+  for (const Size &value : {q[0], q[1], k[1], q[2], k[2]})
+    add(value);
+  // The backward pass also streams the f32 sums of the query's gradient.
+  int64_t rowBytes =
+      (problem.width + problem.valueWidth) * problem.getElementBytes() +
+      (problem.isBackward ? 4 * problem.width : 0);
+  add(Size(int64_t{tuning::sectionMiB} << 20)
+          .floorDiv(q[2].max(k[2]) * rowBytes)
+          .min(q[0] * k[1])
+          .max(1));
+  for (unsigned tensor : {inputs[0], inputs[1], inputs[2], output})
+    addStrided(tensor);
+  addPointer(output + 1);
+  addPointer(output + 2);
+  addBlockMap(concrete.getBlockMapMutable());
+  addOptional(concrete.getSeedMutable());
+  arguments.push_back({Kind::Fault});
+  addScratch(drawsTickets, sizeof(uint32_t), true);
+}
+
+LogicalResult Planner::planForward(lap::AttentionOp forward) {
+  results = {getTensorIndex(forward->getOpResult(0))};
+  kernel.variant = "fused, mma.sync";
+  Step step{"forward", "forward", tileForWarps(problem)};
+  if (std::optional<Tiling> tiling = tryGroups()) {
+    kernel.variant = "fused, wgmma";
+    step = {"group_forward", "forward", *tiling};
+    step.sheets = {
+        {0, tiling->rows}, {1, tiling->columns}, {2, tiling->columns}};
+    // Without a mask all tasks are equally long.
+    drawsTickets =
+        tuning::tickets && (!op.getMask().empty() || op.getBlockMap());
+  }
+  addCommon(forward, results[0]);
+  assert(arguments.size() * sizeof(int64_t) == sizeof(Arguments));
+  step.bytes = request.getBytes();
+  step.flops = request.getFlops();
+  return launch(step, countTasks(step));
+}
+
+void Planner::countWork(Step &prepare, Step &keys, Step &queries,
+                        const Size &statisticBytes,
+                        const Size &sumBytes) const {
+  auto evaluate = [&](const Size &size) {
+    return static_cast<double>(
+        size.evaluate(lap::getTypicalSymbols(request.op)));
+  };
+  unsigned outputGrad = inputs[3], output = inputs[4];
+  double statistics = evaluate(statisticBytes);
+  double rows = request.getBytes({output, output + 1, output + 2});
+  prepare.bytes = rows + request.getBytes(outputGrad) + statistics;
+  keys.bytes =
+      request.getBytes() - rows - request.getBytes(results[0]) + statistics;
+  queries.bytes = request.getBytes(results[0]);
+
+  // Each slice of a launch computes the scores and the weights' gradients.
+  double perColumn =
+      request.getFlops() / (3 * problem.width + 2 * problem.valueWidth);
+  double both = perColumn * (problem.width + problem.valueWidth);
+  keys.flops = both * (keys.tiling.slices + 1);
+  if (keys.tiling.querySums == QuerySums::None) {
+    queries.bytes +=
+        request.getBytes(ArrayRef(inputs).drop_back()) + statistics;
+    queries.flops = both * queries.tiling.slices + perColumn * problem.width;
+    return;
+  }
+  keys.bytes += evaluate(sumBytes);
+  queries.bytes += evaluate(sumBytes);
+  keys.flops += perColumn * problem.width;
+}
+
+LogicalResult Planner::planBackward() {
+  unsigned outputGrad = getTensorIndex(backward.getOutputGradMutable());
+  unsigned output = getTensorIndex(backward.getOutputMutable());
+  inputs.append({outputGrad, output});
+  for (OpResult gradient : backward->getOpResults().take_front(3))
+    results.push_back(getTensorIndex(gradient));
+
+  bool learns = !backward.getLearned().empty();
+  bool fixed = learns && problem.isRepeatable;
+  Step keys{"backward", "keys", tileForWarps(problem), /*rowsAreKeys=*/true};
+  Step queries{"backward", "queries", tileForWarps(problem)};
+  if (learns)
+    keys.captureMode = fixed ? CaptureMode::Measure : CaptureMode::Add;
+  if (fixed)
+    queries.captureMode = CaptureMode::AddFixed;
+  kernel.variant = "fused, mma.sync";
+  std::optional<Tiling> groups = tryGroups();
+  if (groups) {
+    kernel.variant = "fused, wgmma";
+    keys.function = "group_backward";
+    keys.tiling = *groups;
+    keys.sheets = {{0, groups->columns},
+                   {1, groups->rows},
+                   {2, groups->rows},
+                   {outputGrad, groups->columns}};
+  }
+  QuerySums sums = keys.tiling.querySums;
+  int sumWidth = keys.tiling.slices * keys.tiling.slice;
+  if (sums != QuerySums::None)
+    queries = {sums == QuerySums::Bulk ? "stage_queries" : "convert_queries",
+               "queries",
+               {.rows = kStatisticsPadding,
+                .slice = sumWidth,
+                .querySums = sums,
+                .sharedBytes = sums == QuerySums::Bulk
+                                   ? kHelperThreads / kWarp * kStagingBytes
+                                   : 0}};
+
+  addCommon(backward, output);
+  for (unsigned tensor : {outputGrad, results[0], results[1], results[2]})
+    addStrided(tensor);
+  addOptional(backward.getLseGradMutable());
+  Size padded =
+      q[0] * q[1] * q[2].ceilDiv(kStatisticsPadding) * kStatisticsPadding;
+  Size prepared = padded.floorDiv(kPreparedRows);
+  addScratch(true, padded * kStatisticsBytes, false);
+  addScratch(true, prepared, false);
+  Size sumBytes = padded * sumWidth * sizeof(float);
+  addScratch(sums != QuerySums::None, sumBytes, true);
+  addScratch(fixed, kFormats * sizeof(float), true);
+  add(countTasks(keys) * keys.tiling.threads);
+  assert(arguments.size() * sizeof(int64_t) == sizeof(BackwardArguments));
+
+  Size mostElements = 0;
+  for (Value gradient : backward.getCaptureGrads()) {
+    unsigned tensor = getTensorIndex(cast<OpResult>(gradient));
+    Size elements = product(lap::getSizes(gradient));
+    if (!fixed)
+      kernel.zeroedTensors.push_back(tensor);
+    addPointer(tensor);
+    addScratch(fixed, elements * sizeof(int64_t), true);
+    add(elements);
+    mostElements = mostElements.max(elements);
+  }
+
+  Step prepare{"prepare", "prepare"};
+  countWork(prepare, keys, queries, padded * kStatisticsBytes, sumBytes);
+  return success(
+      succeeded(launch(prepare, prepared)) &&
+      succeeded(launch(keys, countTasks(keys))) &&
+      succeeded(launch(queries, countTasks(queries))) &&
+      (!fixed || succeeded(launch({"convert_captures", "captures"},
+                                  mostElements.ceilDiv(kHelperThreads)))));
+}
+
+/// An exact division is a call, and takes longer than the rest of a score. This
+/// one is off by at most two units in the last place.
+static void approximateDivisions(llvm::Module &module) {
+  for (llvm::Function &function : module)
+    for (llvm::Instruction &instruction : llvm::instructions(function))
+      if (instruction.getOpcode() == llvm::Instruction::FDiv &&
+          instruction.getType()->isFloatTy()) {
+        instruction.setHasAllowReciprocal(true);
+        instruction.setHasApproxFunc(true);
+      }
+}
+
+FailureOr<Kernel> shiplap::emitGpuAttention(const KernelRequest &request) {
+  RegionFunctions functions(request);
+  FailureOr<RowSums> rowSums =
+      defineRegions(functions, cast<lap::AttentionOpInterface>(request.op));
+  if (failed(rowSums))
+    return failure();
+  auto regions = functions.lower();
+  if (failed(regions))
+    return failure();
+
+  approximateDivisions(**regions);
+  Specializer specializer(request, std::move(*regions));
+  Planner planner(request, *rowSums, functions.getEnvironment(), specializer);
+  auto forward = dyn_cast<lap::AttentionOp>(request.op);
+  if (failed(forward ? planner.planForward(forward) : planner.planBackward()))
+    return failure();
+  planner.kernel.code = specializer.takeCode();
+  return std::move(planner.kernel);
+}

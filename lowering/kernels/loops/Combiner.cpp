@@ -1,0 +1,85 @@
+#include "lowering/kernels/loops/Combiner.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+using namespace mlir;
+using namespace shiplap::emit;
+
+namespace shiplap::loops {
+
+std::optional<Combiner> getCombiner(Operation *op) {
+  if (isa<arith::AddFOp, arith::AddIOp>(op))
+    return Combiner::Add;
+  if (isa<arith::MulFOp, arith::MulIOp>(op))
+    return Combiner::Mul;
+  if (isa<arith::MaximumFOp, arith::MaxSIOp>(op))
+    return Combiner::Max;
+  if (isa<arith::MinimumFOp, arith::MinSIOp>(op))
+    return Combiner::Min;
+  if (isa<arith::MaxUIOp>(op))
+    return Combiner::MaxUnsigned;
+  if (isa<arith::MinUIOp>(op))
+    return Combiner::MinUnsigned;
+  if (isa<arith::AndIOp>(op))
+    return Combiner::And;
+  if (isa<arith::OrIOp>(op))
+    return Combiner::Or;
+  return std::nullopt;
+}
+
+Expr getIdentity(OpBuilder &builder, Combiner combiner, Type type) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  bool isFloat = isa<FloatType>(type);
+  unsigned width = type.getIntOrFloatBitWidth();
+  switch (combiner) {
+  case Combiner::Mul:
+    return constant(builder, type, 1);
+  case Combiner::Max:
+    return constant(builder, type,
+                    isFloat ? Expr(-kInfinity) : Expr(llvm::minIntN(width)));
+  case Combiner::Min:
+    return constant(builder, type,
+                    isFloat ? Expr(kInfinity) : Expr(llvm::maxIntN(width)));
+  case Combiner::MinUnsigned:
+  case Combiner::And:
+    return constant(builder, type, -1);
+  default:
+    return constant(builder, type, 0);
+  }
+}
+
+Expr combine(Combiner combiner, Expr a, Expr b) {
+  a = b.like(a);
+  switch (combiner) {
+  case Combiner::Add:
+    return a + b;
+  case Combiner::Mul:
+    return a * b;
+  case Combiner::Max:
+    return a.isFloat() ? a.apply<arith::MaximumFOp>(b) : max(a, b);
+  case Combiner::Min:
+    return a.isFloat() ? a.apply<arith::MinimumFOp>(b) : min(a, b);
+  case Combiner::MaxUnsigned:
+    return a.apply<arith::MaxUIOp>(b);
+  case Combiner::MinUnsigned:
+    return a.apply<arith::MinUIOp>(b);
+  case Combiner::And:
+    return a & b;
+  case Combiner::Or:
+    return a | b;
+  }
+  llvm_unreachable("the switch covers every combiner");
+}
+
+Expr combineLanes(Combiner combiner, Expr vector) {
+  auto take = [&](int64_t begin, int64_t end) {
+    return permuteLanes(vector, llvm::to_vector(llvm::seq(begin, end)));
+  };
+  for (int64_t lanes = vector.getLanes(); lanes > 2; lanes /= 2)
+    vector = combine(combiner, take(0, lanes / 2), take(lanes / 2, lanes));
+  if (vector.getLanes() < 2)
+    return getLane(vector, 0);
+  return combine(combiner, getLane(vector, 0), getLane(vector, 1));
+}
+
+} // namespace shiplap::loops

@@ -1,0 +1,25 @@
+// The operators that reductions apply.
+#ifndef SHIPLAP_LOWERING_KERNELS_LOOPS_COMBINER_H
+#define SHIPLAP_LOWERING_KERNELS_LOOPS_COMBINER_H
+
+#include "lowering/codegen/Expr.h"
+
+namespace shiplap::loops {
+
+enum class Combiner { Add, Mul, Max, Min, MaxUnsigned, MinUnsigned, And, Or };
+
+std::optional<Combiner> getCombiner(mlir::Operation *op);
+
+/// The value that changes no other, as a scalar of a register type.
+emit::Expr getIdentity(mlir::OpBuilder &builder, Combiner combiner,
+                       mlir::Type type);
+
+/// A maximum or minimum keeps NaN.
+emit::Expr combine(Combiner combiner, emit::Expr a, emit::Expr b);
+
+/// Combines the lanes of a vector, which number a power of two, in a tree.
+emit::Expr combineLanes(Combiner combiner, emit::Expr vector);
+
+} // namespace shiplap::loops
+
+#endif // SHIPLAP_LOWERING_KERNELS_LOOPS_COMBINER_H

@@ -1,0 +1,420 @@
+// Emits a nest as a function over a range of tasks.
+#include "lowering/kernels/loops/CpuRowCache.h"
+#include "lowering/kernels/loops/CpuSchedule.h"
+#include "lowering/kernels/loops/Scope.h"
+#include "lowering/kernels/loops/Targets.h"
+
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+#include <numeric>
+
+using namespace mlir;
+using namespace shiplap::emit;
+
+namespace shiplap::loops {
+
+/// A body that costs more hides the latency of a reduction by itself, and
+/// hardly notices a mask.
+static constexpr unsigned kCheapBodyCost = 16;
+/// Enough independent sums to hide the latency of an addition.
+static constexpr unsigned kAccumulators = 4;
+
+namespace {
+class CpuEmitter {
+public:
+  CpuEmitter(const LoopNest &nest, const CpuSchedule &schedule,
+             KernelDraft &draft)
+      : nest(nest), schedule(schedule), entry(draft), builder(entry.builder),
+        passes(nest.getPasses()), epilogue(nest.getEpilogue()),
+        laneLoop(schedule.laneLoop), begins(nest.loops.size()),
+        ends(nest.loops.size()) {}
+  void run();
+
+private:
+  /// The innermost code, which takes and gives the values carried.
+  using Body = function_ref<Exprs(Scope &, const Exprs &)>;
+  /// How to walk the loop that has the lanes.
+  struct Walk {
+    ArrayRef<NodeId> inputs;
+    unsigned lanes;
+    Body body;
+  };
+
+  Size countTiles(unsigned loop) const {
+    return nest.loops[loop].size.ceilDiv(schedule.tiles[loop]);
+  }
+  unsigned getStepCost(ArrayRef<NodeId> inputs) const;
+  void findTile(Expr task);
+  Exprs walkLanes(const Scope &outer, const Walk &walk, const Exprs &initial);
+  Exprs walkReduced(Scope scope, unsigned loop, const Walk &walk,
+                    const Exprs &initial);
+  void walkKept(Scope scope, unsigned loop);
+
+  LaneValue getOffsetInTile(const Scope &scope) const;
+  void clearColumnSums();
+  void emitStores(Scope &scope, const Pass &pass);
+  void reduceRow(Scope scope);
+  void reduceColumns(Scope scope);
+  void transposeLoads(Scope &scope);
+  void transposeBlock(const Scope &outer, const Node &load,
+                      const TensorMemory &tile, Expr row, Expr column);
+
+  const LoopNest &nest;
+  const CpuSchedule &schedule;
+  Entry entry;
+  OpBuilder &builder;
+  SmallVector<Pass> passes;
+  Pass epilogue;
+  unsigned laneLoop;
+  /// The task's range of each loop.
+  Exprs begins, ends;
+  Expr currentTask;
+};
+} // namespace
+
+unsigned CpuEmitter::getStepCost(ArrayRef<NodeId> inputs) const {
+  unsigned cost = 0;
+  for (NodeId id : nest.getCone(inputs))
+    if (nest.nodes[id].loops & only(laneLoop))
+      cost += nest.getCost(id);
+  return cost;
+}
+
+void CpuEmitter::findTile(Expr task) {
+  for (unsigned loop = schedule.tiles.size(); loop--;) {
+    const Size &size = nest.loops[loop].size;
+    int64_t tile = schedule.tiles[loop];
+    if (size.getConstant().value_or(INT64_MAX) <= tile) {
+      begins[loop] = int64(builder, 0);
+      ends[loop] = entry.getSize(size);
+      continue;
+    }
+    Expr index = task;
+    if (loop) {
+      Expr count = entry.getSize(countTiles(loop));
+      task = task.apply<arith::DivUIOp>(count);
+      index = index - task * count;
+    }
+    begins[loop] = index * tile;
+    ends[loop] = begins[loop] + tile;
+    if (!size.isMultipleOf(tile))
+      ends[loop] = min(ends[loop], entry.getSize(size));
+  }
+}
+
+/// The first `count` lanes, or all if there are fewer.
+static LaneValue getFirstLanes(Expr count, unsigned lanes) {
+  Type i32 = count.getBuilder().getI32Type();
+  return {iota(count.getBuilder(), i32, lanes) < min(count, lanes).to(i32)};
+}
+
+Exprs CpuEmitter::walkLanes(const Scope &outer, const Walk &walk,
+                            const Exprs &initial) {
+  Expr begin = begins[laneLoop], end = ends[laneLoop];
+  auto step = [&](Expr first, bool masked, const Exprs &carried) {
+    Scope scope = outer;
+    scope.enterLanes(laneLoop, first, walk.lanes,
+                     masked ? getFirstLanes(end - first, walk.lanes)
+                            : LaneValue());
+    scope.compute(walk.inputs);
+    return walk.body(scope, carried);
+  };
+  auto run = [&](Expr last, bool masked) {
+    return emitFor(begin, last, walk.lanes, initial,
+                   [&](Expr first, const Exprs &carried) {
+                     return step(first, masked, carried);
+                   });
+  };
+  bool isChunked = nest.chunks && nest.chunks->inner == laneLoop;
+  if ((isChunked ? nest.chunks->total : nest.loops[laneLoop].size)
+          .isMultipleOf(walk.lanes))
+    return run(end, false);
+  // AVX-512's masks are nearly free, and one copy of the body compiles faster.
+  if (entry.target.lanes == 16 && getStepCost(walk.inputs) > 2 * kCheapBodyCost)
+    return run(end, true);
+  Expr tail = end & -static_cast<int64_t>(walk.lanes);
+  Exprs carried = run(tail, false);
+  return emitIf(
+      tail < end, [&] { return step(tail, true, carried); },
+      [&] { return carried; });
+}
+
+/// Runs the reduced loops from `loop` on, and then that of the lanes.
+Exprs CpuEmitter::walkReduced(Scope scope, unsigned loop, const Walk &walk,
+                              const Exprs &initial) {
+  scope.compute(walk.inputs);
+  if (loop == nest.loops.size())
+    return walkLanes(scope, walk, initial);
+  begins[loop] = int64(builder, 0);
+  ends[loop] = scope.getExtent(loop);
+  if (loop == laneLoop)
+    return walkLanes(scope, walk, initial);
+  return emitFor(begins[loop], ends[loop], 1, initial,
+                 [&](Expr position, const Exprs &carried) {
+                   scope.enter(loop, position);
+                   return walkReduced(scope, loop + 1, walk, carried);
+                 });
+}
+
+LaneValue CpuEmitter::getOffsetInTile(const Scope &scope) const {
+  return LaneValue::consecutive(scope.getPosition(laneLoop) - begins[laneLoop]);
+}
+
+void CpuEmitter::clearColumnSums() {
+  for (const Store &store : nest.stores) {
+    if (!store.sumsRows)
+      continue;
+    Type type = nest.nodes[store.value].type;
+    int64_t length = *nest.getRowLength().getConstant();
+    int64_t lanes = std::gcd(length, entry.target.lanes);
+    emitFor(int64(builder, 0), length, lanes, [&](Expr first) {
+      entry.getEmitter(lanes).store(
+          entry.getMemory(store.buffer, type),
+          LaneValue::consecutive(currentTask * length + first),
+          {constant(builder, type, 0)});
+    });
+  }
+}
+
+void CpuEmitter::emitStores(Scope &scope, const Pass &pass) {
+  scope.compute(pass.inputs);
+  for (const Store *store : pass.stores) {
+    if (!store->sumsRows) {
+      scope.store(*store);
+      continue;
+    }
+    ScalarEmitter emitter = scope.getEmitter();
+    TensorMemory sums =
+        entry.getMemory(store->buffer, nest.nodes[store->value].type);
+    LaneValue offset = scope.locateInPart(*store, currentTask);
+    Expr sum(builder, emitter.load(sums, offset, scope.getMask()).value);
+    emitter.store(sums, offset, {sum + scope.getLanes(store->value)},
+                  scope.getMask());
+  }
+}
+
+/// Sums run in registers, and their lanes are combined after each pass.
+void CpuEmitter::reduceRow(Scope scope) {
+  SmallVector<CachedValue> cache = planRowCache(nest, passes);
+  SmallVector<TensorMemory> rows;
+  const Size &length = nest.loops[laneLoop].size;
+  for (const CachedValue &value : cache)
+    rows.push_back(
+        value.home ? TensorMemory()
+                   : entry.allocateLocal(nest.nodes[value.node].type,
+                                         *length.getConstant() +
+                                             kAccumulators * schedule.lanes));
+
+  for (auto [index, pass] : llvm::enumerate(passes)) {
+    unsigned lanes = schedule.lanes;
+    if (!pass.reductions.empty() && getStepCost(pass.inputs) <= kCheapBodyCost)
+      while (lanes * pass.reductions.size() < kAccumulators * schedule.lanes &&
+             4 * lanes <= nest.getTypical(length))
+        lanes *= 2;
+    Exprs totals;
+    for (NodeId id : pass.reductions)
+      totals.push_back(getIdentity(builder, nest.nodes[id].combiner,
+                                   getRegisterType(nest.nodes[id].type))
+                           .repeat(lanes == 1 ? 0 : lanes));
+
+    auto body = [&](Scope &step, Exprs sums) {
+      for (auto [id, sum] : llvm::zip_equal(pass.reductions, sums)) {
+        const Node &node = nest.nodes[id];
+        Expr next =
+            combine(node.combiner, sum, step.getLanes(node.operands[0]));
+        LaneValue mask = step.getMask();
+        sum = mask ? select({builder, mask.value}, next, sum) : next;
+      }
+      emitStores(step, pass);
+      for (auto [value, row] : llvm::zip_equal(cache, rows)) {
+        if (value.pass != index)
+          continue;
+        if (!value.home)
+          step.getEmitter().store(row, getOffsetInTile(step),
+                                  step.get(value.node));
+        else if (!llvm::is_contained(pass.stores, value.home))
+          step.store({value.home->buffer, value.home->position, value.node});
+      }
+      return sums;
+    };
+    scope.compute(pass.inputs);
+    totals = walkReduced(scope, schedule.tiles.size(),
+                         {pass.inputs, lanes, body}, totals);
+    for (auto [id, total] : llvm::zip_equal(pass.reductions, totals))
+      scope.define(id, scope.finishReduction(
+                           id, combineLanes(nest.nodes[id].combiner, total)));
+    for (auto [value, row] : llvm::zip_equal(cache, rows))
+      if (value.pass == index)
+        scope.redirect(value.node, [this, value, row](const Scope &step) {
+          if (!value.home)
+            return step.getEmitter().load(row, getOffsetInTile(step),
+                                          step.getMask());
+          return step.load(value.home->buffer, value.home->position,
+                           nest.nodes[value.node].type);
+        });
+  }
+  emitStores(scope, epilogue);
+}
+
+/// Sums run in the thread's memory, so that each row is read from end to end.
+/// A nest that reduces nothing has only the epilogue.
+void CpuEmitter::reduceColumns(Scope scope) {
+  unsigned lanes = schedule.lanes;
+  for (const Pass &pass : passes) {
+    SmallVector<TensorMemory> sums;
+    for (NodeId id : pass.reductions) {
+      const Node &node = nest.nodes[id];
+      Type type = getRegisterType(node.type);
+      sums.push_back(entry.allocateLocal(type, schedule.tiles[laneLoop]));
+      emitFor(int64(builder, 0), ends[laneLoop] - begins[laneLoop], lanes,
+              [&](Expr first) {
+                entry.getEmitter(lanes).store(
+                    sums.back(), LaneValue::consecutive(first),
+                    {getIdentity(builder, node.combiner, type)});
+              });
+    }
+    auto body = [&](Scope &step, const Exprs &) {
+      ScalarEmitter emitter = step.getEmitter();
+      LaneValue offset = getOffsetInTile(step);
+      for (auto [id, sum] : llvm::zip_equal(pass.reductions, sums)) {
+        const Node &node = nest.nodes[id];
+        emitter.store(
+            sum, offset,
+            {combine(node.combiner, {builder, emitter.load(sum, offset).value},
+                     step.getLanes(node.operands[0]))});
+      }
+      emitStores(step, pass);
+      return Exprs();
+    };
+    walkReduced(scope, laneLoop + 1, {pass.inputs, lanes, body}, {});
+    for (auto [id, sum] : llvm::zip_equal(pass.reductions, sums))
+      scope.redirect(id, [this, id, sum](const Scope &step) {
+        return step.finishReduction(
+            id, {builder,
+                 step.getEmitter().load(sum, getOffsetInTile(step)).value});
+      });
+  }
+  if (epilogue.stores.empty())
+    return;
+  scope.compute(epilogue.inputs);
+  walkLanes(scope,
+            {epilogue.inputs, lanes,
+             [&](Scope &step, const Exprs &) {
+               emitStores(step, epilogue);
+               return Exprs();
+             }},
+            {});
+}
+
+/// Each round interleaves the first half of the rows with the second.
+static Exprs transpose(Exprs rows) {
+  int64_t count = rows.size();
+  OpBuilder &builder = rows[0].getBuilder();
+  for (int64_t round = 1; round < count; round *= 2) {
+    Exprs next;
+    for (int64_t row = 0; row < count; ++row) {
+      SmallVector<int64_t> order;
+      for (int64_t lane = 0; lane < count; ++lane)
+        order.push_back(row % 2 * count / 2 + lane / 2 + lane % 2 * count);
+      next.emplace_back(
+          builder, vector::ShuffleOp::create(builder, builder.getUnknownLoc(),
+                                             rows[row / 2],
+                                             rows[(row + count) / 2], order));
+    }
+    rows = std::move(next);
+  }
+  return rows;
+}
+
+/// Moves a square of one vector's width into the tile, which has a row for each
+/// step of the transposed loop.
+void CpuEmitter::transposeBlock(const Scope &outer, const Node &load,
+                                const TensorMemory &tile, Expr row,
+                                Expr column) {
+  unsigned across = *schedule.transposedLoop, lanes = schedule.lanes;
+  LaneValue mask;
+  if (!nest.loops[across].size.isMultipleOf(lanes))
+    mask = getFirstLanes(ends[across] - row, lanes);
+  Exprs vectors;
+  for (unsigned lane = 0; lane < lanes; ++lane) {
+    Scope scope = outer;
+    Expr position = column + lane;
+    if (!nest.loops[laneLoop].size.isMultipleOf(lanes))
+      position = min(position, ends[laneLoop] - 1);
+    scope.enter(laneLoop, position);
+    scope.enterLanes(across, row, lanes, mask);
+    vectors.emplace_back(
+        builder, scope.load(load.buffer, load.position, load.type).value);
+  }
+  int64_t width = schedule.tiles[laneLoop];
+  Expr corner = (row - begins[across]) * width + (column - begins[laneLoop]);
+  for (auto [index, vector] : llvm::enumerate(transpose(vectors)))
+    entry.getEmitter(lanes).store(
+        tile, LaneValue::consecutive(corner + index * width), {vector});
+}
+
+void CpuEmitter::transposeLoads(Scope &scope) {
+  unsigned across = *schedule.transposedLoop;
+  int64_t width = schedule.tiles[laneLoop];
+  for (auto [id, node] : llvm::enumerate(nest.nodes)) {
+    if (!node.isTransposedLoad(laneLoop, across))
+      continue;
+    TensorMemory tile = entry.allocateLocal(getRegisterType(node.type),
+                                            width * schedule.tiles[across]);
+    emitFor(begins[laneLoop], ends[laneLoop], schedule.lanes, [&](Expr column) {
+      emitFor(begins[across], ends[across], schedule.lanes, [&](Expr row) {
+        transposeBlock(scope, node, tile, row, column);
+      });
+    });
+    scope.redirect(id, [this, tile, across, width](const Scope &step) {
+      LaneValue offset = getOffsetInTile(step);
+      offset.value = (step.getPosition(across) - begins[across]) * width +
+                     Expr(builder, offset.value);
+      return step.getEmitter().load(tile, offset);
+    });
+  }
+}
+
+void CpuEmitter::walkKept(Scope scope, unsigned loop) {
+  if (loop == laneLoop && !nest.loops[loop].reduced)
+    return reduceColumns(std::move(scope));
+  if (loop == schedule.tiles.size())
+    return reduceRow(std::move(scope));
+  if (loop == schedule.transposedLoop)
+    transposeLoads(scope);
+  auto step = [&](Expr position) {
+    scope.enter(loop, position);
+    walkKept(scope, loop + 1);
+  };
+  if (schedule.tiles[loop] == 1)
+    return step(begins[loop]);
+  emitFor(begins[loop], ends[loop], 1, step);
+}
+
+void CpuEmitter::run() {
+  emitFor(entry.getFirstTask(), entry.getEndTask(), 1, [&](Expr task) {
+    currentTask = task;
+    findTile(task);
+    clearColumnSums();
+    walkKept(Scope(entry, nest), 0);
+  });
+  entry.finish(nest, schedule.tasks);
+}
+
+void emitForCpu(LoopNest nest, KernelDraft &draft) {
+  CpuSchedule schedule =
+      scheduleForCpu(nest, draft.request.target, draft.kernel);
+  if (draft.kernel.launches.empty())
+    draft.kernel.variant = nest.isScatter()          ? "scatter"
+                           : schedule.transposedLoop ? "transposing pointwise"
+                           : !nest.getReduced()      ? "pointwise"
+                           : nest.columnTotals ? "row reduction and column sums"
+                           : nest.loops[schedule.laneLoop].reduced
+                               ? "row reduction"
+                               : "column reduction";
+  CpuEmitter(nest, schedule, draft).run();
+  if (schedule.rest)
+    emitForCpu(std::move(*schedule.rest), draft);
+}
+
+} // namespace shiplap::loops

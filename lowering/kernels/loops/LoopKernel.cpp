@@ -1,0 +1,25 @@
+#include "lowering/kernels/loops/Targets.h"
+
+using namespace mlir;
+using namespace shiplap;
+using namespace shiplap::loops;
+
+FailureOr<Kernel> shiplap::emitLoopKernel(const KernelRequest &request) {
+  FailureOr<LoopNest> nest = buildNest(request);
+  if (failed(nest))
+    return failure();
+  KernelDraft draft{request, ModuleOp::create(request.op->getLoc())};
+  // With no rows, a column sum must still be written.
+  if (nest->stores.empty() ||
+      (!nest->columnTotals && llvm::any_of(nest->loops, [](const Loop &loop) {
+        return !loop.reduced && loop.size == 0;
+      })))
+    return std::move(draft.kernel);
+
+  (request.target.isGpu() ? emitForGpu : emitForCpu)(std::move(*nest), draft);
+  if (draft.failed)
+    return failure();
+  emit::defineTables(*draft.module);
+  draft.kernel.loops = std::move(draft.module);
+  return std::move(draft.kernel);
+}

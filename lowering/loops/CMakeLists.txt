@@ -1,1 +1,0 @@
-shiplap_library(shiplap-loops)

@@ -1,0 +1,14 @@
+include "mlir/Pass/PassBase.td"
+
+def SelectKernels : Pass<"plan-select-kernels", "::mlir::ModuleOp"> {
+  let summary = "Chooses each launch's kernel for the target, and emits its code";
+  let description = [{
+    A `plan.launch` becomes the `plan.dispatch` ops of its kernel, with the
+    scratch buffers and the `plan.zero` ops that those need. Launches share a
+    kernel if their functions, strides and alignments are equal. The code takes
+    the place of the private functions: a module of vector or per-thread code
+    for a loop kernel, and a `plan.bitcode` for attention.
+
+    The target is the function's `lap.target`, or else this machine's CPU.
+  }];
+}

@@ -1,0 +1,124 @@
+// The order of the passes, and the reason for it.
+#include "lowering/codegen/LowerToLLVM.h"
+#include "lowering/pipeline/Passes.h"
+#include "passes/attention/Passes.h"
+#include "passes/distributed/Passes.h"
+#include "passes/layout/Passes.h"
+#include "passes/schedule/Passes.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Transforms/Passes.h"
+
+using namespace mlir;
+using namespace shiplap;
+
+void shiplap::buildSchedulingPipeline(OpPassManager &module) {
+  OpPassManager &function = module.nest<func::FuncOp>();
+  // It verifies its input first, while errors still point at the user's ops.
+  function.addPass(createSimplify());
+  // Before rows are split, so that all chunks share one padded weight.
+  function.addPass(createPadMatmuls());
+  function.addPass(createSplitRows());
+  // After a tied embedding's terms have become one scatter, and after the
+  // passes that need plain matmuls.
+  function.addPass(createFoldScaledSums());
+  // Before layouts: captures that no region reads go, and their producers too.
+  function.addPass(createSimplifyAttention());
+  // After that there is less to differentiate: masking has left the score.
+  function.addPass(createDifferentiateAttention());
+  // Before layouts and fusion, so that a gradient's producer writes into its
+  // bucket, and no kernel grows past the point where a gradient is ready.
+  function.addPass(createInsertGradientSync());
+  // The passes below take a start's position for the time when it is ready.
+  function.addPass(createOrderUpdates());
+  // Pieces are cut while the ops that make a gradient can still be sliced.
+  function.addPass(createSplitGradients());
+  // After gradients are cut into pieces, which looks for plain shapes.
+  function.addPass(createAbsorbReshapes());
+  function.addPass(createSinkConcats());
+  // Those passes make views, and a kernel loads equal operands only once.
+  function.addPass(createCSEPass());
+  // Before fusion, so that the copies which it adds can fuse.
+  function.addPass(createFoldLayouts());
+  function.addPass(createFuse());
+  // Now each op is one launch, which the cost model can price. The order
+  // decides when gradients are ready, and that decides the buckets.
+  function.addPass(createOrderBackward());
+  function.addPass(createPlanBuckets());
+  function.addPass(createOverlap());
+  function.addPass(createMarkOverlap());
+}
+
+static void buildLayoutPipeline(OpPassManager &module) {
+  module.addNestedPass<func::FuncOp>(createAssignLayouts());
+}
+
+static void buildPlanPipeline(OpPassManager &module) {
+  module.addPass(createLapToPlan());
+}
+
+static void buildKernelPipeline(OpPassManager &module) {
+  module.addPass(createSelectKernels());
+  // Last, so that it sees every command that the module will have.
+  module.addNestedPass<func::FuncOp>(createVerifyHazards());
+}
+
+ArrayRef<Stage> shiplap::getStages() {
+  static const Stage stages[] = {{"scheduled", buildSchedulingPipeline},
+                                 {"layouts", buildLayoutPipeline},
+                                 {"plan", buildPlanPipeline},
+                                 {"kernels", buildKernelPipeline}};
+  return stages;
+}
+
+namespace {
+/// Those of -lap-configure.
+struct Options : PassPipelineOptions<Options> {
+  Option<std::string> latency{
+      *this, "latency", llvm::cl::desc("The seconds of an empty all-reduce")};
+  Option<std::string> bandwidth{
+      *this, "bandwidth",
+      llvm::cl::desc("The bytes a second of a large all-reduce")};
+  Option<int64_t> bucketCap{*this, "bucket-cap",
+                            llvm::cl::desc("The most bytes in a bucket")};
+  Option<std::string> target{
+      *this, "target", llvm::cl::desc("The machine to generate code for")};
+};
+} // namespace
+
+static void buildConfiguredSchedule(OpPassManager &module,
+                                    const Options &options) {
+  module.addNestedPass<func::FuncOp>(createConfigure(
+      {options.latency, options.bandwidth, options.bucketCap, options.target}));
+  buildSchedulingPipeline(module);
+}
+
+void shiplap::registerAllPasses() {
+  registerCSEPass();
+  registerGraphPasses();
+  registerAttentionPasses();
+  registerDistributedPasses();
+  registerLayoutPasses();
+  registerSchedulePasses();
+  registerPlanPasses();
+  registerPipelinePasses();
+  registerCanonicalizerPass();
+  PassPipelineRegistration<Options>(
+      "lap-schedule", "All passes from a program to scheduled lap IR",
+      buildConfiguredSchedule);
+  PassPipelineRegistration<Options>(
+      "lap-compile", "All passes from a program to a checked plan",
+      [](OpPassManager &module, const Options &options) {
+        buildConfiguredSchedule(module, options);
+        buildLayoutPipeline(module);
+        buildPlanPipeline(module);
+        module.addNestedPass<func::FuncOp>(createVerifyHazards());
+      });
+}
+
+void shiplap::registerAllDialects(DialectRegistry &registry) {
+  registry.insert<lap::LapDialect, plan::PlanDialect, arith::ArithDialect,
+                  func::FuncDialect, linalg::LinalgDialect, math::MathDialect,
+                  tensor::TensorDialect>();
+  registerKernelDialects(registry);
+}

@@ -1,0 +1,46 @@
+#include "passes/schedule/Passes.h"
+
+namespace shiplap {
+#define GEN_PASS_DEF_CONFIGURE
+#include "passes/schedule/Passes.h.inc"
+} // namespace shiplap
+
+using namespace mlir;
+using namespace shiplap;
+using namespace shiplap::lap;
+
+namespace {
+struct Configure : shiplap::impl::ConfigureBase<Configure> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (!function.isPublic())
+      return;
+    Builder builder(function);
+    auto error = [&] { return emitError(function.getLoc()); };
+    auto set = [&](StringRef name, Attribute value) {
+      value ? function->setAttr(name, value) : signalPassFailure();
+    };
+    if (!target.empty())
+      set(kTargetAttr,
+          TargetAttr::getChecked(error, &getContext(), StringRef(target)));
+    if (bucketCap)
+      set(kBucketCapAttr, builder.getI64IntegerAttr(bucketCap));
+    if (latency.empty() && bandwidth.empty())
+      return;
+    auto link = getSetting<LinkAttr>(function, kLinkAttr);
+    if (!link)
+      link = LinkAttr::get(&getContext(), {}, {}, {});
+    auto choose = [&](StringRef given, FloatAttr otherwise) {
+      double value = -1; // The verifier refuses what is no number.
+      (void)given.getAsDouble(value);
+      return given.empty() ? otherwise : builder.getF64FloatAttr(value);
+    };
+    set(kLinkAttr, LinkAttr::getChecked(error, &getContext(),
+                                        choose(latency, link.getLatency()),
+                                        choose(bandwidth, link.getBandwidth()),
+                                        link.getBacklog()));
+  }
+};
+} // namespace

@@ -1,0 +1,51 @@
+#include "passes/analysis/Settings.h"
+#include "passes/schedule/Passes.h"
+
+namespace shiplap {
+#define GEN_PASS_DEF_MARKOVERLAP
+#include "passes/schedule/Passes.h.inc"
+} // namespace shiplap
+
+using namespace mlir;
+using namespace shiplap;
+
+/// A kernel gives up about this share of a GPU's SMs for all of its time. If
+/// the link is busy for a smaller share of it, waiting for them costs less.
+static constexpr double kYieldedShare = 0.125;
+
+static void markOverlap(func::FuncOp function,
+                        const ScheduleSettings &settings) {
+  const CostModel &costs = settings.costs;
+  DenseMap<Value, double> arrivals;
+  double device = 0, link = settings.backlog;
+  for (Operation &op : function.front()) {
+    op.removeAttr(lap::kBesideCollectiveAttr);
+    if (isa<lap::StartOpInterface>(op)) {
+      int64_t bytes = std::max(costs.getBytes(op.getOperands()),
+                               costs.getBytes(op.user_begin()->getResults()));
+      link = std::max(link, device) + settings.link.getSeconds(bytes);
+      arrivals[op.getResult(0)] = link;
+    } else if (auto wait = dyn_cast<lap::WaitOp>(op)) {
+      device = std::max(device, arrivals.at(wait.getFuture()));
+    } else if (!isFree(&op)) {
+      double seconds = costs.getSeconds(&op);
+      if (link - device > kYieldedShare * seconds)
+        op.setAttr(lap::kBesideCollectiveAttr, UnitAttr::get(op.getContext()));
+      device += seconds;
+    }
+  }
+}
+
+namespace {
+struct MarkOverlap : shiplap::impl::MarkOverlapBase<MarkOverlap> {
+  void runOnOperation() override {
+    if (getOperation().isExternal())
+      return;
+    FailureOr<ScheduleSettings> settings =
+        ScheduleSettings::read(getOperation());
+    if (failed(settings))
+      return signalPassFailure();
+    markOverlap(getOperation(), *settings);
+  }
+};
+} // namespace

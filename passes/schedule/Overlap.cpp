@@ -1,0 +1,228 @@
+#include "passes/analysis/GradientSync.h"
+#include "passes/analysis/Settings.h"
+#include "passes/analysis/Strides.h"
+#include "passes/schedule/Passes.h"
+#include "passes/schedule/Schedule.h"
+
+#include <deque>
+#include <set>
+
+namespace shiplap {
+#define GEN_PASS_DEF_OVERLAP
+#include "passes/schedule/Passes.h.inc"
+} // namespace shiplap
+
+using namespace mlir;
+using namespace shiplap;
+
+/// A transfer is given this many times its modelled duration, since an early
+/// wait costs more than a late one.
+static constexpr double kSlack = 2;
+/// The ops that move up to fill one wait may hold this much memory, or this
+/// many times the collective's bytes if that is more.
+static constexpr int64_t kFillBytes = 64 << 20;
+static constexpr int64_t kFillFactor = 8;
+
+namespace {
+
+/// A list scheduler, with one modelled clock for the device and one for the
+/// link. Free ops and waits are placed only when something needs them.
+class Overlapper {
+public:
+  Overlapper(func::FuncOp function, const ScheduleSettings &settings)
+      : settings(settings), schedule(function.front(), hasOrderedEffect),
+        unmet(schedule.size()), arrivals(schedule.size()),
+        updates(findUpdates(schedule)) {}
+
+  void run();
+
+private:
+  bool isCompute(int position) const;
+  void becomeReady(int position);
+  void release(int position);
+  void placeWithNeeds(int position);
+  void place(int position);
+  void fill(int wait);
+  void startReadyCollectives();
+  void updateArrived(double time);
+  void finishForwardPass();
+  bool isUpdate(int position) const {
+    return !updates.empty() && updates[position];
+  }
+
+  const ScheduleSettings &settings;
+  Schedule schedule;
+  /// For each op, how many of its needs are unmet. A free op counts as met as
+  /// soon as its own are.
+  std::vector<size_t> unmet;
+  /// The compute ops that could run now, and the start that could.
+  std::set<int> ready;
+  std::optional<int> readyStart;
+  /// For each placed start, when its transfer is taken to end.
+  std::vector<double> arrivals;
+  std::vector<bool> updates;
+  /// The placed starts whose waits lead to updates, oldest first.
+  std::deque<int> travelling;
+  double deviceClock = 0, linkClock = 0;
+};
+
+} // namespace
+
+bool Overlapper::isCompute(int position) const {
+  Operation *op = schedule[position].op;
+  return !isFree(op) && !isa<lap::StartOpInterface, lap::WaitOp>(op);
+}
+
+void Overlapper::becomeReady(int position) {
+  if (isCompute(position))
+    ready.insert(position);
+  else if (isa<lap::StartOpInterface>(schedule[position].op))
+    readyStart = position;
+}
+
+/// Tells the users of an op that it is met.
+void Overlapper::release(int position) {
+  SmallVector<int> met{position};
+  while (!met.empty())
+    for (int user : schedule[met.pop_back_val()].users) {
+      if (--unmet[user] > 0)
+        continue;
+      if (isFree(schedule[user].op))
+        met.push_back(user);
+      else
+        becomeReady(user);
+    }
+}
+
+/// Places an op whose needs are met.
+void Overlapper::place(int position) {
+  if (schedule[position].placed)
+    return;
+  Operation *op = schedule[position].op;
+  schedule.place(position);
+  ready.erase(position);
+  deviceClock += settings.costs.getSeconds(op);
+  if (isa<lap::StartOpInterface>(op)) {
+    readyStart.reset();
+    int64_t bytes =
+        std::max(settings.costs.getBytes(op->getOperands()),
+                 settings.costs.getBytes(op->user_begin()->getResults()));
+    arrivals[position] = linkClock = std::max(linkClock, deviceClock) +
+                                     kSlack * settings.link.getSeconds(bytes);
+    if (isUpdate(schedule.getPosition(*op->user_begin())))
+      travelling.push_back(position);
+  }
+  release(position);
+}
+
+void Overlapper::startReadyCollectives() {
+  while (readyStart)
+    place(*readyStart);
+}
+
+/// Runs the updates that can, with the buckets that have arrived by `time`.
+void Overlapper::updateArrived(double time) {
+  while (!updates.empty()) {
+    auto next = llvm::find_if(ready, [&](int op) { return updates[op]; });
+    if (next != ready.end()) {
+      place(*next);
+      startReadyCollectives();
+      continue;
+    }
+    if (travelling.empty() || arrivals[travelling.front()] > time)
+      return;
+    place(schedule.getPosition(*schedule[travelling.front()].op->user_begin()));
+    travelling.pop_front();
+    startReadyCollectives();
+  }
+}
+
+/// Runs independent ops until the collective of `wait` should have ended.
+void Overlapper::fill(int wait) {
+  Operation *op = schedule[wait].op;
+  double arrival = arrivals[schedule[wait].needs[0]];
+  int64_t budget = std::max(
+      kFillBytes, kFillFactor * settings.costs.getBytes(op->getResults()));
+  while (!ready.empty()) {
+    int next = *ready.begin();
+    // An op that stood before the wait stays before it.
+    if (next > wait) {
+      budget -= settings.costs.getBytes(schedule[next].op->getResults());
+      if (deviceClock >= arrival || budget < 0)
+        break;
+    }
+    place(next);
+    startReadyCollectives();
+  }
+}
+
+void Overlapper::placeWithNeeds(int position) {
+  for (int missing : schedule.getMissing(position)) {
+    Operation *op = schedule[missing].op;
+    if (isFree(op))
+      continue;
+    if (isa<lap::WaitOp>(op))
+      fill(missing);
+    place(missing);
+    startReadyCollectives();
+  }
+}
+
+/// No gradient overtakes it. The chunks of a loss head would all stay alive.
+void Overlapper::finishForwardPass() {
+  int end = 0;
+  for (int position = 0; position < schedule.size(); ++position)
+    if (auto saved = dyn_cast<lap::SavedOp>(schedule[position].op);
+        saved && !isUpdate(position))
+      if (Operation *producer = skipViews(saved).getDefiningOp())
+        end = std::max(end, schedule.getPosition(producer));
+  for (int position = 0; position < end; ++position)
+    if (isCompute(position))
+      placeWithNeeds(position);
+}
+
+void Overlapper::run() {
+  SmallVector<int> sources;
+  for (int position = 0; position < schedule.size(); ++position)
+    if (unmet[position] = schedule[position].needs.size(); !unmet[position])
+      sources.push_back(position);
+  for (int position : sources)
+    isFree(schedule[position].op) ? release(position) : becomeReady(position);
+  startReadyCollectives();
+
+  bool isInForward = true;
+  for (int position = 0; position < schedule.size(); ++position) {
+    if (!isa<lap::StartOpInterface>(schedule[position].op))
+      continue;
+    if (isOnGradientGroup(schedule[position].op) &&
+        std::exchange(isInForward, false))
+      finishForwardPass();
+    placeWithNeeds(position);
+    // The ops that this start overtook run beside it. They are not put off any
+    // further, as they keep their operands alive.
+    while (!ready.empty() && *ready.begin() < position) {
+      place(*ready.begin());
+      startReadyCollectives();
+    }
+    updateArrived(deviceClock);
+  }
+  for (int position = 0; position < schedule.size(); ++position)
+    if (isCompute(position) && !isUpdate(position))
+      placeWithNeeds(position);
+  updateArrived(std::numeric_limits<double>::infinity());
+  schedule.apply();
+}
+
+namespace {
+struct Overlap : shiplap::impl::OverlapBase<Overlap> {
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (function.getOps<lap::WaitOp>().empty())
+      return;
+    FailureOr<ScheduleSettings> settings = ScheduleSettings::read(function);
+    if (failed(settings))
+      return signalPassFailure();
+    Overlapper(function, *settings).run();
+  }
+};
+} // namespace

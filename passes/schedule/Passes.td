@@ -1,0 +1,89 @@
+include "mlir/Pass/PassBase.td"
+
+class SchedulePass<string name> : Pass<name, "::mlir::func::FuncOp"> {
+  let dependentDialects = ["::shiplap::lap::LapDialect"];
+}
+
+def Configure : SchedulePass<"lap-configure"> {
+  let summary = "Sets the link, the limit on buckets and the target";
+  let description = [{
+    It writes the options that are given into `lap.link`, `lap.bucket_cap` and
+    `lap.target`, so that `shiplap-compile` follows them too. `-lap-schedule`
+    and `-lap-compile` take the same options.
+  }];
+  let options = [
+    Option<"latency", "latency", "std::string", "",
+           "The seconds of an empty all-reduce">,
+    Option<"bandwidth", "bandwidth", "std::string", "",
+           "The bytes a second of a large all-reduce">,
+    Option<"bucketCap", "bucket-cap", "int64_t", "0",
+           "The most bytes in a bucket">,
+    Option<"target", "target", "std::string", "",
+           "The machine to generate code for">];
+}
+
+def OrderUpdates : SchedulePass<"lap-order-updates"> {
+  let summary = "Moves a training step's collectives up, and its updates down";
+  let description = [{
+    An *update* is an op that follows from a collective on `shiplap.data`, as an
+    optimizer's does. In a function that has any, each start on that group moves
+    to just after the last op of the model that it needs. Updates go to the end,
+    unless a start needs them. Starts without `lap.parameters` keep their order.
+  }];
+}
+
+def OrderBackward : SchedulePass<"lap-order-backward"> {
+  let summary = "Computes each gradient at the time that helps the link most";
+  let description = [{
+    The ops that several gradients need, the activation chain, keep their order.
+    The ops that serve one gradient run as soon as the chain has given their
+    operands, which also frees those operands soonest. A partial result moves
+    early only if it is smaller than what it frees.
+
+    If the chain ends in a long transfer, a few of the last weight gradients are
+    held back to run beside it. What they keep alive is limited to a quarter of
+    the bytes of the function's arguments.
+  }];
+}
+
+def PlanBuckets : SchedulePass<"lap-plan-buckets"> {
+  let summary = "Groups the gradients' all-reduces into buckets";
+  let description = [{
+    The cost model says when each gradient is ready, pricing attention by the
+    tiles that its mask leaves. The planner finds the split of that sequence
+    whose last transfer ends soonest. It then joins neighbouring buckets where
+    that costs no time, even on a link of half the bandwidth. A bucket closes
+    early once latency is under 1% of its cost, so that the plan stays good if
+    compute is slower than modelled. Gradients of different element types never
+    share a bucket.
+
+    `lap.buckets`, if given, is followed as it stands. It may name gradients
+    that this function lacks.
+
+    The model's times are left in the IR, in nanoseconds: `lap.ready` on each
+    start, and `lap.modelled = {compute, finish}` on the function.
+  }];
+}
+
+def Overlap : SchedulePass<"lap-overlap"> {
+  let summary = "Starts collectives early and waits for them late";
+  let description = [{
+    What a collective needs runs first, and then it starts. Its wait moves down
+    to the first op that needs the result, and ops that do not need it fill the
+    time that the transfer takes. A bucket's updates run once it is expected to
+    have arrived and the parameters' last readers have run, which frees its
+    memory early.
+
+    Starts, and calls that are not `pure`, keep their order. No collective is
+    dropped or repeated.
+  }];
+}
+
+def MarkOverlap : SchedulePass<"lap-mark-overlap"> {
+  let summary = "Marks the ops that are expected to run beside a collective";
+  let description = [{
+    It plays the schedule on the cost model. An op during which the link is busy
+    gets `lap.beside_collective`, and on a GPU leaves some SMs to NCCL. The rest
+    take the whole GPU, even if a collective has yet to be waited for.
+  }];
+}

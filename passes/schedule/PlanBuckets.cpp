@@ -1,0 +1,216 @@
+#include "passes/analysis/GradientSync.h"
+#include "passes/analysis/Settings.h"
+#include "passes/schedule/BucketPlanner.h"
+#include "passes/schedule/Passes.h"
+
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/MapVector.h"
+
+#include <cmath>
+#include <map>
+
+namespace shiplap {
+#define GEN_PASS_DEF_PLANBUCKETS
+#include "passes/schedule/Passes.h.inc"
+} // namespace shiplap
+
+using namespace mlir;
+using namespace shiplap;
+
+namespace {
+/// One operand of an all-reduce, as the pass found it.
+struct Member {
+  lap::AllReduceStartOp start;
+  unsigned operand;
+  /// The start's position in the block.
+  unsigned position;
+  ReadyGradient transfer;
+
+  Value getGradient() const { return start->getOperand(operand); }
+  StringAttr getName() const { return getParameter(start, operand); }
+};
+using Bucket = SmallVector<Member>;
+} // namespace
+
+static const Member &getLatest(const Bucket &bucket) {
+  return *llvm::max_element(bucket, [](const Member &lhs, const Member &rhs) {
+    return lhs.position < rhs.position;
+  });
+}
+
+static std::vector<Bucket> chooseBuckets(ArrayRef<Member> members,
+                                         const ScheduleSettings &settings) {
+  llvm::MapVector<Type, Bucket> byElement;
+  for (const Member &member : members)
+    byElement[getElementTypeOrSelf(member.getGradient())].push_back(member);
+  std::vector<Bucket> buckets;
+  for (auto &[element, sequence] : byElement) {
+    std::vector<ReadyGradient> transfers;
+    for (const Member &member : sequence)
+      transfers.push_back(member.transfer);
+    BucketEnds ends = planBuckets(transfers, settings.link, settings.cap);
+    ends = coarsenBuckets(transfers, ends, settings.link, settings.cap);
+    size_t begin = 0;
+    for (size_t end : splitBuckets(transfers, ends, settings.link)) {
+      buckets.emplace_back(sequence.begin() + begin, sequence.begin() + end);
+      begin = end;
+    }
+  }
+  llvm::sort(buckets, [](const Bucket &lhs, const Bucket &rhs) {
+    return std::pair(lhs.back().position, lhs.back().operand) <
+           std::pair(rhs.back().position, rhs.back().operand);
+  });
+  return buckets;
+}
+
+static FailureOr<std::vector<Bucket>>
+followPlan(ArrayRef<Member> members, const llvm::StringMap<Placement> &plan) {
+  std::map<unsigned, Bucket> numbered;
+  for (const Member &member : members) {
+    const Placement &placement = plan.at(member.getName());
+    auto piece = member.start->getAttrOfType<IntegerAttr>(lap::kPieceAttr);
+    uint64_t number = piece ? piece.getValue().getLimitedValue() : 0;
+    if (number >= placement.buckets.size() ||
+        (!piece && placement.buckets.size() > 1))
+      return member.start->emitError("lap.buckets wants ")
+             << member.getName() << " in " << placement.buckets.size()
+             << " pieces, which -lap-split-gradients has not made";
+    Bucket &bucket = numbered[placement.buckets[number]];
+    if (!bucket.empty() && getElementTypeOrSelf(bucket[0].getGradient()) !=
+                               getElementTypeOrSelf(member.getGradient()))
+      return member.start->emitError("lap.buckets puts ")
+             << bucket[0].getName() << " and " << member.getName()
+             << " in one bucket, but their element types differ";
+    bucket.push_back(member);
+  }
+  std::vector<Bucket> buckets;
+  for (auto &[number, bucket] : numbered) {
+    llvm::sort(bucket, [&](const Member &lhs, const Member &rhs) {
+      return plan.at(lhs.getName()).position < plan.at(rhs.getName()).position;
+    });
+    buckets.push_back(std::move(bucket));
+  }
+  return buckets;
+}
+
+/// The first op that reads a reduced gradient, or else the terminator.
+static FailureOr<Operation *>
+findFirstReader(ArrayRef<lap::AllReduceStartOp> starts) {
+  Block *block = starts[0]->getBlock();
+  Operation *first = block->getTerminator();
+  for (Operation *start : starts)
+    for (Operation *user : getWait(start)->getUsers())
+      if (user = block->findAncestorOpInBlock(*user);
+          user->isBeforeInBlock(first))
+        first = user;
+  if (first->isBeforeInBlock(starts.back()))
+    return first->emitError(
+        "reads a reduced gradient before the last gradient is computed");
+  return first;
+}
+
+static int64_t toNanoseconds(double seconds) {
+  return std::llround(std::min(seconds, 1e9) * 1e9);
+}
+
+static void buildBucket(const Bucket &bucket, Operation *startBefore,
+                        Operation *waitBefore) {
+  SmallVector<Value> gradients;
+  SmallVector<Attribute> names;
+  SmallVector<int64_t> ready;
+  for (const Member &member : bucket) {
+    gradients.push_back(member.getGradient());
+    names.push_back(member.getName());
+    ready.push_back(toNanoseconds(member.transfer.ready));
+  }
+  lap::AllReduceStartOp first = bucket[0].start;
+  std::string label = getBucketLabel(bucket[0].getName(), bucket.size());
+  if (first->hasAttr(lap::kPieceAttr))
+    label = first.getLabel().value_or(label).str();
+
+  OpBuilder builder(startBefore);
+  auto start = buildGradientStart(builder, first.getLoc(), gradients, names,
+                                  first.getReduction(), label);
+  start->setAttr(lap::kReadyAttr, builder.getDenseI64ArrayAttr(ready));
+  if (Attribute piece = first->getAttr(lap::kPieceAttr))
+    start->setAttr(lap::kPieceAttr, piece);
+  builder.setInsertionPoint(waitBefore);
+  auto wait = lap::WaitOp::create(builder, first.getLoc(), start);
+  for (auto [member, reduced] : llvm::zip(bucket, wait.getResults()))
+    getWait(member.start).getResult(member.operand).replaceAllUsesWith(reduced);
+}
+
+static void noteTimes(func::FuncOp function, double compute, double finish) {
+  Builder builder(function);
+  auto entry = [&](StringRef name, double seconds) {
+    return builder.getNamedAttr(
+        name, builder.getI64IntegerAttr(toNanoseconds(seconds)));
+  };
+  function->setAttr(lap::kModelledAttr,
+                    builder.getDictionaryAttr(
+                        {entry("compute", compute), entry("finish", finish)}));
+}
+
+static LogicalResult planFunction(func::FuncOp function) {
+  SmallVector<lap::AllReduceStartOp> starts = getGradientStarts(function);
+  FailureOr<ScheduleSettings> settings = ScheduleSettings::read(function);
+  if (failed(settings))
+    return failure();
+
+  SmallVector<Member> members;
+  double compute = 0;
+  for (auto [position, op] : llvm::enumerate(function.front())) {
+    compute += settings->costs.getSeconds(&op);
+    if (!isGradientStart(&op))
+      continue;
+    for (OpOperand &operand : op.getOpOperands()) {
+      int64_t bytes = llvm::alignTo(settings->costs.getBytes(operand.get()),
+                                    lap::kBucketAlignment);
+      members.push_back({cast<lap::AllReduceStartOp>(op),
+                         operand.getOperandNumber(),
+                         static_cast<unsigned>(position),
+                         {compute, bytes, op.hasAttr(lap::kPieceAttr)}});
+    }
+  }
+  if (starts.empty()) {
+    noteTimes(function, compute, compute);
+    return success();
+  }
+  FailureOr<Operation *> reader = findFirstReader(starts);
+  if (failed(reader))
+    return failure();
+  FailureOr<std::vector<Bucket>> buckets =
+      settings->plan ? followPlan(members, *settings->plan)
+                     : chooseBuckets(members, *settings);
+  if (failed(buckets))
+    return failure();
+
+  // A bucket leaves when its own gradients and all earlier buckets' are ready.
+  const Member *latest = &members.front();
+  double finish = 0;
+  for (const Bucket &bucket : *buckets) {
+    if (const Member &own = getLatest(bucket); own.position > latest->position)
+      latest = &own;
+    buildBucket(bucket, latest->start, *reader);
+    int64_t bytes = 0;
+    for (const Member &member : bucket)
+      bytes += member.transfer.bytes;
+    finish = std::max(finish, latest->transfer.ready) +
+             settings->link.getSeconds(bytes);
+  }
+  for (lap::AllReduceStartOp start : starts) {
+    getWait(start).erase();
+    start.erase();
+  }
+  noteTimes(function, compute, std::max(compute, finish));
+  return success();
+}
+
+namespace {
+struct PlanBuckets : shiplap::impl::PlanBucketsBase<PlanBuckets> {
+  void runOnOperation() override {
+    if (!getOperation().isExternal() && failed(planFunction(getOperation())))
+      signalPassFailure();
+  }
+};
+} // namespace

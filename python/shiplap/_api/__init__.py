@@ -1,0 +1,1 @@
+"""`explain`, `export`, the check and the commands. They may use every other layer."""

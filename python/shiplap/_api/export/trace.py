@@ -1,0 +1,105 @@
+"""Traces a model for any sizes, and names the inputs of its graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn.attention.flex_attention import BlockMask
+
+from ..._compile.attention import flex
+from ..._compile.joint import Joint, Tracer
+from ..._ir import size_of
+from ..._torch import core, dynamo
+
+
+@dataclasses.dataclass
+class Trace:
+    """`names` and `values` have an entry for each input of Dynamo's graph."""
+
+    joint: Joint
+    tracer: ExportTracer
+    names: list[str]
+    values: Sequence[Any]
+    state: dict[str, torch.Tensor]
+    inputs: dict[str, torch.Tensor]
+    parameters: set[str]
+
+
+class ExportTracer(Tracer):
+    squeezed: list[Any]  # symbolic sizes whose dimensions would go if they were 1
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.squeezed = list(_squeezed_sizes(graph))
+        return super().__call__(graph, inputs)
+
+
+def trace(
+    model: nn.Module,
+    loss: Callable[..., Any] | None,
+    parameters: Mapping[str, Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Trace:
+    """`loss` takes the model and the arguments."""
+    function = (lambda *args, **kwargs: loss(model, *args, **kwargs)) if loss else model
+    tracer = ExportTracer(function, "an exported step", seed=1)
+    args, kwargs = core.map_leaves(_own_copy, (args, kwargs), BlockMask)
+    try:
+        with dynamo.sizes_of_one_stay_symbolic():
+            joint, values = tracer.trace(args, kwargs)
+    finally:
+        tracer.forget_function()
+    if joint.outputs > 1:
+        message = "the tensors that forward stores in Python objects are not exported"
+        warnings.warn(message, stacklevel=1)
+
+    state: dict[str, Any] = {**parameters, **dict(model.named_buffers())}
+    known = {id(tensor): name for name, tensor in state.items()}
+    inputs, names = dict[str, torch.Tensor](), list[str]()
+    positional = _positional_names(loss or model.forward, len(args))[bool(loss) :]
+    for value, source in zip(values, joint.sources):
+        name = known.get(id(value), "")
+        if isinstance(value, torch.Tensor) and not name:
+            kind, *path = re.findall(r"\w+", source)[1:]
+            if kind == "args":
+                path[0] = positional[int(path[0])]
+            name = ".".join(path) if kind in ("args", "kwargs") else f"constants.{len(names)}"
+            if name in state or name in inputs:
+                raise ValueError(f"'{name}' names both an argument and a parameter or a buffer")
+            (inputs if kind in ("args", "kwargs") else state)[name] = value
+        names.append(name)
+    return Trace(joint, tracer, names, values, state, inputs, set(parameters))
+
+
+def _own_copy(value: Any) -> Any:
+    """One tensor given twice, as ids and labels often are, would become one input."""
+    if isinstance(value, BlockMask):
+        return flex.without_blocks(value)
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone(memory_format=torch.contiguous_format)
+    return value
+
+
+def _positional_names(function: Callable[..., Any], count: int) -> list[str]:
+    names = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        is_rest = parameter.kind is parameter.VAR_POSITIONAL
+        names += [f"{name}.{index}" for index in range(count + 1)] if is_rest else [name]
+    return names
+
+
+def _squeezed_sizes(graph: fx.GraphModule) -> Iterator[Any]:
+    """Tracing takes it that these are not 1, and keeps no note of that."""
+    modules = (module for module in graph.modules() if isinstance(module, fx.GraphModule))
+    for node in (node for module in modules for node in module.graph.nodes):
+        if core.op_name(node.target).removeprefix("aten.") in ("squeeze", "squeeze_"):
+            shape = dynamo.example_of(node.all_input_nodes[0]).shape
+            dims = [dim for dim in core.leaves((node.args, node.kwargs)) if isinstance(dim, int)]
+            yield from map(size_of, [shape[dim] for dim in dims] if dims and shape else shape)

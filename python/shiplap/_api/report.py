@@ -1,0 +1,213 @@
+"""What `shiplap.explain` gives."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from .. import _runtime
+from .._distributed.plan import GROUP
+from .._lower.boundary import Fallback
+from .._programs.program import Program
+from .wrapper_forecast import Prediction, Step
+
+_NAMES_SHOWN = 3
+_MODULES_SHOWN = 8
+_WIDEST_CELL = 72
+# What Dynamo's commonest reasons for a graph break mean.
+_BREAKS = {
+    "Data-dependent branching": "Python branches on a tensor's value; torch.where does not",
+    "Data dependent": "Python needs a tensor's value",
+    "Tensor.item": "Python needs a tensor's value, through .item()",
+    "Dynamic shape operator": "the size of a result depends on a tensor's values",
+    "compiler.disable": "it calls a function that is marked torch.compiler.disable",
+    "builtin operator": "it calls a builtin with an effect, such as print",
+    "marked as skipped": "it calls a library that Dynamo does not trace",
+}
+_KERNEL_FIELDS = "name", "variant", "source", "bytes", "flops", "seconds", "module"
+
+
+class Forecast(Protocol):
+    late: dict[str, str]  # gradients that leave after their graph, and why
+
+    def predict(
+        self, ranks: int | None, bandwidth: float | None, latency: float | None
+    ) -> Prediction: ...
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch of a generated kernel, or one call of the matmul library."""
+
+    graph: str  # "forward", "backward", "inference" or "step"
+    name: str
+    variant: str
+    source: str
+    bytes: int = 0  # read and written, each element once
+    flops: int = 0
+    seconds: float = 0.0  # modelled
+    module: str = ""  # such as "layers.3.mlp"
+
+    @classmethod
+    def _of(cls, program: Program, command: dict[str, Any]) -> Kernel:
+        return cls(program.name, *(command[key] for key in _KERNEL_FIELDS))
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """One all-reduce, or a sharded step's reduce-scatter or gather."""
+
+    name: str
+    parameters: list[str]
+    bytes: int
+    overlaps: list[Kernel]  # what runs between its start and the wait for it
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    ir: str  # every graph after scheduling, as `shiplap-opt` reads it
+    kernels: list[Kernel]  # in the order in which they run
+    buckets: list[Bucket]
+    fallbacks: list[Fallback]
+    graph_breaks: list[Fallback]
+    _step: Forecast = field(compare=False)
+
+    def predict(
+        self, ranks: int | None = None, bandwidth: float | None = None, latency: float | None = None
+    ) -> Prediction:
+        """What the cost model expects of this step under data parallelism.
+
+        Give the ranks, and each one's bytes a second and seconds a message, to ask about a cluster
+        of devices like this one. Give none to ask about the wrapper's own group.
+        """
+        return self._step.predict(ranks, bandwidth, latency)
+
+    @classmethod
+    def _of(
+        cls,
+        programs: Sequence[Program],
+        outside: list[Fallback],
+        breaks: list[Fallback],
+        step: Step,
+    ) -> Report:
+        kernels: list[Kernel] = []
+        starts: list[int] = []  # for each bucket, how many kernels have run when it starts
+        for program in programs:
+            if program in step.started_by:
+                starts += [len(kernels)] * (step.started_before - len(starts))
+            for command in program.report["commands"]:
+                if command["kind"] in ("launch", "matmul"):
+                    kernels.append(Kernel._of(program, command))
+                elif command["kind"] == "start" and command["group"] == GROUP:
+                    starts.append(len(kernels))
+            starts += [len(kernels)] * (step.started_by.get(program, 0) - len(starts))
+        starts += [len(kernels)] * (len(step.buckets) - len(starts))
+        buckets = [
+            Bucket(bucket.label, list(bucket.parameters), bucket.bytes, kernels[first:])
+            for bucket, first in zip(step.buckets, starts)
+        ]
+        inside = [fallback for program in programs for fallback in program.fallbacks]
+        return cls(
+            programs[0].report["target"] if programs else _runtime.target_for("cpu"),
+            "\n// -----\n\n".join(program.report["ir"] for program in programs),
+            kernels,
+            buckets,
+            list(dict.fromkeys([*inside, *outside])),
+            list(dict.fromkeys(breaks)),
+            step,
+        )
+
+    def __repr__(self) -> str:
+        counts = [
+            _counted(len(self.kernels), "kernel"),
+            _counted(len(self.buckets), "bucket"),
+            _counted(len(self.fallbacks), "fallback"),
+            _counted(len(self.graph_breaks), "graph break"),
+        ]
+        buckets = [
+            (b.name, _size(b.bytes), _listed(b.parameters), _listed(k.name for k in b.overlaps))
+            for b in self.buckets
+        ]
+        late = [
+            (_listed(name for name, own in self._step.late.items() if own == cause), cause)
+            for cause in dict.fromkeys(self._step.late.values())
+        ]
+        fallbacks = [(f.op, _short(f.source), f.reason) for f in self.fallbacks]
+        breaks = [(_short(f.source), _plainly(f.reason)) for f in self.graph_breaks]
+        sections = [
+            f"Shiplap for {self.target}: {', '.join(counts)}",
+            _table(("Fallback", "Source", "Reason"), fallbacks),
+            _table(("Graph break", "Reason"), breaks),
+            _table(("Sent after its graph", "Reason"), late if self.buckets else []),
+            _table(("Module", "Modelled time"), _time_by_module(self.kernels)),
+            _table(("Bucket", "Size", "Parameters", "Overlaps"), buckets),
+            _table(
+                ("Graph", "Runs", "Time", "Kernel", "Variant", "Module", "Source"),
+                _grouped(self.kernels),
+            ),
+        ]
+        return "\n\n".join(filter(None, sections))
+
+
+def _family(kernel: Kernel) -> str:
+    """Equal layers share a line."""
+    return re.sub(r"(?<=\.)\d+\b", "*", kernel.module)
+
+
+def _shares(kernels: Sequence[Kernel], key: Callable[[Kernel], Any]) -> dict[Any, float]:
+    total, shares = sum(kernel.seconds for kernel in kernels) or 1, defaultdict[Any, float](float)
+    for kernel in kernels:
+        shares[key(kernel)] += kernel.seconds / total
+    return shares
+
+
+def _time_by_module(kernels: Sequence[Kernel]) -> list[tuple[str, ...]]:
+    shares = sorted(_shares(kernels, _family).items(), key=lambda pair: -pair[1])
+    rows = [(name or "(the model itself)", f"{share:.0%}") for name, share in shares]
+    return list(rows[:_MODULES_SHOWN]) if len(rows) > 1 else []
+
+
+def _grouped(kernels: Sequence[Kernel]) -> list[tuple[str, ...]]:
+    key = lambda k: (k.graph, k.name, k.variant, _family(k), _short(k.source))
+    runs = Counter(map(key, kernels))
+    return [
+        (row[0], str(runs[row]), f"{share:.1%}", *row[1:])
+        for row, share in _shares(kernels, key).items()
+    ]
+
+
+def _plainly(reason: str) -> str:
+    return next((words for mark, words in _BREAKS.items() if mark in reason), reason)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _short(source: str) -> str:
+    return os.path.basename(source)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
+
+
+def _listed(names: Iterable[str]) -> str:
+    """Attention goes first, since it is what a bucket most often hides behind."""
+    counts = sorted(Counter(names).items(), key=lambda pair: not pair[0].startswith("attention"))
+    shown = [name if count == 1 else f"{count} x {name}" for name, count in counts[:_NAMES_SHOWN]]
+    rest = sum(count for _, count in counts[_NAMES_SHOWN:])
+    return ", ".join(shown) + (f" and {rest} more" if rest else "") or "nothing"
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    widths = [min(_WIDEST_CELL, max(map(len, column))) for column in zip(heading, *rows)]
+    lines = [heading, ["-" * width for width in widths], *rows]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

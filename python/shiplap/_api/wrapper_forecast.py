@@ -1,0 +1,150 @@
+"""The buckets and the modelled time of a step that is only being explained."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._compile.graphs import BackwardGraph, Graph
+from .._ddp.readiness import Progress
+from .._ddp.reducer import Reducer
+from .._ddp.sources import obstacle
+from .._ddp.variant import program_for
+from .._distributed import costs, machine, plan
+from .._programs.program import Program
+from .._torch import core
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """Seconds from the cost model, for all that was explained. Nothing here was measured."""
+
+    step: float
+    compute: float
+    buckets: int
+
+    def __repr__(self) -> str:
+        return (
+            f"Modelled, not measured: {1e3 * self.step:.1f} ms a step, of which "
+            f"{1e3 * (self.step - self.compute):.1f} ms waits for {self.buckets} buckets"
+        )
+
+
+def costs_of_ring(
+    device: torch.device, ranks: int | None, bandwidth: float | None, latency: float | None
+) -> costs.Costs:
+    if ranks is None or bandwidth is None or latency is None:
+        raise ValueError("describe the cluster with all of ranks, bandwidth and latency")
+    if ranks < 2 or not bandwidth > 0 or not latency >= 0:
+        raise ValueError("a cluster has 2 ranks or more, some bandwidth and no negative latency")
+    # A ring passes 1/n of the data on, 2(n - 1) times.
+    hops = 2 * (ranks - 1)
+    link = {"latency": float(hops * latency), "bandwidth": bandwidth * ranks / hops}
+    device = torch.device("cpu") if device.type == "meta" else device
+    return costs.Costs(link, machine.measure(device, machine.FOR_A_PREDICTION))
+
+
+class Step:
+    def __init__(
+        self,
+        model: Any,
+        forwards: Sequence[Graph],
+        backwards: Sequence[BackwardGraph],
+        reducer: Reducer | None,
+    ) -> None:
+        """The graphs are in the order in which they run."""
+        self._forwards, self._reducer = forwards, reducer
+        named = model.named_parameters() if isinstance(model, torch.nn.Module) else ()
+        self._parameters = {name: p for name, p in named if p.requires_grad}
+        if reducer:
+            self._parameters = reducer.trainable()
+        self._parameters = {n: p for n, p in self._parameters.items() if core.local_of(p).numel()}
+        names = {id(parameter): name for name, parameter in self._parameters.items()}
+        given = [
+            {
+                position: names[id(graph.traced.parameters[index]())]
+                for position, index in graph.inputs.items()
+                if index in graph.traced.parameters
+                and id(graph.traced.parameters[index]()) in names
+            }
+            for graph in backwards
+        ]
+        self._terms = Counter(name for gradients in given for name in gradients.values())
+        # Only a pass that has run can tell of terms from outside the model.
+        seen = {n: why for n, why in reducer.late.items() if "hook" not in why} if reducer else {}
+        self.late: dict[str, str] = {}
+        for graph, gradients in zip(backwards, given):
+            for at, name in gradients.items():
+                hooked, terms = bool(reducer and reducer.is_hooked(name)), self._terms[name]
+                cause = obstacle(self._parameters[name], graph.outputs[at], hooked, terms)
+                if cause := cause or seen.get(name, ""):
+                    self.late[name] = cause
+        self._backwards = list(zip(backwards, given))
+        self._plan = reducer.plan if reducer else None
+        if reducer and (self._plan is None or self._plan.offsets.keys() != self._parameters.keys()):
+            measured = reducer.costs().snapped_to_cache(reducer.device)
+            self._plan = plan.Plan(self._lay_out([], measured), measured, self._parameters)
+        self.backward_programs: list[Program] = []
+        self.started_before = 0  # how many buckets, before the first of them
+        self.started_by: dict[Program, int] = {}  # how many buckets, once each has ended
+        self._play()
+
+    def _direct(self, gradients: dict[int, str]) -> dict[int, str]:
+        return {at: name for at, name in gradients.items() if name not in self.late}
+
+    def _lay_out(self, forwards: Sequence[Graph], measured: Any) -> dict[str, Any]:
+        events: list[Any] = [(graph, {}) for graph in forwards]
+        missing = self._terms.copy()
+        for graph, gradients in self._backwards:
+            missing.subtract(gradients.values())
+            last = {at: name for at, name in gradients.items() if not missing[name]}
+            events += [(graph, self._direct(last)), *last.values()]
+        cap = self._reducer.cap if self._reducer else None
+        return plan.lay_out(events, self._parameters, measured, cap)
+
+    def _play(self) -> None:
+        """Goes through the backward pass as the wrapper would."""
+        if not (self._plan and self._reducer):
+            self.backward_programs = [graph.program for graph, _ in self._backwards]
+            return
+        progress = Progress(self._plan, self._terms, self._reducer.reduce_dtype)
+        progress.finished.update(name for name in self._plan.offsets if not self._terms[name])
+        progress.start_ready()
+        self.started_before = progress.started
+        for graph, gradients in self._backwards:
+            if direct := self._direct(gradients):
+                adds = [n for n in direct.values() if progress.missing[n] < self._terms[n]]
+                program = program_for(self._plan, graph, progress.assign(direct, adds))
+            else:
+                program = graph.program
+            progress.missing.subtract(name for name in gradients.values() if name in self.late)
+            progress.finished.update(n for n in gradients.values() if not progress.missing[n])
+            progress.start_ready()
+            self.backward_programs.append(program)
+            self.started_by[program] = progress.started
+
+    @property
+    def buckets(self) -> list[plan.Bucket]:
+        return self._plan.buckets if self._plan else []
+
+    def predict(
+        self, ranks: int | None, bandwidth: float | None, latency: float | None
+    ) -> Prediction:
+        if not self._parameters:
+            raise ValueError("only a module with trainable parameters has a data-parallel step")
+        if (ranks, bandwidth, latency) == (None, None, None) and self._reducer:
+            measured = self._reducer.costs(machine.FOR_A_PREDICTION)
+            share = self._reducer.control.link_cpu_share
+        else:
+            device = next(iter(self._parameters.values())).device
+            measured, share = costs_of_ring(device, ranks, bandwidth, latency), 0.0
+        layout = self._lay_out(self._forwards, measured)
+        if share:
+            busy = [min(1.0, g["sending"] / max(g["compute"], 1e-9)) for g in layout["graphs"]]
+            layout = self._lay_out(self._forwards, [measured.slowed(1 + share * b) for b in busy])
+        compute = sum(graph["compute"] for graph in layout["graphs"])
+        return Prediction(layout["finish"], compute, len(layout["buckets"]))

@@ -1,0 +1,179 @@
+"""`shiplap.compile`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import nn
+
+from .._programs import compiler_process
+from .._support import progress
+from .._torch import dynamo
+from . import eager_ops
+from .backend import Backend, prepare
+from .fallbacks import Announcer
+from .stock_calls import stock_calls
+from .symbolic_sizes import symbolic
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+
+@overload
+def compile(model: Model, strict: bool = False) -> Model: ...
+@overload
+def compile(*, strict: bool = False) -> Callable[[Model], Model]: ...
+def compile(model: Any = None, strict: bool = False) -> Any:
+    """Compiles a module or a function when it is first called. It also serves as a decorator.
+
+    A compiled module is an instance of the module's class that shares all its state, so its
+    `state_dict` is the same. The module itself still runs in PyTorch.
+
+    With `strict`, whatever would run on PyTorch's kernels is an error instead of a warning.
+    """
+    if model is None:
+        return functools.partial(compile, strict=strict)
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"shiplap.compile takes a module or a function, not {model!r}")
+    if getattr(model, "_compiles_itself", False):
+        return model
+    model = original_of(model)
+    if isinstance(model, nn.Module):
+        compiled_module: Any = object.__new__(_compiled_class(type(model), strict))
+        object.__setattr__(compiled_module, "__dict__", vars(model))
+        object.__setattr__(compiled_module, "_shiplap_plain", model)
+        return compiled_module
+    captured = Captured(Backend(Announcer(strict)))
+
+    @functools.wraps(model)
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return model(*args, **kwargs)
+        return captured(model, *args, **kwargs)
+
+    compiled._shiplap_original = model, compiled  # type: ignore[attr-defined]
+    return dynamo.never_a_frame(compiled)
+
+
+def original_of(model: Any) -> Any:
+    """What `compile` made `model` from; anything else stands for itself."""
+    if isinstance(model, nn.Module):
+        return _plain_twin(model) if "_shiplap_plain" in vars(type(model)) else model
+    if isinstance(model, types.MethodType) and original_of(model.__func__) is not model.__func__:
+        return types.MethodType(original_of(model.__func__), model.__self__)
+    # A decorator around a compiled function copies its attributes.
+    original, owner = getattr(model, "_shiplap_original", (None, None))
+    return original if owner is model else model
+
+
+def stats() -> compiler_process.Stats:
+    """What this process has done so far: `compiles`, `cache_hits` and `compile_seconds`."""
+    return dataclasses.replace(compiler_process.STATS)
+
+
+def _plain_twin(module: Any) -> Any:
+    """The instance of the user's class that has the same attributes."""
+    if not hasattr(module, "_shiplap_plain") or vars(module._shiplap_plain) is not vars(module):
+        twin = object.__new__(type(module)._shiplap_base)
+        object.__setattr__(twin, "__dict__", vars(module))
+        object.__setattr__(module, "_shiplap_plain", twin)
+    return module._shiplap_plain
+
+
+def _compiled_class(base: Any, strict: bool) -> Any:
+    """A subclass whose calls are compiled. It knows no instance, so it may have any number."""
+    backend = Backend(Announcer(strict))
+
+    def method(name: str) -> Callable[..., Any]:
+        captured = Captured(backend)
+
+        def plain(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(base, name)(self, *args, **kwargs)
+
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or _running.module is self:
+                return plain(self, *args, **kwargs)
+            if type(self) is not compiled:  # PyTorch has derived a class, as to parametrize it.
+                return captured(types.MethodType(plain, self), *args, **kwargs)
+            twin = _plain_twin(self)
+            return captured(twin if name == "__call__" else twin.forward, *args, **kwargs)
+
+        return dynamo.never_a_frame(call)
+
+    def duplicate(self: Any) -> Any:
+        return compile(copy.copy(_plain_twin(self)), strict)
+
+    members = {
+        "__module__": base.__module__,
+        "__slots__": ("_shiplap_plain",),
+        "__call__": method("__call__"),
+        "forward": functools.wraps(base.forward)(method("forward")),
+        "__copy__": duplicate,
+        "__reduce_ex__": lambda self, protocol: (compile, (_plain_twin(self), strict)),
+        "_shiplap_base": base,
+        "_shiplap_strict": strict,
+    }
+    if hasattr(base, "__deepcopy__"):
+        members["__deepcopy__"] = None
+    compiled = types.new_class(base.__name__, (base,), {}, lambda space: space.update(members))
+    return compiled
+
+
+class _Running(threading.local):
+    module: Any = None  # the one whose call this thread is capturing
+
+
+_running = _Running()
+# Each is called once, before Dynamo next looks at any model.
+BEFORE_CALLS: list[Callable[[], object]] = []
+_progress_of_dynamo = dynamo.AroundCompiles(
+    lambda: (
+        progress.stage("tracing the model")
+        if _running.module is not None
+        else contextlib.nullcontext()
+    )
+)
+
+
+class Captured:
+    """Runs callables through Dynamo and a backend, with their batch and lengths symbolic.
+
+    Dynamo's caches live as long as the process, so the callable is an argument, not a part of them.
+    """
+
+    def __init__(self, backend: Backend, whole: bool = False) -> None:
+        """With `whole`, a graph break is an error."""
+
+        def call(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return model(*args, **kwargs)
+
+        self._run = dynamo.capture(call, backend, whole)
+        self._backend = backend
+        self._graphs_watched = -1
+
+    def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        prepare()
+        while BEFORE_CALLS:
+            BEFORE_CALLS.pop()()
+        _progress_of_dynamo.install()
+        announcer = self._backend.announcer
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, _running, "module", _running.module)
+            _running.module = getattr(model, "__self__", model)
+            stack.enter_context(stock_calls())
+            stack.enter_context(dynamo.like_eager())
+            stack.enter_context(symbolic((args, kwargs)))
+            # Watching slows PyTorch's ops, so a warning is looked for only until tracing settles.
+            graphs = self._backend.graphs
+            if announcer and (announcer.is_strict or graphs != self._graphs_watched):
+                stack.enter_context(eager_ops.watch(announcer.announce))
+            result = self._run(model, *args, **kwargs)
+        self._graphs_watched = graphs
+        return result

@@ -1,0 +1,180 @@
+"""The one attention op of ATen graphs, and its gradient."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._ir import Builder, Size, Value
+from ..._lower import random
+from ..._support.errors import ShiplapError
+from ..._torch import core
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+MAX_WIDTH = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """What the code of a region may use."""
+
+    builder: Builder
+    score: Value | None  # None in a mask
+    position: Sequence[Value]  # batch, head, query and key
+    captures: Sequence[Value]
+    numbers: Sequence[Size]
+
+
+Region = Callable[[Scope], Value]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """All that is static about a call. An op names it by its position in `VARIANTS`."""
+
+    scale: float
+    dropout: float = 0.0
+    score: Region | None = None
+    mask: Region | None = None
+    block_size: tuple[int, int] | None = None
+
+
+VARIANTS: list[Variant] = []
+_POSITIONS: dict[Variant, int] = {}
+
+_SHARED = "Tensor[] captures, SymInt[] numbers, Tensor? block_map, Tensor? seed, int variant"
+_LIBRARY = torch.library.Library("shiplap_attention", "DEF")
+_LIBRARY.define(f"forward(Tensor q, Tensor k, Tensor v, {_SHARED}) -> (Tensor, Tensor, Tensor)")
+_LIBRARY.define(
+    f"backward(Tensor q, Tensor k, Tensor v, {_SHARED}, Tensor output, Tensor row_max, "
+    "Tensor log_sum, Tensor output_grad, Tensor? lse_grad, int[] learned) -> Tensor[]"
+)
+_LIBRARY.define("map_blocks(Tensor mask, SymInt queries, SymInt keys, int block) -> Tensor")
+FORWARD = torch.ops.shiplap_attention.forward.default
+BACKWARD = torch.ops.shiplap_attention.backward.default
+MAP_BLOCKS = torch.ops.shiplap_attention.map_blocks.default
+VARIANT_ARGUMENT = 7  # of the first two
+
+
+def position_of(variant: Variant) -> int:
+    if variant not in _POSITIONS:
+        _POSITIONS[variant] = len(VARIANTS)
+        VARIANTS.append(variant)
+    return _POSITIONS[variant]
+
+
+def _laid_out_like(model: Tensor, width: Any) -> Tensor:
+    """With the model's order of strides, as in PyTorch. Where heads came from splitting a
+    projection, joining them again then needs no copy."""
+    shape, order = (*model.shape[:3], width), stride_order(model)
+    return model.new_empty([shape[dim] for dim in order]).permute([*map(order.index, range(4))])
+
+
+def stride_order(tensor: Tensor) -> list[int]:
+    """The dimensions from outermost to innermost. One that is repeated or of size 1 stays put."""
+    steps = [core.hint_of(stride) for stride in tensor.stride()]
+    placed = [
+        dim for dim, step in enumerate(steps) if step and core.hint_of(tensor.shape[dim]) != 1
+    ]
+    outermost_first = iter(sorted(placed, key=lambda dim: -steps[dim]))
+    return [next(outermost_first) if dim in placed else dim for dim in range(tensor.dim())]
+
+
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    statistics = [q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(2)]
+    return _laid_out_like(q, v.shape[3]), *statistics
+
+
+def _fake_backward(q: Tensor, k: Tensor, v: Tensor, captures: Any, *rest: Any) -> list[Tensor]:
+    learned = [q.new_empty(captures[i].shape, dtype=torch.float32) for i in rest[-1]]
+    return [*(_laid_out_like(x, x.shape[3]) for x in (q, k, v)), *learned]
+
+
+def _fake_map(mask: Tensor, queries: Any, keys: Any, block: int) -> Tensor:
+    counts = [(length + block - 1) // block for length in (queries, keys)]
+    return mask.new_empty((*mask.shape[:2], *counts), dtype=torch.int8)
+
+
+def _refuse_to_run(*_: Any) -> None:
+    raise ShiplapError(
+        "attention shares a graph with an op that sends all of it to PyTorch, which the warning "
+        "names. Move that op out of the graph with torch.compiler.disable"
+    )
+
+
+for _op, _fake in ((FORWARD, _fake_forward), (BACKWARD, _fake_backward), (MAP_BLOCKS, _fake_map)):
+    torch.library.register_fake(_op, _fake, lib=_LIBRARY)
+    _LIBRARY.impl(_op, _refuse_to_run, "CompositeExplicitAutograd")
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, numbers: Any, variant: int, *tensors: Any) -> tuple[Tensor, ...]:
+        block_map, seed, q, k, v, *captures = tensors
+        output, row_max, log_sum = FORWARD(q, k, v, captures, numbers, block_map, seed, variant)
+        ctx.numbers, ctx.variant = numbers, variant
+        ctx.save_for_backward(output, row_max, log_sum, *tensors)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(row_max)
+        return output, row_max + log_sum, row_max
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None, _: Any) -> Any:
+        output, row_max, log_sum, block_map, seed, q, k, v, *captures = ctx.saved_tensors
+        learned = [i for i, needed in enumerate(ctx.needs_input_grad[7:]) if needed]
+        grad = torch.zeros_like(output) if grad is None else grad
+        shared = q, k, v, captures, ctx.numbers, block_map, seed, ctx.variant
+        grads = BACKWARD(*shared, output, row_max, log_sum, grad, lse_grad, learned)
+        of_captures: list[Tensor | None] = [None] * len(captures)
+        for position, gradient in zip(learned, grads[3:]):
+            of_captures[position] = gradient.to(captures[position].dtype)
+        return None, None, None, None, *grads[:3], *of_captures
+
+
+def limitation(q: Tensor, v: Tensor) -> str | None:
+    """Why no kernel takes these tensors, if none does."""
+    if q.dtype not in DTYPES:
+        return f"unsupported dtype {q.dtype}: attention takes float32, float16 and bfloat16"
+    for width in (q.shape[-1], v.shape[-1]):
+        if not 1 <= width <= MAX_WIDTH:
+            return f"unsupported width {width}: attention takes widths from 1 to {MAX_WIDTH}"
+    return None
+
+
+def expanded(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Adds no op to the graph if there is nothing to repeat."""
+    return tensor if tuple(tensor.shape) == tuple(shape) else tensor.expand(shape)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    variant: Variant,
+    captures: Sequence[Tensor] = (),
+    numbers: Sequence[Any] = (),
+    block_map: Tensor | None = None,
+    origin: Sequence[Any] = (0, 0),
+) -> tuple[Tensor, Tensor, Tensor]:
+    """While tracing: the output, the log-sum-exp and the largest score of each row.
+
+    `origin` is the first batch and head of a shard, which then drops what the whole would.
+    """
+    # Asking for a size makes it a constant, and comparing two makes them one symbol.
+    for tensor in (q, k, v):
+        int(tensor.shape[1]), int(tensor.shape[3])
+    k, v = (expanded(x, (q.shape[0], k.shape[1], k.shape[2], x.shape[3])) for x in (k, v))
+    seed = None
+    if variant.dropout:
+        seed = random.seed(q.device).reshape(())
+        # lowering/kernels/Dropout.h has this rule.
+        golden = random.GOLDEN - (1 << 64)
+        if any(not isinstance(first, int) or first for first in origin):
+            seed = seed + torch.full_like(seed, origin[0] * (1 << 32) + origin[1]) * golden
+    return _Attention.apply(
+        list(numbers), position_of(variant), block_map, seed, q, k, v, *captures
+    )

@@ -1,0 +1,44 @@
+"""No fallback is silent: each is an error in strict mode, and otherwise one warning."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+
+from .._lower.boundary import Fallback
+from .._support import settings
+from .._support.errors import FallbackError, FallbackWarning
+
+
+def refuse_if_strict(fallbacks: Iterable[Fallback], strict: bool) -> None:
+    if strict or settings.strict():
+        distinct = {fallback.op: fallback for fallback in reversed(list(fallbacks))}
+        if distinct:
+            listed = "; ".join(map(str, reversed(distinct.values())))
+            raise FallbackError(f"strict mode forbids a fallback to PyTorch for {listed}")
+
+
+class Announcer:
+    """Warns once of each op of one model, whichever of its graphs meets it first."""
+
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self._told: set[str] = set()
+
+    @property
+    def is_strict(self) -> bool:
+        return self.strict or settings.strict()
+
+    def announce(self, fallbacks: list[Fallback]) -> None:
+        refuse_if_strict(fallbacks, self.strict)
+        for fallback in fallbacks:
+            # An op's backward falls back for the same reason that it does.
+            op = fallback.op.removesuffix("_backward")
+            if op not in self._told:
+                self._told.add(op)
+                warn(f"Shiplap falls back to PyTorch for {fallback}", fallback)
+
+
+def warn(message: str, fallback: Fallback) -> None:
+    place = fallback.location
+    warnings.warn_explicit(message, FallbackWarning, place.file or "<shiplap>", place.line)

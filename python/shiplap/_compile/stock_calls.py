@@ -1,0 +1,73 @@
+"""Has Dynamo trace Shiplap's functions in the place of a model's stock calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.attention import flex_attention as stock
+from torch.nn.attention import varlen as stock_varlen
+
+from .._torch import attention, dynamo
+from .attention import block_masks, routing
+from .attention_functions import flex_attention
+from .rewrites import loss_head
+from .varlen import varlen_attn
+
+
+def _trust_causal_hint(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """PyTorch's own test reads the mask's elements, which would break the graph. A mask that is not
+    known to be causal is applied as it stands, with the same result."""
+    return is_causal is True
+
+
+def _take_any_device(*_: Any) -> None:
+    """Where a graph starts at stock `flex_attention` itself, only its refusal of CPUs goes."""
+
+
+def _has_no_fast_path() -> bool:
+    """In evaluation, that of `nn.MultiheadAttention` would hide a whole layer in one op."""
+    return False
+
+
+@functools.cache
+def _substitute() -> None:
+    for function, replacement in (
+        (stock.flex_attention, flex_attention),
+        (stock.create_block_mask, block_masks.create_block_mask),
+        (stock_varlen.varlen_attn, varlen_attn),
+        (attention.DEVICE_TEST, _take_any_device),
+        (attention.CAUSAL_TEST, _trust_causal_hint),
+        (torch.backends.mha.get_fastpath_enabled, _has_no_fast_path),
+        (
+            getattr(torch.nn.functional, "linear_cross_entropy", None),
+            loss_head.linear_cross_entropy,
+        ),
+    ):
+        if function:
+            dynamo.substitute(function, replacement, routing.is_active)
+
+
+@contextlib.contextmanager
+def stock_calls() -> Iterator[None]:
+    """Stock attention that this thread traces becomes Shiplap's. Other threads see no change."""
+    _substitute()
+    try:
+        with routing.to_shiplap():
+            yield
+    except Exception as error:
+        _explain_stock_refusal(error)
+        raise
+
+
+def _explain_stock_refusal(error: Exception) -> None:
+    """When tracing our function fails, Dynamo calls the stock one, whose error hides the cause."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is stock.flex_attention.__code__:
+            names = inspect.signature(stock.flex_attention).parameters
+            flex_attention(**{name: frame.f_locals[name] for name in names})

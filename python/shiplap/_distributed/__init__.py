@@ -1,0 +1,1 @@
+"""What the wrapper and the training step share: connecting ranks, agreeing and planning."""

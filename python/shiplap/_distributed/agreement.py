@@ -1,0 +1,100 @@
+"""What ranks must have in common, and the errors that say what differs."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from .._support.errors import ShiplapError
+from .control import Control
+
+# The topics of the two exchanges in each pass.
+AT_THE_START, AT_THE_END = 0, 1
+
+
+class DisagreementError(ShiplapError):
+    """The ranks are not doing the same thing, so no gradient was summed."""
+
+
+class Header(NamedTuple):
+    """What each rank says at the start of a synchronised backward pass."""
+
+    joined: int  # 1 if it has run out of inputs, and only answers the others
+    wrapper: int
+    backwards: int  # how many it has synchronised
+    skipped: int  # how many of its training steps had no backward pass
+    place: int  # as in `Steps`
+    passed_place: int
+    buckets: int  # how many it has started
+    trainable: int  # a digest
+    buffers: int  # another
+    needs_plan: int
+
+
+def digest(value: Any) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(value).encode()).digest()[:7], "little")
+
+
+def _by_value(control: Control, values: dict[int, Hashable], verb: str) -> str:
+    members = defaultdict(list)
+    for rank, value in values.items():
+        members[value].append(rank)
+    return "; ".join(f"on {control.name(ranks)} {verb} {value}" for value, ranks in members.items())
+
+
+def check_same(control: Control, what: str, entries: Sequence[str]) -> None:
+    """A collective. `entries` describe this rank's `what`."""
+    if len({number for (number,) in control.table([digest(entries)])}) > 1:
+        _explain(control, what, dict(enumerate(control.gather(entries))))
+
+
+def _explain(control: Control, what: str, entries: dict[int, Sequence[str]]) -> None:
+    for row in itertools.zip_longest(*entries.values(), fillvalue="nothing more"):
+        if len(set(row)) > 1:
+            details = _by_value(control, dict(zip(entries, row)), "there is")
+            raise DisagreementError(f"the ranks have different {what}: {details}")
+
+
+def agree(control: Control, own: Header, trainable: Sequence[str]) -> list[Header]:
+    """A collective. Gives every rank's header, or raises an error that says how they differ."""
+    # Where a step is called from matters only beside a rank that has passed one by.
+    extremes = control.maximum([*own, *(~number for number in own)], AT_THE_START)
+    most, least = Header(*extremes[: len(own)]), Header(*(~n for n in extremes[len(own) :]))
+    if not most.passed_place and not least.passed_place:
+        least = least._replace(place=most.place)
+    if most == least:
+        return [own] * control.size
+    headers = [Header(*row) for row in control.table(own)]
+    _check_headers(control, headers, trainable)
+    return headers
+
+
+def _check_headers(control: Control, headers: Sequence[Header], trainable: Sequence[str]) -> None:
+    active = {rank: header for rank, header in enumerate(headers) if not header.joined}
+    if len({header.wrapper for header in headers}) > 1:
+        wrappers: Any = {rank: f"number {h.wrapper}" for rank, h in enumerate(headers)}
+        raise DisagreementError(
+            "the ranks are in the backward passes of different DistributedDataParallel wrappers: "
+            + _by_value(control, wrappers, "it is")
+        )
+    places = {header.place for header in active.values()} - {0}
+    done = {r: (h.backwards, h.skipped + (h.passed_place in places)) for r, h in active.items()}
+    if len(set(done.values())) > 1:
+        steps: Any = {rank: f"step {sum(counts) + 1}" for rank, counts in done.items()}
+        raise DisagreementError(
+            f"a rank has skipped a backward pass: {_by_value(control, steps, 'this is')}. To "
+            "evaluate on some ranks only, use model.eval() or torch.no_grad()"
+        )
+    if len({header.buckets for header in headers}) > 1:
+        counts: Any = {rank: f"{h.buckets} buckets" for rank, h in enumerate(headers)}
+        raise DisagreementError(
+            "an earlier backward pass failed at different points: "
+            + _by_value(control, counts, "all passes have started")
+        )
+    if len({header.trainable for header in active.values()}) > 1:
+        sets = control.gather(list(trainable))
+        _explain(control, "trainable parameters", {rank: sets[rank] for rank in active})

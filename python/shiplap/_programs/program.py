@@ -1,0 +1,169 @@
+"""A compiled graph, run in the graph's place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import _runtime
+from .._lower.boundary import (
+    Drawn,
+    Fallback,
+    Layout,
+    Lowered,
+    Output,
+    from_carried,
+    send_to,
+    to_carried,
+)
+from .._torch import core
+from .compiler_process import compile_ir
+
+_MAX_SHAPES = 256
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """All that depends on the symbols' values."""
+
+    evaluate: Callable[[Any], Any]
+    symbols: list[int]
+    calls: list[Any]
+    layouts: list[Layout | None]
+    numbers: list[Any]
+
+
+class Program:
+    """Compiles when it is made, and loads the module when it first runs."""
+
+    def __init__(self, lowered: Lowered, target: str) -> None:
+        self.name = lowered.function.name
+        self.target = target
+        self.device = lowered.device
+        self.fallbacks: list[Fallback] = lowered.fallbacks
+        self._compiled = compile_ir(lowered.text(), target, f"{self.name} graph")
+        self._lowered = lowered
+        self._sources = lowered.function.builder.symbols.sources
+        lowered.function.builder.lines.clear()
+        self._inputs = [(slot.kind, slot.index) for slot in lowered.inputs]
+        kept = [output.slot for output in lowered.outputs]
+        self._call_slots = [slot for call in lowered.calls for slot in call.slots]
+        self._passed_on = [s.index for s in kept + self._call_slots if s and s.kind == "argument"]
+        self._host = lowered.host and Program(lowered.host, _runtime.target_for("cpu"))
+        self._constants: dict[int, torch.Tensor] = {}  # inputs that needed converting only once
+        self._bound: dict[tuple[Any, ...], _Bound] = {}
+        self._ends_first_step = self.name in ("backward", "step") and self.device.type == "cpu"
+
+    @property
+    def report(self) -> dict[str, Any]:
+        return self._compiled.report
+
+    @functools.cached_property
+    def module(self) -> _runtime.Module:
+        return _runtime.Module(self._compiled.module, self.device)
+
+    def run(self, args: list[Any], run: Any = None, **options: Any) -> list[Any]:
+        """The graph's outputs. It empties `args`. `options` are those of `Module.run`.
+
+        `run` stands in for that method, and gets the module too.
+        A group that has no communicator among them is looked up in torch.distributed.
+        """
+        lowered, module = self._lowered, self.module
+        numbers = lowered.symbols.read(args)
+        bound = self._bound.get(numbers) or self._bind(numbers)
+        held = [value.draw() if isinstance(value, Drawn) else value for value in lowered.held]
+        slots: dict[str, Any] = {"argument": args, "held": held}
+        if self._host:
+            slots["host"] = self._host.run(list(args))
+        inputs = [slots[kind][index] for kind, index in self._inputs]
+        for index in lowered.converted:
+            inputs[index] = self._convert(index, inputs[index])
+        if module.groups:
+            given = {
+                name: make(slots, bound.evaluate) for name, make in lowered.communicators.items()
+            }
+            given.update(options.get("communicators") or {})
+            options["communicators"] = {
+                name: given[name] if name in given else self._communicator(name)
+                for name in module.groups
+            }
+        if self.name == "backward":  # A forward graph's caller holds on to its inputs.
+            options = {"donate": not core.keeps_graph(), "consume": True, **options}
+        slots["argument"] = {index: args[index] for index in self._passed_on}
+        args.clear()
+        calls = bound.calls
+        if self._call_slots:
+            calls = [functools.partial(call, slots=slots) for call in calls]
+        run = run or _runtime.Module.run
+        slots["result"] = run(module, inputs, bound.symbols, calls=calls, **options)
+        if self._ends_first_step:
+            self._ends_first_step = False
+            _runtime.memory.return_free_pages()
+
+        outputs = []
+        for output, layout, number in zip(lowered.outputs, bound.layouts, bound.numbers):
+            value = slots[output.slot.kind][output.slot.index] if output.slot else number
+            if layout and output.view:
+                value = _view(value, layout)
+            elif layout:
+                value = layout.arrange(from_carried(value, layout.dtype))
+            outputs.append(value)
+        return outputs
+
+    def blank_outputs(self, args: Sequence[Any]) -> list[Any]:
+        """The graph's outputs without running it: every element is zero."""
+        evaluate = self._lowered.symbols.evaluator(self._lowered.symbols.read(args))
+
+        def blank(output: Output, layout: Layout | None) -> Any:
+            if layout:
+                return layout.evaluated(evaluate).zeros()
+            return args[output.slot.index] if output.slot else evaluate(output.number)
+
+        return list(map(blank, self._lowered.outputs, self._lowered.layouts))
+
+    def _convert(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        """Gives an input the device and the dtype that the module takes."""
+        kind, position = self._inputs[index]
+        if kind != "held" or self._lowered.held[position] is not tensor:
+            return send_to(self.device, to_carried(tensor))
+        if index not in self._constants:  # The copy blocks, so any stream may read it.
+            self._constants[index] = to_carried(tensor).contiguous().to(self.device)
+        return self._constants[index]
+
+    def _bind(self, numbers: tuple[Any, ...]) -> _Bound:
+        lowered = self._lowered
+        evaluate = lowered.symbols.evaluator(numbers)
+        for condition, message in lowered.checks:
+            if not evaluate(condition):
+                raise RuntimeError(message)
+        layouts = [output.view or output.promised for output in lowered.outputs]
+        bound = _Bound(
+            evaluate,
+            [evaluate(source) for source in self._sources],
+            [call.bind(evaluate) for call in lowered.calls],
+            [layout and layout.evaluated(evaluate) for layout in layouts],
+            [evaluate(output.number) for output in lowered.outputs],
+        )
+        if len(self._bound) >= _MAX_SHAPES:
+            self._bound.clear()
+        self._bound[numbers] = bound
+        return bound
+
+    def _communicator(self, name: str) -> Any:
+        return _runtime.communicator_for(core.process_group(name), self.device)
+
+
+def _view(base: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """It shares the base's version counter, yet autograd takes it for a tensor of its own."""
+    if base.dtype != layout.dtype:
+        start = int(base.storage_offset()) * base.element_size() // layout.dtype.itemsize
+        view = base.new_empty(0, dtype=layout.dtype)
+        return view.set_(
+            base.untyped_storage(), start + layout.offset, layout.shape, layout.strides
+        )
+    offset = base.storage_offset() + layout.offset
+    return base.as_strided(layout.shape, layout.strides, offset).detach()

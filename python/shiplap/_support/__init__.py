@@ -1,0 +1,1 @@
+"""Errors, settings and the cache. Nothing here knows of graphs."""

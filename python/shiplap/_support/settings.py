@@ -1,0 +1,37 @@
+"""The environment variables, read each time they are needed."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from .errors import ShiplapError
+
+
+def flag(name: str) -> bool | None:
+    """None if the variable is not set."""
+    value = os.environ.get(name, "").strip().lower()
+    return value not in ("0", "false", "no", "off") if value else None
+
+
+def strict() -> bool:
+    return bool(flag("SHIPLAP_STRICT"))
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("SHIPLAP_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "shiplap"
+
+
+def cache_limit() -> int:
+    """In bytes."""
+    text = os.environ.get("SHIPLAP_CACHE_MB") or "2048"
+    try:
+        return max(0, int(float(text) * 2**20))
+    except (ValueError, OverflowError):
+        raise ShiplapError(f"SHIPLAP_CACHE_MB must be a number, not {text!r}") from None
+
+
+def target() -> str | None:
+    return os.environ.get("SHIPLAP_TARGET") or None
