@@ -8,6 +8,9 @@ import pytest
 STARTUP = Path(__file__).parent / "startup"
 runpy.run_path(STARTUP / "sitecustomize.py")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
+# Each of the many processes would compile Shiplap and the tests again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # Tests run side by side, so a thread that spins takes another test's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
@@ -36,12 +39,15 @@ def can_run(config, mark):
         return torch.cuda.is_available()
     if mark.name == "needs_emulator":
         return "emulated_torch" in sys.modules
-    return mark.name != "slow" or config.getoption("--slow")
+    is_slow = mark.name == "slow" or (mark.kwargs.get("slow") and torch.cuda.is_available())
+    return not is_slow or config.getoption("--slow")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: run only with --slow")
-    config.addinivalue_line("markers", "gpu: runs on CUDA tensors and NCCL where there is a GPU")
+    config.addinivalue_line(
+        "markers", "gpu(slow=False): runs on CUDA tensors and NCCL where there is a GPU"
+    )
     config.addinivalue_line(
         "markers", "needs_gpu(count=1): a gpu test that has no form for the CPU"
     )

@@ -31,13 +31,14 @@ import tempfile
 import time
 import traceback
 import types
+import warnings
 
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torch._functorch.partitioners", "pytest"])
+_context.set_forkserver_preload(["shiplap", "torch._functorch.partitioners", "pytest"])
 _workers = []
 _gpu_runs = 0
 
@@ -192,7 +193,8 @@ def _serve(pipe):
                 torch.compiler.reset()
                 torch.manual_seed(0)
                 _join(rank, size, folder, timeout, on_gpu)
-                before, result = gpu_uses(), function(rank, size, *args, **kwargs)
+                with warnings.catch_warnings():
+                    before, result = gpu_uses(), function(rank, size, *args, **kwargs)
                 if on_gpu:
                     torch.cuda.synchronize()
                     assert gpu_uses() > before, "a gpu test must use the GPU on every rank"
