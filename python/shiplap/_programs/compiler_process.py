@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import json
@@ -21,6 +20,7 @@ from typing import Any
 from .._ir.attributes import unquote
 from .._support import cache, progress, settings
 from .._support.errors import WAY_ROUND, CompileError
+from .._support.files import write_whole
 
 _TOOLS = Path(__file__).parents[1] / "_native" / "bin"
 _DIAGNOSTIC_CHARACTERS = 4000
@@ -174,7 +174,7 @@ def _wait_for(command: list[str]) -> tuple[int, str]:
 
 def _first_line(ir: str) -> str:
     place = _PLACE.search(ir)
-    return f", which has code from {place[1]}:{place[2]}" if place else ""
+    return f", which has code from {unquote(place[1]).decode()}:{place[2]}" if place else ""
 
 
 def _failure(ir: str, target: str, label: str, key: str, status: int, diagnostics: str) -> str:
@@ -183,16 +183,26 @@ def _failure(ir: str, target: str, label: str, key: str, status: int, diagnostic
         f"Shiplap's compiler {verb} the {label}{_first_line(ir)}:\n"
         f"{diagnostics[:_DIAGNOSTIC_CHARACTERS].rstrip()}\n{WAY_ROUND}."
     )
-    for folder in (settings.cache_folder() / "failures", Path(tempfile.gettempdir())):
-        path = folder / f"shiplap-{key[:16]}.mlir"
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            path.write_text(ir, encoding="utf-8")
-            passes = [str(_TOOLS / "shiplap-opt"), str(path), "--lap-compile"]
-            passes += [] if target else ["--split-input-file"]
-            whole = [str(_compiler()), str(path), "-o", "/dev/null", _mode(target)]
-            return (
-                f"{message}\nThe IR is saved. To run the passes again, or the whole compiler:\n"
-                f"  {shlex.join(passes)}\n  {shlex.join(whole)}"
-            )
-    return message
+    try:
+        path = _save(ir, f"shiplap-{key[:16]}.mlir")
+    except OSError:
+        return message
+    passes = [str(_TOOLS / "shiplap-opt"), str(path), "--lap-compile"]
+    passes += [] if target else ["--split-input-file"]
+    whole = [str(_compiler()), str(path), "-o", "/dev/null", _mode(target)]
+    return (
+        f"{message}\nThe IR is saved. To run the passes again, or the whole compiler:\n"
+        f"  {shlex.join(passes)}\n  {shlex.join(whole)}"
+    )
+
+
+def _save(ir: str, name: str) -> Path:
+    """In the cache's folder, or if that cannot be written, in a new temporary one."""
+    path = settings.cache_folder().absolute() / "failures" / name
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole({path: ir.encode()})
+    except OSError:
+        path = Path(tempfile.mkdtemp(prefix="shiplap-"), name)
+        write_whole({path: ir.encode()})
+    return path

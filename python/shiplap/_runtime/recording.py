@@ -7,8 +7,10 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from .._support.files import write_whole
 from . import timeline
 from .binding import Command
 from .timeline import Event
@@ -21,8 +23,7 @@ class Recording:
     def save(self, path: str | os.PathLike[str], title: str = "") -> None:
         """Writes an SVG timeline if the name ends in .svg, and otherwise a Chrome trace."""
         draw = timeline.svg if os.fspath(path).lower().endswith(".svg") else timeline.chrome_trace
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(draw(self.events, title))
+        write_whole({Path(path): draw(self.events, title).encode()})
 
 
 # Not local to a thread: autograd runs a GPU's backward pass on its own.

@@ -19,9 +19,9 @@ def strict() -> bool:
 
 
 def cache_folder() -> Path:
-    if folder := os.environ.get("SHIPLAP_CACHE_DIR"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "shiplap"
+    """No shell expands a `~` that comes from a Dockerfile, a job's file or `os.environ`."""
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shiplap")
+    return Path(os.path.expanduser(os.environ.get("SHIPLAP_CACHE_DIR") or default))
 
 
 def cache_limit() -> int:

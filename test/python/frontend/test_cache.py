@@ -1,14 +1,16 @@
 import concurrent.futures
+import os
 import re
 import shlex
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 import shiplap
 import torch
 from shiplap._programs import compiler_process
-from shiplap._support import versions
+from shiplap._support import cache, versions
 
 IR = (Path(__file__).parents[3] / "examples/c/gradient.mlir").read_text()
 
@@ -43,9 +45,44 @@ def test_a_damaged_entry_is_replaced(folder):
     assert [compiles(), compiles()] == [1, 0]
 
 
-def test_a_folder_that_cannot_be_written(monkeypatch):
-    monkeypatch.setenv("SHIPLAP_CACHE_DIR", "/dev/null/cache")
+def test_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SHIPLAP_CACHE_DIR", str(tmp_path / "file/cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert [compiles(), compiles()] == [1, 1]
+    test_a_failure_gives_the_command_that_repeats_it()
+
+
+@pytest.mark.parametrize("variable", ["SHIPLAP_CACHE_DIR", "XDG_CACHE_HOME"])
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, variable):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SHIPLAP_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(variable, "~/50% $off")
+    cache.write("a/key", b"data")
+    (entry,) = tmp_path.rglob("*.entry")
+    assert entry.is_relative_to(tmp_path / "home/50% $off") and cache.read("a/key") == b"data"
+
+
+def test_only_its_own_files_are_deleted(folder, monkeypatch):
+    theirs = ["yarn.lock", "notes.entry", "download.partial", "a" * 64]
+    folder.mkdir()
+    for name in [*theirs, *("b" * 64 + end for end in (".entry", ".lock", ".x_1.partial"))]:
+        (folder / name).write_text("text")
+        os.utime(folder / name, (0, 0))
+    monkeypatch.setenv("SHIPLAP_CACHE_MB", "0")
+    compiles()
+    assert sorted(os.listdir(folder)) == sorted(theirs)
+
+
+def test_few_writes_look_at_every_entry(folder, monkeypatch):
+    scans, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: scans.append(path) or scandir(path))
+    monkeypatch.setenv("SHIPLAP_CACHE_MB", "1")
+    for number in range(2048):
+        cache.write(str(number), bytes(1024 - 32))
+    assert len(scans) == 11 and cache.read("2047") and not cache.read("0")
+    assert 0.9 * 1024 - 1 <= len(os.listdir(folder)) <= 1024
 
 
 def test_the_oldest_entry_goes_at_the_limit(folder, monkeypatch):

@@ -12,6 +12,7 @@ from torch import nn
 from ..._compile.api import original_of
 from ..._ddp.wrapper import DistributedDataParallel
 from ..._step import TrainingStep
+from ..._support.files import write_whole
 from .function import Tensors, build, build_step
 from .trace import trace
 
@@ -46,8 +47,7 @@ def export(
     for name, tensors in (("state", state), ("inputs", inputs)):
         files[f"{name}.safetensors"] = save({key: plain(value) for key, value in tensors.items()})
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for name, contents in files.items():
-        Path(folder, name).write_bytes(contents)
+    write_whole({Path(folder, name): contents for name, contents in files.items()})
 
 
 def _of_step(step: TrainingStep, args: Any, kwargs: Any) -> tuple[str, Tensors, Tensors]:
