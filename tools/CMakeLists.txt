@@ -1,3 +1,4 @@
+add_subdirectory(files)
 add_subdirectory(run)
 if(SHIPLAP_BUILD_COMPILER)
   add_subdirectory(compiler)

@@ -3,6 +3,7 @@
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Path.h"
 #include "llvm/Support/Program.h"
 
 using namespace llvm;
@@ -52,11 +53,16 @@ Expected<std::string> shiplap::linkSharedObject(ArrayRef<std::string> objects) {
   Expected<std::string> linker = findLinker();
   if (!linker)
     return linker.takeError();
+  // LLVM's own function would take each '%' in TMPDIR for a random digit. The
+  // path is absolute, so that the linker cannot take it for an option.
   SmallString<128> folder;
-  if (std::error_code error = sys::fs::createUniqueDirectory("shiplap", folder))
+  sys::path::system_temp_directory(/*erasedOnReboot=*/true, folder);
+  sys::path::append(folder, "shiplap-XXXXXX");
+  if (sys::fs::make_absolute(folder) ||
+      !mkdtemp(const_cast<char *>(folder.c_str())))
     return createStringError("cannot make a temporary folder for the linker "
                              "(is TMPDIR writable?): " +
-                             error.message());
+                             errnoAsErrorCode().message());
   scope_exit cleanUp([&] { (void)sys::fs::remove_directories(folder); });
 
   std::string output = (folder + "/kernels.so").str();

@@ -9,6 +9,10 @@
 using namespace shiplap::runtime;
 namespace fs = std::filesystem;
 
+/// The folder may hold a user's files too, so these have names that none has.
+static constexpr char kHello[] = "shiplap-hello.",
+                      kAnswer[] = "shiplap-answer.";
+
 static std::string randomWord() {
   std::random_device random;
   return concat(std::hex, random(), "-", random(), "-", random());
@@ -41,10 +45,10 @@ Rendezvous::Rendezvous(const char *path, int rank, int size, double timeout)
   std::error_code ignored; // The first write reports it.
   fs::create_directories(rank == 0 ? folder / word : folder, ignored);
   if (rank > 0) {
-    writeFile(folder / concat("hello.", rank), word);
+    writeFile(folder / concat(kHello, rank), word);
     poll("rank 0", [&] {
       std::istringstream answer(
-          readFile(folder / concat("answer.", rank)).value_or(""));
+          readFile(folder / concat(kAnswer, rank)).value_or(""));
       std::string echo, name;
       int theirSize;
       if (!(answer >> echo >> name >> theirSize) || echo != word)
@@ -64,9 +68,9 @@ Rendezvous::Rendezvous(const char *path, int rank, int size, double timeout)
   for (int other = 1; other < size; ++other) {
     std::optional<std::string> answered;
     poll(concat("rank ", other), [&] {
-      auto hello = readFile(folder / concat("hello.", other));
+      auto hello = readFile(folder / concat(kHello, other));
       if (hello && hello != answered)
-        writeFile(folder / concat("answer.", other),
+        writeFile(folder / concat(kAnswer, other),
                   concat(*hello, " ", word, " ", size));
       answered = hello;
       return readFile(session / concat("heard.", other)).has_value();
@@ -102,8 +106,8 @@ void Rendezvous::close() const {
   std::error_code ignored;
   if (rank > 0) {
     // Its own files go first, since it may go on to greet the next group.
-    fs::remove(folder / concat("hello.", rank), ignored);
-    fs::remove(folder / concat("answer.", rank), ignored);
+    fs::remove(folder / concat(kHello, rank), ignored);
+    fs::remove(folder / concat(kAnswer, rank), ignored);
     return publish(concat("connected.", rank), "");
   }
   for (int other = 1; other < size; ++other)

@@ -4,13 +4,13 @@
 #include "lowering/pipeline/Passes.h"
 #include "passes/schedule/BucketLayout.h"
 #include "tools/compiler/Tools.h"
+#include "tools/files/Files.h"
 
 #include "mlir/Parser/Parser.h"
 #include "mlir/Support/Timing.h"
 #include "mlir/Support/ToolUtilities.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CommandLine.h"
-#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/SourceMgr.h"
 
@@ -114,15 +114,13 @@ static int compile(ModuleOp module, const Options &options) {
   llvm::json::Object report = describePlan(plan);
   report["target"] = target->getName();
   report["ir"] = std::move(scheduled);
-  return writeFile(options.output, writeModule(plan, *target, *code)) ||
-         (!options.report.empty() &&
-          writeFile(
-              options.report,
-              llvm::formatv("{0:2}\n", llvm::json::Value(std::move(report)))
-                  .str())) ||
-         (!options.code.empty() &&
-          writeFile(options.code, StringRef(*code).drop_back(target->isGpu() &&
-                                                             !code->empty())));
+  std::string json;
+  if (!options.report.empty())
+    json = llvm::formatv("{0:2}\n", llvm::json::Value(std::move(report)));
+  return writeFiles({{options.output, writeModule(plan, *target, *code)},
+                     {options.report, json},
+                     {options.code, StringRef(*code).drop_back(
+                                        target->isGpu() && !code->empty())}});
 }
 
 /// Parses the source, and reports errors in it for as long as `use` runs.
@@ -148,8 +146,8 @@ static int layOutBuckets(std::unique_ptr<llvm::MemoryBuffer> source,
   auto read = [&](std::unique_ptr<llvm::MemoryBuffer> graph, raw_ostream &) {
     return failure(withModule(std::move(graph), context, append));
   };
-  return failed(
-             splitAndProcessBuffer(std::move(source), read, llvm::nulls())) ||
+  return failed(splitAndProcessBuffer(std::move(source), read, llvm::nulls(),
+                                      kSplitMarker)) ||
          writeFile(
              output,
              llvm::formatv("{0}", llvm::json::Value(layout.describe())).str());
@@ -195,11 +193,12 @@ int shiplap::runCompile(int argc, char **argv) {
   }
   if (options.output.empty())
     return reportError("name the module file to write with -o");
-  for (const std::string &output :
-       {options.output.getValue(), options.report.getValue(),
-        options.code.getValue()})
-    if (llvm::sys::fs::equivalent(options.input, output))
+  std::string outputs[] = {options.output, options.report, options.code};
+  for (const std::string &output : outputs)
+    if (options.input != "-" && files::isSameFile(options.input, output))
       return reportError("'" + output + "' is the input, and would be lost");
+  if (checkOutputs(outputs))
+    return 1;
   if (!options.moveLines.empty())
     return ::moveLines(options);
   std::unique_ptr<llvm::MemoryBuffer> source = readSource(options.input);

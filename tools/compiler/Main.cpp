@@ -9,6 +9,8 @@
 #include "llvm/Support/PrettyStackTrace.h"
 #include "llvm/Support/WithColor.h"
 
+#include <csignal>
+
 static llvm::StringRef toolName;
 
 int shiplap::reportError(const llvm::Twine &message) {
@@ -18,6 +20,8 @@ int shiplap::reportError(const llvm::Twine &message) {
 
 int main(int argc, char **argv) {
   llvm::InitLLVM llvmProcess(argc, argv);
+  // Past `ulimit -f`, a write then fails like one to a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
   llvm::setBugReportMsg("This is a bug in Shiplap. Please report it with the "
                         "command below and its input file.\n");
   llvm::cl::SetVersionPrinter([](llvm::raw_ostream &os) {

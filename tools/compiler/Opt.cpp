@@ -16,6 +16,13 @@ int shiplap::runOpt(int argc, char **argv) {
   if (config.shouldShowDialects() || config.shouldListPasses())
     return asMainReturnCode(MlirOptMain(argc, argv, input, output, registry));
 
+  if (config.inputSplitMarker() == kDefaultSplitMarker)
+    config.splitInputFile(kSplitMarker.str());
+  if (output.empty())
+    return reportError("-o needs the name of a file");
+  if (checkOutputs({output}))
+    return 1;
+
   std::unique_ptr<llvm::MemoryBuffer> source = readSource(input);
   if (!source)
     return 1;
