@@ -114,12 +114,27 @@ def like_eager() -> Iterator[None]:
         config.skip_nnmodule_hook_guards = skips_hooks
 
 
+class _LoggerMethod(str):
+    """The name of a method of `logging.Logger`, which a set takes for that method.
+
+    PyTorch 2.11 sorts its set of ignored functions and writes it as JSON, which a function fails.
+    """
+
+    def __hash__(self) -> int:
+        return hash(getattr(logging.Logger, str(self)))
+
+    def __eq__(self, other: object) -> bool:
+        return other is getattr(logging.Logger, str(self))
+
+
+_NOTES = {name: _LoggerMethod(name) for name in ("warning_once", "info_once")}
+
+
 @contextlib.contextmanager
 def without_library_notes() -> Iterator[None]:
     """A context that drops the notes that Transformers logs once, which would break the graph."""
-    methods = (getattr(logging.Logger, name, None) for name in ("warning_once", "info_once"))
-    ignored = config.ignore_logging_functions
-    added = set(filter(None, methods)) - ignored
+    ignored: set[Any] = config.ignore_logging_functions
+    added = {method for name, method in _NOTES.items() if hasattr(logging.Logger, name)} - ignored
     ignored |= added
     try:
         yield

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 import warnings
 import weakref
 
@@ -328,3 +329,17 @@ def test_a_compiled_optimizer_step_needs_no_fallback(name, device):
         compiled()
         theirs.step()
     near(*(model.state_dict() for model in models))
+
+
+def test_a_note_that_transformers_logs_once_neither_breaks_the_graph_nor_prints(monkeypatch):
+    logger = pytest.importorskip("transformers").utils.logging.get_logger("transformers.model")
+
+    def loss(model, x):
+        logger.warning_once("a warning")
+        logger.info_once("a note")
+        return model(x).square().mean()
+
+    records = []
+    monkeypatch.setattr(logging.Logger, "handle", lambda _, record: records.append(record))
+    Pair(nn.Linear(4, 3), loss=loss).step(torch.randn(2, 4))
+    assert not [record.msg for record in records if record.levelno >= logging.WARNING]
