@@ -1,5 +1,6 @@
 #include "passes/analysis/Settings.h"
 #include "passes/schedule/Passes.h"
+#include "passes/schedule/Schedule.h"
 
 namespace shiplap {
 #define GEN_PASS_DEF_MARKOVERLAP
@@ -18,7 +19,11 @@ static void markOverlap(func::FuncOp function,
   const CostModel &costs = settings.costs;
   DenseMap<Value, double> arrivals;
   double device = 0, link = settings.backlog;
-  for (Operation &op : function.front()) {
+  // The marks follow this rank's sizes, and a marked op may round differently.
+  // Every rank's update must give the same bits.
+  Schedule schedule(function.front(), hasOrderedEffect);
+  std::vector<bool> updates = findUpdates(schedule);
+  for (Operation &op : function.front().without_terminator()) {
     op.removeAttr(lap::kBesideCollectiveAttr);
     if (isa<lap::StartOpInterface>(op)) {
       int64_t bytes = std::max(costs.getBytes(op.getOperands()),
@@ -29,7 +34,8 @@ static void markOverlap(func::FuncOp function,
       device = std::max(device, arrivals.at(wait.getFuture()));
     } else if (!isFree(&op)) {
       double seconds = costs.getSeconds(&op);
-      if (link - device > kYieldedShare * seconds)
+      bool isUpdate = !updates.empty() && updates[schedule.getPosition(&op)];
+      if (!isUpdate && link - device > kYieldedShare * seconds)
         op.setAttr(lap::kBesideCollectiveAttr, UnitAttr::get(op.getContext()));
       device += seconds;
     }

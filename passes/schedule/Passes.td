@@ -85,5 +85,8 @@ def MarkOverlap : SchedulePass<"lap-mark-overlap"> {
     It plays the schedule on the cost model. An op during which the link is busy
     gets `lap.beside_collective`, and on a GPU leaves some SMs to NCCL. The rest
     take the whole GPU, even if a collective has yet to be waited for.
+
+    An update is never marked. Its roundings could depend on the number of SMs,
+    and all ranks must compute the same bits.
   }];
 }

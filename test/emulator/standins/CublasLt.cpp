@@ -220,6 +220,13 @@ struct Matmul : Problem {
            : description.has(CUBLASLT_EPILOGUE_BGRADB) ? d.columns
                                                        : 0;
   }
+  /// Another count of SMs may mean another algorithm, and so other roundings.
+  /// Here a count splits the depth, and each part's sum is rounded.
+  bool roundsAfter(uint64_t k) const {
+    return description.processors &&
+           description.compute != CUBLAS_COMPUTE_64F &&
+           k % (depth() / description.processors + 1) == 0;
+  }
   std::vector<Use> uses() const;
   bool operator()(Footprint &) const;
 };
@@ -279,6 +286,9 @@ bool Matmul::operator()(Footprint &) const {
         double factor = y[column * count + k];
         for (uint64_t row = 0; row < d.rows; ++row)
           sums[row] += x[k * d.rows + row] * factor;
+        if (roundsAfter(k))
+          for (double &sum : sums)
+            sum = float(sum);
       }
       for (uint64_t row = 0; row < d.rows; ++row) {
         double value = alpha * sums[row];

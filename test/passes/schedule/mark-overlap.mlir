@@ -26,3 +26,17 @@ func.func @an_earlier_graphs_bucket(%x: !v) attributes {lap.link = #lap.link<bac
   lap.call 0 "barely beside"(%x) {lap.cost = 1.0} : (!v) -> ()
   return
 }
+
+// CHECK-LABEL: @never_an_update
+// CHECK: "beside"(%arg0) {lap.beside_collective
+// CHECK: "update"(%{{.*}}) {lap.cost
+func.func @never_an_update(%x: !v, %y: !v) -> !v
+    attributes {lap.link = #lap.link<latency = 0.5, bandwidth = 100.0>} {
+  %f = lap.all_reduce_start sum %x on "shiplap.data" : (!v) -> !lap.future<!v>
+  %g = lap.all_reduce_start sum %y on "shiplap.data" : (!v) -> !lap.future<!v>
+  %a = lap.wait %f : !lap.future<!v>
+  lap.call 0 "beside"(%x) {lap.cost = 1.0} : (!v) -> ()
+  %u = lap.call 0 "update"(%a) {lap.cost = 1.0} : (!v) -> !v
+  %b = lap.wait %g : !lap.future<!v>
+  return %u : !v
+}

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from replicas import assert_identical
+from shiplap._distributed import machine
 from shiplap._distributed.control import control_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -46,6 +47,25 @@ def train(rank, size, optimizers_of, options):
 )
 def test_it_equals_one_process_that_has_every_batch(size, optimizers_of, options):
     ranks.run(train, size, optimizers_of, options)
+
+
+def orthogonalise_after_unequal_batches(rank, size):
+    """At these speeds, the link is busy beside other parts of the update on each rank."""
+    control_of(dist.group.WORLD, ranks.device).link = {"latency": 1e-9, "bandwidth": 3e6}
+    rates = {"flops": 1e9, "half_flops": 1e9, "bandwidth": 1e9, "launch": 1e-6}
+    model = nn.Sequential(*(nn.Linear(96, 96, bias=False) for _ in range(3))).to(ranks.device)
+    optimizer = torch.optim.Muon(model.parameters(), 0.01)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "measure", lambda *_: rates)
+        step = shiplap.TrainingStep(model, optimizer, lambda m, x: m(x).square().mean())
+        for _ in range(2):
+            step(torch.randn((8, 2048)[rank], 96, device=ranks.device))
+    assert_identical(model.parameters())
+
+
+@pytest.mark.needs_gpu
+def test_muon_gives_equal_bits_on_ranks_whose_schedules_differ():
+    ranks.run(orthogonalise_after_unequal_batches, 2)
 
 
 class Branches(nn.Module):
