@@ -137,10 +137,16 @@ const shiplap_command *shiplap_binding_command(const shiplap_binding *binding,
 shiplap_status
 shiplap_communicator_create(const shiplap_communicator_options *options,
                             shiplap_communicator **communicator) {
+  return shiplap_internal_communicator_create(options, nullptr, communicator);
+}
+
+shiplap_status shiplap_internal_communicator_create(
+    const shiplap_communicator_options *options, const void *ncclConfig,
+    shiplap_communicator **communicator) {
   return guarded([&] {
     required(communicator, "communicator") = nullptr;
     *communicator = new shiplap_communicator{
-        Communicator::create(withAllFields(options)), getpid()};
+        Communicator::create(withAllFields(options), ncclConfig), getpid()};
   });
 }
 

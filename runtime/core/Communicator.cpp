@@ -8,7 +8,8 @@ using namespace shiplap::runtime;
 static constexpr double kDefaultTimeout = 600, kMaxTimeout = 1e9;
 
 std::unique_ptr<Communicator>
-Communicator::create(const shiplap_communicator_options &given) {
+Communicator::create(const shiplap_communicator_options &given,
+                     const void *ncclConfig) {
   shiplap_communicator_options options = given;
   if (!(options.timeout >= 0))
     fail(SHIPLAP_INVALID_ARGUMENT, "a timeout cannot be ", options.timeout);
@@ -23,7 +24,8 @@ Communicator::create(const shiplap_communicator_options &given) {
       fail(SHIPLAP_INVALID_ARGUMENT, "a new group needs a rendezvous folder");
   }
   if (options.device >= 0)
-    return cuda::createNccl(cuda::Gpu::get(options.device), options);
+    return cuda::createNccl(cuda::Gpu::get(options.device), options,
+                            ncclConfig);
   if (options.device != SHIPLAP_DEVICE_CPU || options.nccl)
     fail(SHIPLAP_INVALID_ARGUMENT, "device ", options.device,
          " cannot have this communicator");

@@ -37,7 +37,7 @@ struct Timing {
 class Communicator {
 public:
   static std::unique_ptr<Communicator>
-  create(const shiplap_communicator_options &options);
+  create(const shiplap_communicator_options &options, const void *ncclConfig);
   virtual ~Communicator() = default;
 
   /// Call these within the device's Scope.

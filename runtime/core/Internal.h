@@ -10,6 +10,12 @@ inline constexpr uint32_t kBindWithoutCollectives = 1U << 30;
 
 extern "C" {
 
+/// As shiplap_communicator_create. A new NCCL group follows `ncclConfig`, an
+/// ncclConfig_t of the loaded library's release, unless that is NULL.
+SHIPLAP_API shiplap_status shiplap_internal_communicator_create(
+    const shiplap_communicator_options *options, const void *ncclConfig,
+    shiplap_communicator **communicator);
+
 /// The name of the oldest collective that has failed or has not ended, or "".
 /// It is valid until this thread's next call.
 SHIPLAP_API const char *

@@ -63,6 +63,7 @@
 
 #define SHIPLAP_NCCL_FUNCTIONS(X)                                              \
   X(ncclGetErrorString)                                                        \
+  X(ncclGetLastError)                                                          \
   X(ncclGetUniqueId)                                                           \
   X(ncclCommInitRankConfig)                                                    \
   X(ncclCommFinalize)                                                          \

@@ -103,7 +103,8 @@ std::unique_ptr<Operation> prepareMatmul(Gpu &gpu, const BoundMatmul &matmul);
 int64_t matmulScratchBytes(const Gpu &gpu);
 
 std::unique_ptr<Communicator>
-createNccl(Gpu &gpu, const shiplap_communicator_options &options);
+createNccl(Gpu &gpu, const shiplap_communicator_options &options,
+           const void *config);
 
 } // namespace shiplap::runtime::cuda
 

@@ -63,12 +63,13 @@ public:
         abortHook(options.abort), abortContext(options.abort_context) {}
 
   /// Apart from the constructor, so that a failure runs the destructor.
-  void connect(const shiplap_communicator_options &options) {
+  void connect(const shiplap_communicator_options &options,
+               const void *config) {
     if (borrowed) {
       check(api.ncclCommCount(comm, &size));
       check(api.ncclCommUserRank(comm, &rank));
     } else {
-      join(options);
+      join(options, config);
     }
     int least, greatest;
     cuda::check(driver().cuCtxGetStreamPriorityRange(&least, &greatest),
@@ -168,8 +169,14 @@ public:
 private:
   void check(ncclResult_t result) const {
     if (result != ncclSuccess && result != ncclInProgress)
-      fail(SHIPLAP_COMMUNICATION_ERROR,
-           "NCCL reports: ", api.ncclGetErrorString(result));
+      fail(SHIPLAP_COMMUNICATION_ERROR, explain(result));
+  }
+
+  /// The code's name, such as "unhandled system error", seldom gives the cause.
+  std::string explain(ncclResult_t result) const {
+    std::string_view last = api.ncclGetLastError(nullptr);
+    return concat("NCCL reports: ", api.ncclGetErrorString(result),
+                  last.empty() ? "" : ". Its last message: ", last);
   }
 
   /// A call on a non-blocking communicator goes on in the background, and what
@@ -197,7 +204,7 @@ private:
     return double(now() - since) > timeout * 1e9;
   }
 
-  void join(const shiplap_communicator_options &options) {
+  void join(const shiplap_communicator_options &options, const void *config) {
     rank = options.rank;
     size = options.world_size;
     ncclUniqueId id{};
@@ -207,20 +214,27 @@ private:
       if (options.broadcast(options.broadcast_context, &id, sizeof id))
         fail(SHIPLAP_COMMUNICATION_ERROR, "rank ", rank, " of ", size,
              " could not meet the others: its broadcast function failed");
-      return initialise(id);
+      return initialise(id, config);
     }
     Rendezvous rendezvous(options.rendezvous, rank, size, timeout);
     if (rank == 0)
       rendezvous.publish("nccl", std::string(id.internal, sizeof id.internal));
     rendezvous.await("nccl").copy(id.internal, sizeof id.internal);
-    initialise(id);
+    initialise(id, config);
     rendezvous.close();
   }
 
-  void initialise(const ncclUniqueId &id) {
+  void initialise(const ncclUniqueId &id, const void *given) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    if (given) { // Each release adds fields at the end.
+      size_t bytes =
+          std::min(*static_cast<const size_t *>(given), sizeof config);
+      std::memcpy(&config, given, bytes);
+      config.size = bytes;
+    } else {
+      config.maxCTAs = gpu.collectiveProcessors;
+    }
     config.blocking = 0; // Only such a communicator can be aborted safely.
-    config.maxCTAs = gpu.collectiveProcessors;
     complete(api.ncclCommInitRankConfig(&comm, size, id, rank, &config));
   }
 
@@ -391,8 +405,7 @@ private:
         else
           state = pollUnlessCalling();
         if (state != ncclSuccess && state != ncclInProgress)
-          noteFailure(flight,
-                      concat("NCCL reports: ", api.ncclGetErrorString(state)));
+          noteFailure(flight, explain(state));
         if (!flight.since &&
             driver().cuEventQuery(flight.ready.handle) == CUDA_SUCCESS)
           flight.since = now();
@@ -455,9 +468,10 @@ private:
 } // namespace
 
 std::unique_ptr<Communicator>
-cuda::createNccl(Gpu &gpu, const shiplap_communicator_options &options) {
+cuda::createNccl(Gpu &gpu, const shiplap_communicator_options &options,
+                 const void *config) {
   Device::Scope scope(gpu);
   auto communicator = std::make_unique<NcclCommunicator>(gpu, options);
-  communicator->connect(options);
+  communicator->connect(options, config);
   return communicator;
 }

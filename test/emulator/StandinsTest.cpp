@@ -419,6 +419,26 @@ struct Nccl : Driver {
     return ncclAllReduce(data, data, count, ncclFloat, ncclSum, comm, stream);
   }
 
+  /// A graph of one such sum, or null if NCCL refuses to capture it.
+  static CUgraphExec captureSum(float *data) {
+    CUgraph graph;
+    CUgraphExec instance = nullptr;
+    OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+    ncclResult_t result = sum(data, 1);
+    if (result == ncclInProgress)
+      result = settle();
+    OK(cuStreamEndCapture(stream, &graph));
+    if (result == ncclSuccess)
+      OK(cuGraphInstantiate(&instance, graph, 0));
+    OK(cuGraphDestroy(graph));
+    return instance;
+  }
+
+  void SetUp() override {
+    Driver::SetUp();
+    setenv("NCCL_GRAPH_REGISTER", "0", 1);
+  }
+
   static inline thread_local ncclComm_t comm;
   static inline thread_local CUstream stream;
 };
@@ -493,6 +513,56 @@ TEST_F(Nccl, RanksMustAgree) {
   onRanks(2, true, [&](int rank) {
     OK(sum(allocate({1, 2}), 1 + rank));
     EXPECT_EQ(awaitError(), ncclInvalidUsage);
+  });
+}
+
+TEST_F(Nccl, ACaptureWaitsForTheOtherRanks) {
+  for (bool blocking : {true, false}) {
+    std::atomic<int> arrived = 0;
+    onRanks(2, blocking, [&](int rank) {
+      float *data = allocate({1});
+      usleep(rank * 50000);
+      ++arrived;
+      CUgraphExec graph = captureSum(data);
+      EXPECT_EQ(arrived, 2);
+      OK(cuGraphLaunch(graph, stream));
+      OK(cuStreamSynchronize(stream));
+      EXPECT_EQ(*data, 2);
+    });
+  }
+}
+
+TEST_F(Nccl, OneRankCannotCaptureAlone) {
+  onRanks(2, true, [&](int rank) {
+    float *data = allocate({1});
+    if (rank == 0) {
+      EXPECT_EQ(captureSum(data), nullptr);
+      EXPECT_EQ(settle(), ncclInvalidUsage);
+    } else {
+      OK(sum(data, 1));
+      EXPECT_EQ(awaitError(), ncclRemoteError);
+    }
+  });
+}
+
+TEST_F(Nccl, AReplayPairsOnlyWithItsOwnCapture) {
+  for (bool runsDirectly : {true, false})
+    onRanks(2, true, [&](int rank) {
+      float *data = allocate({1});
+      CUgraphExec graphs[] = {captureSum(data), captureSum(data)};
+      if (rank == 1 && runsDirectly)
+        OK(sum(data, 1));
+      else
+        OK(cuGraphLaunch(graphs[rank], stream));
+      EXPECT_EQ(awaitError(), ncclInvalidUsage);
+    });
+}
+
+TEST_F(Nccl, ACaptureMayNotRegisterItsBuffers) {
+  unsetenv("NCCL_GRAPH_REGISTER");
+  onRanks(1, true, [&](int) {
+    EXPECT_EQ(captureSum(allocate({1})), nullptr);
+    EXPECT_THAT(ncclGetLastError(comm), testing::HasSubstr("GRAPH_REGISTER"));
   });
 }
 

@@ -61,16 +61,26 @@ def _explain(control: Control, what: str, entries: dict[int, Sequence[str]]) -> 
 
 def agree(control: Control, own: Header, trainable: Sequence[str]) -> list[Header]:
     """A collective. Gives every rank's header, or raises an error that says how they differ."""
+    return agree_and_share(control, own, trainable, 0)[0]
+
+
+def agree_and_share(
+    control: Control, own: Header, trainable: Sequence[str], number: int
+) -> tuple[list[Header], list[int]]:
+    """As `agree`. The same messages also give each rank's `number`, which is not negative."""
+    count, numbers = len(own), [0] * control.size
+    numbers[control.rank] = number
+    extremes = control.maximum([*own, *(~n for n in own), *numbers], AT_THE_START)
+    most, least = Header(*extremes[:count]), Header(*(~n for n in extremes[count : 2 * count]))
+    numbers = extremes[2 * count :]
     # Where a step is called from matters only beside a rank that has passed one by.
-    extremes = control.maximum([*own, *(~number for number in own)], AT_THE_START)
-    most, least = Header(*extremes[: len(own)]), Header(*(~n for n in extremes[len(own) :]))
     if not most.passed_place and not least.passed_place:
         least = least._replace(place=most.place)
     if most == least:
-        return [own] * control.size
+        return [own] * control.size, numbers
     headers = [Header(*row) for row in control.table(own)]
     _check_headers(control, headers, trainable)
-    return headers
+    return headers, numbers
 
 
 def _check_headers(control: Control, headers: Sequence[Header], trainable: Sequence[str]) -> None:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from .._ir import Raw
 from .._ir.attributes import float_literal
 from .._programs import compiler_process
+from .._runtime import Collective, Communicator
 from .._support import cache
 from . import machine
 from .control import Control
@@ -81,14 +82,26 @@ def _remembered(name: str, value: float, tolerance: float) -> float:
     return value
 
 
-def measure_link(control: Control, group: dist.ProcessGroup, device: torch.device) -> None:
-    """A collective, which sets `control.link` and `control.link_cpu_share`."""
+def measure_link(
+    control: Control,
+    group: dist.ProcessGroup,
+    device: torch.device,
+    communicator: Communicator | None = None,
+) -> None:
+    """A collective, which sets `control.link` and `control.link_cpu_share`.
+
+    communicator: what will carry the gradients, if the group itself will not.
+    """
 
     largest = (64 if device.type == "cuda" else 16) << 20
     memory = torch.zeros(largest // 4, dtype=torch.float32, device=device)
 
     def all_reduce(size: int) -> Callable[[], object]:
-        return lambda: dist.all_reduce(memory[: size // 4], group=group)
+        data = memory[: size // 4]
+        if communicator is None:
+            return lambda: dist.all_reduce(data, group=group)
+        probe = Collective("all_reduce", "the link's probe", data, data)
+        return lambda: communicator.wait(communicator.start(probe))
 
     latency = min(control.gather(machine.seconds(all_reduce(64), device, 6)))
     # Growing the message also uses up any burst that the link allows.

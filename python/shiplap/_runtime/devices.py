@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 
 import torch
 
@@ -48,6 +49,10 @@ def reserve_for_collectives(device: torch.device, processors: int) -> None:
     library.check(
         library.load().shiplap_internal_set_collective_processors(device.index, processors)
     )
+
+
+def launches_block() -> bool:
+    return os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
 
 
 def current_stream(index: int) -> int:

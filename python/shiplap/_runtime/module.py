@@ -1,7 +1,6 @@
 """Loads a module and runs it on torch tensors."""
 
 import ctypes
-import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -28,8 +27,7 @@ class Module:
         self.device = devices.resolve(device)
         self._ordinal = devices.ordinal(self.device)
         self._on_cpu = self._ordinal == library.DEVICE_CPU
-        self.blocks = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
-        self._flags = library.RUN_SYNCHRONIZE if self.blocks else 0
+        self._flags = library.RUN_SYNCHRONIZE if devices.launches_block() else 0
 
         handle = ctypes.c_void_p()
         library.check(

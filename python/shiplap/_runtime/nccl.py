@@ -17,12 +17,11 @@ class NcclCommunicator(GroupCommunicator):
     """After an error, or `timeout` seconds without an answer, a background thread aborts it, and
     the device's next run raises CommunicationError."""
 
-    def __init__(self, options: library.CommunicatorOptions) -> None:
+    def __init__(self, options: library.CommunicatorOptions, config: int | None = None) -> None:
         runtime, handle = library.load(), ctypes.c_void_p()
         options.struct_size = ctypes.sizeof(options)
-        library.check(
-            runtime.shiplap_communicator_create(ctypes.byref(options), ctypes.byref(handle))
-        )
+        create = runtime.shiplap_internal_communicator_create
+        library.check(create(ctypes.byref(options), config, ctypes.byref(handle)))
         self.handle = handle.value
         self.borrowed: int | None = options.nccl
         self._device, self._abort = options.device, options.abort
@@ -53,8 +52,10 @@ class NcclCommunicator(GroupCommunicator):
         device: torch.device,
         timeout: float,
         broadcast: Callable[[torch.Tensor], object],
+        config: int | None = None,
     ) -> NcclCommunicator:
-        """A collective. `broadcast` fills a CPU tensor with what rank 0's holds."""
+        """A collective. `broadcast` fills a CPU tensor with what rank 0's holds. `config` is the
+        address of an ncclConfig_t to follow."""
         errors: list[BaseException] = []
 
         def share(_: int, address: int, count: int) -> int:
@@ -73,7 +74,7 @@ class NcclCommunicator(GroupCommunicator):
             broadcast=library.Broadcast(share),
         )
         try:
-            return cls(options)
+            return cls(options, config)
         except library.CommunicationError:
             if errors:
                 raise errors[0] from None

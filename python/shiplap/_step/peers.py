@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from .._distributed import agreement, costs, machine, state
 from .._distributed.control import control_of
 from .._runtime import CommunicationError, NcclCommunicator
 from .._support.errors import ShiplapError
-from .._torch import autograd
+from .._torch import autograd, groups
 
 _FOR_GRAPHS: weakref.WeakKeyDictionary[Any, NcclCommunicator] = weakref.WeakKeyDictionary()
 
@@ -40,29 +41,39 @@ class Peers:
         control.wrappers += 1
         self._number, self._begun, self._ended = control.wrappers, 0, 0
         self.communicator: Any = None
+        if replays and device.type == "cuda":
+            # NCCL would register a graph's whole workspace with the network. That has hung
+            # all-gathers between nodes, and faults with expandable segments. NCCL reads this once.
+            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         tensors = parameters | self._buffers()
         agreement.check_same(control, "models", [state.describe(*pair) for pair in tensors.items()])
         agreement.check_same(control, "training steps", entries)
         state.broadcast_now(group, device, list(tensors.values()), 0)
-        if control.link is None:
-            costs.measure_link(control, group, device)
-        if device.type == "cuda":  # Later, the probe's memory would add to a step's peak.
-            machine.measure(device)
         self.communicator = _runtime.communicator_for(group, device)
         self.can_replay = replays and isinstance(self.communicator, NcclCommunicator)
         if self.can_replay:
             self.communicator = _FOR_GRAPHS.get(group) or self._connect()
+        if control.link is None:
+            costs.measure_link(
+                control, group, device, self.communicator if self.can_replay else None
+            )
+        if device.type == "cuda":  # Later, the probe's memory would add to a step's peak.
+            machine.measure(device)
 
     def _connect(self) -> NcclCommunicator:
         """NCCL will not close a communicator while a CUDA graph has its collectives. So graphs get
-        one that is never closed, and `destroy_process_group` cannot hang on them."""
+        one that is never closed, and `destroy_process_group` cannot hang on them. It has the
+        options of the group's own."""
 
         def broadcast(identifier: torch.Tensor) -> None:
             first = self.control.gather(identifier.tolist())[0]
             identifier.copy_(torch.tensor(first, dtype=torch.uint8, device="cpu"))
 
         control, seconds = self.control, self.control.timeout.total_seconds()
-        joined = NcclCommunicator.join(control.rank, control.size, self._device, seconds, broadcast)
+        with groups.nccl_config(self.group, self._device) as config:
+            joined = NcclCommunicator.join(
+                control.rank, control.size, self._device, seconds, broadcast, config
+            )
         joined.leak()
         _FOR_GRAPHS[self.group] = joined
         return joined
@@ -75,23 +86,30 @@ class Peers:
         return costs.Costs(self.control.link, machine.measure(self._device, repeats))
 
     def agree(
-        self, described: tuple[str, ...], own: frozenset[int], count: int, writes: bool, plans: Any
-    ) -> tuple[frozenset[int], bool]:
+        self,
+        described: tuple[str, ...],
+        own: frozenset[int],
+        count: int,
+        writes: bool,
+        plans: Any,
+        offer: int,
+    ) -> tuple[frozenset[int], bool, list[int]]:
         """A collective. From this rank's, it gives the parameters for which any has a gradient,
-        and whether any writes its buffers. It clears `plans` unless all ranks have as many."""
+        whether any writes its buffers, and each rank's offer of a replay. It clears `plans` unless
+        all ranks have as many."""
         progress = self._begun, 0, 0, 0, self._ended
         digests = _digest(described), hash((own, writes)) >> 2
         header = agreement.Header(0, self._number, *progress, *digests, len(plans))
         self._begun += 1
         with self.naming("the agreement on the step"):
-            headers = agreement.agree(self.control, header, described)
+            headers, offers = agreement.agree_and_share(self.control, header, described, offer)
             if all(other == header for other in headers):
-                return own, writes
+                return own, writes, offers
             flags = [writes, *(i in own for i in range(count))]
             any_writes, *used = self.control.maximum(flags, agreement.AT_THE_END)
         if any(other.needs_plan != header.needs_plan for other in headers):
             plans.clear()
-        return frozenset(i for i, flag in enumerate(used) if flag), bool(any_writes)
+        return frozenset(i for i, flag in enumerate(used) if flag), bool(any_writes), offers
 
     def note_end(self, buckets: Collection[Any]) -> None:
         self._ended += len(buckets)

@@ -1,11 +1,18 @@
-"""Replays a module's run as a CUDA graph, once its sizes and addresses have come up twice."""
+"""Replays a module's run as a CUDA graph, once its sizes and addresses have come up twice.
+
+NCCL pairs a captured collective only with the other ranks' replays of that same capture. So ranks
+run, capture and replay together: each makes an offer that stands for its own run, and all decide
+alike from all the offers. A graph belongs to one combination of the ranks' runs.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
-from collections.abc import Collection, Sequence
-from typing import Any
+import itertools
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +21,9 @@ from .._runtime import Alone, Module, devices, library, memory, recording
 from .._torch import core
 
 _MOST_GRAPHS, _MOST_REMEMBERED = 64, 1024
+# An offer is the serial number of a run's key, above these two flags.
+_MUST_RUN_DIRECTLY, _HAS_DROPPED_GRAPHS, _FLAG_BITS = 1, 2, 2
+NO_OFFER = _MUST_RUN_DIRECTLY
 
 
 @dataclasses.dataclass
@@ -23,29 +33,97 @@ class _Captured:
     outputs: list[Any]
 
 
+@dataclasses.dataclass
+class _Table:
+    """Its keys are each rank's serial number. Ranks that share runs have the same keys."""
+
+    rank: int
+    seen: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
+    graphs: dict[tuple[int, ...], _Captured] = dataclasses.field(default_factory=dict)
+
+    def note_run(self, serials: tuple[int, ...]) -> None:
+        if 0 in serials:  # A rank that made no offer may not come here, and its table would differ.
+            return
+        if len(self.seen) >= _MOST_REMEMBERED:
+            self.seen.clear()
+        self.seen.add(serials)
+
+
+class Choice(NamedTuple):
+    table: _Table
+    serials: tuple[int, ...]
+    uses_graph: bool
+
+
 class Replays:
     """All runs share one workspace, which is kept because the graphs hold its address."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, rank: int) -> None:
+        self.device = device
         self._workspace = memory.allocate(0, device)
         self._stream = torch.cuda.Stream(device)
-        self._seen: set[Any] = set()
-        self._forget()
+        self._own, self._shared = _Table(0), _Table(rank)
+        self._new_serials = itertools.count(1)
+        self.forget()
 
-    def _forget(self) -> None:
-        self._graphs: dict[Any, _Captured] = {}
+    def forget(self) -> None:
+        """From now on, no run counts as one that has come up before."""
+        self._serials: dict[Hashable, int] = {}
+        self._drop_graphs()
+
+    def _drop_graphs(self) -> None:
+        self._own.graphs.clear()
+        self._shared.graphs.clear()
         self._pool = torch.cuda.graph_pool_handle()
+        self._has_dropped = True
 
     def _take(self, size: int, device: torch.device) -> torch.Tensor:
         if size > len(self._workspace):
-            self._forget()
+            self._drop_graphs()
             self._workspace = memory.allocate(0, device)
             self._workspace = memory.allocate(size, device)
         return self._workspace
 
+    def offer(self, key: Hashable | None) -> int:
+        """Runs with equal keys can use one graph. None is for a run that can use none."""
+        is_watched = recording.active or core.is_profiling() or devices.launches_block()
+        flags = _HAS_DROPPED_GRAPHS if self._has_dropped else 0
+        if key is None:
+            return NO_OFFER | flags
+        flags |= _MUST_RUN_DIRECTLY if is_watched else 0
+        return (self._serials.get(key) or self._number(key)) << _FLAG_BITS | flags
+
+    def _number(self, key: Hashable) -> int:
+        if len(self._serials) >= _MOST_REMEMBERED:
+            tables = self._own, self._shared
+            captured = {serials[table.rank] for table in tables for serials in table.graphs}
+            self._serials = {k: serial for k, serial in self._serials.items() if serial in captured}
+        self._serials[key] = next(self._new_serials)
+        return self._serials[key]
+
+    def choose_alone(self, key: Hashable | None) -> Choice:
+        """For a run that has no other rank's collectives."""
+        return self._choose(self._own, [self.offer(key)])
+
+    def choose_together(self, offers: Sequence[int]) -> Choice:
+        """From each rank's latest offer. All ranks get the same answer."""
+        if any(offer & _HAS_DROPPED_GRAPHS for offer in offers):
+            self._shared.graphs.clear()
+            if not self._own.graphs:  # PyTorch frees a pool with its last graph.
+                self._pool = torch.cuda.graph_pool_handle()
+        self._has_dropped = False
+        return self._choose(self._shared, offers)
+
+    @staticmethod
+    def _choose(table: _Table, offers: Sequence[int]) -> Choice:
+        serials = tuple([offer >> _FLAG_BITS for offer in offers])
+        may_capture = serials in table.seen and len(table.graphs) < _MOST_GRAPHS
+        may_replay = not any(offer & _MUST_RUN_DIRECTLY for offer in offers)
+        return Choice(table, serials, may_replay and (may_capture or serials in table.graphs))
+
     def run(
         self,
+        choice: Choice,
         fresh: Collection[int],
         module: Module,
         inputs: list[torch.Tensor],
@@ -53,29 +131,27 @@ class Replays:
         **options: Any,
     ) -> list[Any]:
         """As `Module.run`. The inputs in `fresh` are new at each step, and are not written."""
-        communicator = options.get("communicators", {}).get(GROUP)
-        addresses = list(map(torch.Tensor.data_ptr, inputs))
-        for index in fresh:
-            addresses[index] = 0
-        key = module, *symbols, *addresses
-        is_watched = recording.active or core.is_profiling() or module.blocks
-        captured = None if is_watched else self._graphs.get(key)
-        if captured is None:
-            has_room = len(self._graphs) < _MOST_GRAPHS
-            if is_watched or key not in self._seen or not has_room:
-                if len(self._seen) >= _MOST_REMEMBERED:
-                    self._seen.clear()
+        table, serials = choice.table, choice.serials
+        try:
+            if not choice.uses_graph:
                 outputs = module.run(inputs, symbols, take=self._take, **options)
-                self._seen.add(key)
+                table.note_run(serials)
                 return outputs
-            captured = self._graphs[key] = self._capture(fresh, module, inputs, symbols, options)
+            if serials not in table.graphs:
+                table.graphs[serials] = self._capture(fresh, module, inputs, symbols, options)
+        except BaseException:
+            self.forget()  # The other ranks may have got further.
+            raise
+        return self._replay(table.graphs[serials], inputs, options["communicators"][GROUP])
+
+    def _replay(
+        self, captured: _Captured, inputs: list[torch.Tensor], communicator: Any
+    ) -> list[Any]:
         for index, kept in captured.inputs.items():
             _elements(kept).copy_(_elements(inputs[index]))
         watch = library.load().shiplap_internal_watch_replay
-        handle = (
-            None if communicator is None or type(communicator) is Alone else communicator.handle
-        )
-        ordinal, stream = self._device.index, devices.current_stream(self._device.index)
+        handle = None if type(communicator) is Alone else communicator.handle
+        ordinal, stream = self.device.index, devices.current_stream(self.device.index)
         library.check(watch(ordinal, handle, b"the replayed step", stream))
         try:
             captured.graph.replay()
@@ -93,7 +169,7 @@ class Replays:
     ) -> _Captured:
         kept = {i: inputs[i].new_empty_strided(inputs[i].shape, inputs[i].stride()) for i in fresh}
         fixed = [kept.get(index, tensor) for index, tensor in enumerate(inputs)]
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
         self._stream.wait_stream(current)
         collects = gc.isenabled()
         gc.disable()  # Unloading some other module would wait for the device, and spoil this.
@@ -102,8 +178,11 @@ class Replays:
                 graph.capture_begin(self._pool, capture_error_mode="relaxed")
                 try:
                     outputs = module.run(fixed, symbols, take=self._take, **options)
-                finally:
-                    graph.capture_end()
+                except BaseException:
+                    with contextlib.suppress(RuntimeError):  # It would hide the cause.
+                        graph.capture_end()
+                    raise
+                graph.capture_end()
         finally:
             if collects:
                 gc.enable()

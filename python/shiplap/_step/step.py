@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from .function import accumulator_name
 from .gathers import Gathers
 from .optimizers import Optimizers
 from .peers import Peers
-from .replay import Replays
+from .replay import NO_OFFER, Choice, Replays
 from .shares import Shares
 from .variants import ALONE, StepGraph, Variant
 
@@ -205,7 +205,7 @@ class TrainingStep:
             else:
                 self._clear_accumulators(graph.trained - progress.accumulated)
                 progress.accumulated |= graph.trained
-                outputs = self._launch(graph.variant(None), arguments)
+                outputs = self._accumulate(graph, arguments)
             updated = progress.exchange.used if progress.exchange else ()
             for index, position in joint.written.items():
                 if graph.roles[index] not in updated:
@@ -228,14 +228,31 @@ class TrainingStep:
                 kept = self._accumulators[name] = p.new_empty(p.shape)
             kept.zero_()
 
+    def _accumulate(self, graph: StepGraph, arguments: list[Any]) -> list[Any]:
+        variant, replays = graph.variant(None), self._current_replays()
+        tensors = *self._optimizers.parameters, *self._accumulators.values()
+        key = graph.replay_key(None, arguments, tensors) if replays else None
+        choice = replays.choose_alone(key) if replays else None
+        return self._launch(variant, arguments, choice)
+
     def _update(self, graph: StepGraph, arguments: list[Any], progress: _Progress) -> list[Any]:
         optimizers, peers = self._optimizers, self._peers
         used = graph.trained | progress.accumulated if progress.accumulated else graph.trained
+
+        def replay_key() -> Hashable | None:
+            tensors = *optimizers.arguments.values(), *self._accumulators.values()
+            return graph.replay_key(progress.accumulated, arguments, tensors)
+
+        choice = None
         if peers:
+            # The ranks' keys decide the exchange, so they need not wait for it.
+            replays = self._current_replays()
+            offer = replays.offer(replay_key()) if replays else NO_OFFER
             count, described = len(optimizers.parameters), self._described[graph]
-            used, progress.writes = peers.agree(
-                described, used, count, progress.writes, self._exchanges
+            used, progress.writes, offers = peers.agree(
+                described, used, count, progress.writes, self._exchanges, offer
             )
+            choice = replays.choose_together(offers) if replays else None
         key = used, self._described[graph]
         if key not in self._exchanges:
             flags = [float(i in used) for i in range(len(optimizers.parameters))]
@@ -248,7 +265,9 @@ class TrainingStep:
         variant = graph.variant(exchange, progress.accumulated)
         optimizers.require(used)
         optimizers.upload()
-        outputs = self._launch(variant, arguments)
+        if not peers and (replays := self._current_replays()):
+            choice = replays.choose_alone(replay_key())
+        outputs = self._launch(variant, arguments, choice)
         self._gathers.wait()
         optimizers.note_step(increments)
         torch.autograd.graph.increment_version(parameters)
@@ -275,23 +294,31 @@ class TrainingStep:
             used, Costs(*numbers), plan, optimizers.names, optimizers.shares
         )
 
-    def _launch(self, variant: Variant, arguments: list[Any]) -> list[Any]:
+    def _current_replays(self) -> Replays | None:
+        """None if the step is never replayed."""
+        optimizers, peers = self._optimizers, self._peers
+        if optimizers.device.type != "cuda" or (peers and not peers.can_replay):
+            return None
+        if self._replays is None or self._replays.device != optimizers.device:
+            self._replays = Replays(optimizers.device, peers.control.rank if peers else 0)
+        if self._replayed is not optimizers.arguments:
+            self._replayed = optimizers.arguments
+            self._replays.forget()
+        return self._replays
+
+    def _launch(self, variant: Variant, arguments: list[Any], choice: Choice | None) -> list[Any]:
         tensors = self._optimizers.arguments
         tensors = {**tensors, **self._accumulators} if self._accumulators else tensors
         arguments += map(tensors.__getitem__, variant.extras)
-        peers, device = self._peers, self._optimizers.device
+        peers = self._peers
         options: dict[str, Any] = {
             "communicators": {GROUP: peers.communicator if peers else _ALONE}
         }
         if arrivals := self._gathers.arrivals():
             ports = variant.ports
             options["arrivals"] = {ports[i]: wait for i, wait in arrivals.items() if i in ports}
-        elif (
-            device.type == "cuda" and variant.fresh is not None and (not peers or peers.can_replay)
-        ):
-            if self._replays is None or self._replayed is not self._optimizers.arguments:
-                self._replays, self._replayed = Replays(device), self._optimizers.arguments
-            options["run"] = functools.partial(self._replays.run, variant.fresh)
+        elif choice and self._replays and variant.fresh is not None:
+            options["run"] = functools.partial(self._replays.run, choice, variant.fresh)
         with self._naming():
             return variant.program.run(arguments, **options)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -65,6 +66,8 @@ class StepGraph:
         self.writes = bool(joint.written) or joint.outputs > 1
         self.loss_dtype = core.fake_of(output_nodes(joint.module)[joint.loss]).dtype
         self._variants: dict[Any, Variant] = {}
+        self._read_sizes: Callable[[Sequence[Any]], Hashable] | None = None
+        self._lasting: list[int] = []  # the arguments, besides parameters, that a replay reads
         if announcer and announcer.is_strict:  # Before any other rank waits for this one.
             announcer.announce(self._lower().fallbacks)
 
@@ -109,6 +112,11 @@ class StepGraph:
             program, names = self._graph.compile(lowered), [port.name for port in arguments]
             groups = {c["group"] for c in program.report["commands"] if c["kind"] == "start"}
             fresh = None if lowered.calls or groups - {GROUP} else self._fresh_inputs(lowered)
+            if fresh is not None and self._read_sizes is None:
+                self._read_sizes, self._lasting = (
+                    lowered.symbols.read,
+                    self._lasting_arguments(lowered, fresh),
+                )
             variant = Variant(program, step.extras, step.late, ports, names, fresh)
             self._variants[exchange, earlier] = variant
         return self._variants[exchange, earlier]
@@ -124,6 +132,32 @@ class StepGraph:
 
         slots = enumerate(lowered.inputs)
         return [at for at, s in slots if at in lowered.converted or is_fresh(s.kind, s.index)]
+
+    def _lasting_arguments(self, lowered: Lowered, fresh: Collection[int]) -> list[int]:
+        given, count = self.joint.inputs, len(self.joint.module.graph.find_nodes(op="placeholder"))
+        parameters = {
+            at for at, i in enumerate(given) if i is not None and self.roles[i] is not None
+        }
+        slots = (slot for at, slot in enumerate(lowered.inputs) if at not in fresh)
+        indices = (slot.index for slot in slots if slot.kind == "argument")
+        return [index for index in indices if index < count and index not in parameters]
+
+    def replay_key(
+        self,
+        earlier: frozenset[int] | None,
+        arguments: Sequence[Any],
+        others: Iterable[torch.Tensor],
+    ) -> Hashable | None:
+        """All that a CUDA graph of a run would fix, besides the exchange. It is None if the run
+        cannot be replayed, and until there is a variant to tell.
+
+        earlier: as in `variant`, or None for a run that only accumulates.
+        others: the parameters, and whatever else the step adds to the arguments.
+        """
+        if self._read_sizes is None:
+            return None
+        tensors = itertools.chain(map(arguments.__getitem__, self._lasting), others)
+        return self, earlier, self._read_sizes(arguments), *map(torch.Tensor.data_ptr, tensors)
 
     def arguments(self, values: Sequence[Any], seed: torch.Tensor | None) -> list[Any]:
         given = [None if index is None else values[index] for index in self.joint.inputs]

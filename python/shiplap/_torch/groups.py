@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import datetime
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -69,6 +70,13 @@ def most_nccl_blocks(group: Any, device: torch.device) -> int | None:
     configured = group._get_backend(device).options.config.max_ctas
     limits = os.environ.get("NCCL_MAX_CTAS", configured), os.environ.get("NCCL_MAX_NCHANNELS")
     return min((int(n) for n in map(str, limits) if n.isdecimal() and int(n)), default=None)
+
+
+@contextlib.contextmanager
+def nccl_config(group: Any, device: torch.device) -> Iterator[int]:
+    """The address of the group's `ncclConfig_t`, which is valid within the context."""
+    config = group._get_backend(device).options.config
+    yield config.unsafe_get_ptr()
 
 
 def aborter(group: Any, device: torch.device) -> Callable[[], object]:

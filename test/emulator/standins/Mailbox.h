@@ -70,6 +70,10 @@ public:
     std::filesystem::rename(draft, message(rank, peer, tag), ignored);
   }
 
+  bool holds(int peer, const std::string &tag) const {
+    return access(message(peer, rank, tag).c_str(), F_OK) == 0;
+  }
+
   std::optional<std::string> receive(int peer, const std::string &tag) const {
     auto path = message(peer, rank, tag);
     std::ifstream file(path, std::ios::binary);

@@ -17,7 +17,8 @@ struct ncclComm {
   /// What a non-blocking communicator has accepted, but will not put on its
   /// stream until it is asked for its state.
   struct Job {
-    std::function<void()> enqueue;
+    /// False while it waits for other ranks.
+    std::function<bool()> tryToEnqueue;
     std::chrono::steady_clock::time_point due;
     std::optional<std::thread::id> poller;
   };
@@ -31,6 +32,8 @@ struct ncclComm {
   /// How many of each have been issued; the number tags the messages.
   uint64_t collectives = 0;
   std::vector<uint64_t> sends, receives;
+  /// How many calls have been captured, for each peer and direction.
+  std::map<std::pair<int, bool>, uint64_t> captures;
   shiplap::emulator::Point last;
   /// Each graph that has one of its operations holds this.
   std::shared_ptr<bool> captured = std::make_shared<bool>();

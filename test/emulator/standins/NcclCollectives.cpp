@@ -29,7 +29,12 @@ struct Call {
   std::vector<int> targets, sources;
   std::vector<std::string> received;
   bool posted = false;
+  /// Of a captured collective, as it waits for the other ranks to capture it.
+  std::string captureTag;
+  int ranksMet = 0;
 
+  void noteCapture();
+  bool tryToMeet();
   void address();
   void post();
   bool tryToFinish();
@@ -43,6 +48,46 @@ bool failAsynchronously(ncclComm &comm, const std::string &reason,
                         ncclResult_t status) {
   comm.state = refuse(join("rank ", comm.rank, ": ", reason), status);
   return false;
+}
+
+/// Either all ranks capture a call or none does, and a replay pairs only with
+/// replays of that same capture.
+void Call::noteCapture() {
+  if (!stream->capture) {
+    signature += ", run directly";
+    return;
+  }
+  // Registered buffers have hung all-gathers between nodes, and do not suit
+  // PyTorch's expandable segments.
+  if (settings::number("NCCL_GRAPH_REGISTER", 1))
+    fail("a call is captured, but NCCL_GRAPH_REGISTER is not 0");
+  uint64_t number = comm->captures[{peer, isSend}]++;
+  signature += join(", captured as number ", number);
+  if (peer >= 0)
+    return;
+  captureTag = join("capture-", number);
+  for (int rank = 0; rank < comm->size; ++rank)
+    comm->mailbox.send(rank, captureTag, "");
+}
+
+/// The real one may spin in a capture until the other ranks are in it too.
+bool Call::tryToMeet() {
+  for (; !captureTag.empty() && ranksMet < comm->size; ++ranksMet) {
+    bool alive = comm->mailbox.isAlive(ranksMet);
+    bool hasGoneOn =
+        comm->mailbox.holds(ranksMet, join("all-", comm->collectives));
+    if (comm->mailbox.receive(ranksMet, captureTag))
+      continue;
+    if (hasGoneOn)
+      return failAsynchronously(
+          *comm, join("rank ", ranksMet, " has not captured ", signature),
+          ncclInvalidUsage);
+    if (!alive)
+      failAsynchronously(*comm, join("rank ", ranksMet, " has gone"),
+                         ncclRemoteError);
+    return false;
+  }
+  return true;
 }
 
 /// Each replay of a graph is another call.
@@ -144,17 +189,32 @@ void enqueue(std::vector<Call> calls, const Operation *captured = nullptr) {
   }
 }
 
+/// False while the calls wait for other ranks to capture them. They are dropped
+/// if the communicator fails meanwhile.
+bool tryToEnqueue(std::vector<Call> &calls) {
+  for (Call &call : calls)
+    if (!call.tryToMeet())
+      return call.comm->closed || call.comm->state != ncclSuccess;
+  enqueue(calls);
+  return true;
+}
+
 ncclResult_t flushGroup() {
   if (group.empty())
     return ncclSuccess;
-  ncclComm &comm = *group[0].comm;
+  std::vector<Call> calls = std::exchange(group, {});
+  ncclComm &comm = *calls[0].comm;
   if (comm.blocking) {
-    enqueue(std::exchange(group, {}));
-    return ncclSuccess;
+    while (!tryToEnqueue(calls)) {
+      Device::get().mutex.unlock();
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      Device::get().mutex.lock();
+    }
+    return comm.state;
   }
   std::chrono::milliseconds delay(
       settings::number("SHIPLAP_EMULATOR_NCCL_DELAY_MS", 0));
-  comm.job = {[calls = std::exchange(group, {})] { enqueue(calls); },
+  comm.job = {[calls]() mutable { return tryToEnqueue(calls); },
               std::chrono::steady_clock::now() + delay};
   return ncclInProgress;
 }
@@ -188,6 +248,7 @@ ncclResult_t issue(ncclComm_t handle, ncclDataType_t dataType,
                          : comm->context->defaultStream;
     if (call.stream->context != comm->context)
       fail("the stream is not of the communicator's device");
+    call.noteCapture();
     group.push_back(std::move(call));
     return groupDepth ? ncclSuccess : flushGroup();
   });

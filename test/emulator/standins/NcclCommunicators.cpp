@@ -9,9 +9,15 @@
 using namespace shiplap::emulator;
 using namespace shiplap::emulator::nccl;
 
+/// For tests: what the latest communicator was configured with.
+extern "C" {
+int shiplapEmulatorLatestMaxCtas;
+}
+
 namespace {
 
 auto &communicators = *new std::map<ncclComm_t, Communicator>;
+char lastError[1024];
 
 /// Empty if the ranks may share it.
 std::string nameOfCurrentGpu() {
@@ -45,8 +51,9 @@ ncclResult_t pollState(ncclComm &comm) {
       return comm.state = refuse("two threads poll one communicator at a time",
                                  ncclInvalidUsage);
     }
-    if (std::chrono::steady_clock::now() >= comm.job->due)
-      std::exchange(comm.job, std::nullopt)->enqueue();
+    if (std::chrono::steady_clock::now() >= comm.job->due &&
+        comm.job->tryToEnqueue())
+      comm.job.reset();
     return ncclInProgress;
   }
   if (comm.finalizing && comm.state == ncclSuccess) {
@@ -92,6 +99,7 @@ Point &nccl::lastOperationOf(CUcontext context) {
 
 ncclResult_t nccl::refuse(const std::string &reason, ncclResult_t status) {
   report("NCCL: " + reason);
+  std::snprintf(lastError, sizeof lastError, "%s", reason.c_str());
   return status;
 }
 
@@ -126,7 +134,7 @@ const char *ncclGetErrorString(ncclResult_t result) {
   }
 }
 
-const char *ncclGetLastError(ncclComm_t) { return ""; }
+const char *ncclGetLastError(ncclComm_t) { return lastError; }
 
 ncclResult_t ncclGetVersion(int *version) {
   *version = NCCL_VERSION_CODE;
@@ -152,6 +160,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *handle, int size,
     return refuse("the configuration was not initialised");
   if (!name.starts_with("shiplap-nccl-") || name.find('/') != name.npos)
     return refuse("the identifier did not come from ncclGetUniqueId");
+  shiplapEmulatorLatestMaxCtas = (config ? *config : initial).maxCTAs;
   if (ensureContext())
     return refuse("there is no device", ncclUnhandledCudaError);
   bool blocking =
@@ -261,7 +270,7 @@ ncclResult_t ncclCommUserRank(const ncclComm_t handle, int *rank) {
   });
 }
 
-// Registering a buffer only makes the real one faster.
+// A buffer that the program registers itself only makes the real one faster.
 
 ncclResult_t ncclCommRegister(const ncclComm_t, void *start, size_t,
                               void **registration) {
