@@ -85,14 +85,20 @@ TEST(Fuzz, AModuleThatBindsKeepsItsViewsInsideItsBuffers) {
 TEST(Fuzz, TensorsThatParseLieInsideTheirFile) {
   std::mt19937 random(2);
   std::string data(24, 'x');
-  std::string original = run::writeSafetensors(
-      {{"a", {SHIPLAP_F32, {2, 3}, data}}, {"b", {SHIPLAP_I64, {3}, data}}});
+  std::string header, original;
+  for (std::string_view part :
+       run::layOutSafetensors({{"a", {SHIPLAP_F32, {2, 3}, data}},
+                               {"b", {SHIPLAP_I64, {3}, data}}},
+                              {{"count", 7}}, header))
+    original += part;
   int refused = 0;
   for (int round = 0; round < kRounds; ++round) {
     std::string file = mutate(original, original.size(), random);
     try {
-      for (auto &[name, tensor] : run::parseSafetensors(file))
-        ASSERT_LE(tensor.bytes.end(), file.data() + file.size());
+      run::TensorFile parsed(
+          "file", {fmemopen(file.data(), file.size(), "rb"), fclose});
+      for (auto &[name, tensor] : parsed.getTensors())
+        ASSERT_NE(file.find(tensor.bytes), std::string::npos);
     } catch (const std::runtime_error &) {
       ++refused;
     }

@@ -4,6 +4,7 @@
 #include "runtime/core/Tensor.h"
 #include "runtime/format/module_generated.h"
 
+#include <algorithm>
 #include <utility>
 
 using namespace shiplap;
@@ -51,4 +52,12 @@ void run::describe(const std::string &bytes, std::ostream &out) {
     }
   for (const flatbuffers::String *group : *module.groups())
     out << "group " << group->c_str() << '\n';
+}
+
+bool run::hasFixedShape(const std::string &bytes, size_t input) {
+  const format::Module &module = *format::GetModule(bytes.data());
+  const auto &sizes = *module.inputs()->Get(input)->view()->sizes();
+  return std::all_of(sizes.begin(), sizes.end(), [&](uint32_t size) {
+    return module.expressions()->Get(size)->op() == Operator::Constant;
+  });
 }

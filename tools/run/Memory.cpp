@@ -3,6 +3,7 @@
 #include "runtime/core/Tensor.h"
 #include "runtime/cuda/Driver.h"
 
+#include <algorithm>
 #include <cstring>
 
 using namespace shiplap;
@@ -31,16 +32,20 @@ struct Allocator {
 };
 } // namespace
 
-/// Calls `visit` with the offset in bytes of each element, in row-major order.
+/// Calls `visit` with the offset and the length in bytes of each run of
+/// adjacent elements, in row-major order.
 template <typename Visit>
-static void forEachElement(const shiplap_view &view, Visit visit) {
-  std::vector<int64_t> position(view.rank);
-  for (uint32_t d = 0; d < view.rank; ++d)
-    if (view.sizes[d] == 0)
-      return;
+static void forEachRun(const shiplap_view &view, Visit visit) {
+  if (std::count(view.sizes, view.sizes + view.rank, 0))
+    return;
+  int64_t outer = view.rank, length = 1, width = runtime::byteWidth(view.dtype);
+  while (outer &&
+         (view.sizes[outer - 1] == 1 || view.strides[outer - 1] == length))
+    length *= view.sizes[--outer];
+  std::vector<int64_t> position(outer);
   for (int64_t offset = 0;;) {
-    visit(view.offset + offset * runtime::byteWidth(view.dtype));
-    int64_t d = int64_t{view.rank} - 1;
+    visit(view.offset + offset * width, length * width);
+    int64_t d = outer - 1;
     for (; d >= 0 && ++position[d] == view.sizes[d]; --d) {
       offset -= (view.sizes[d] - 1) * view.strides[d];
       position[d] = 0;
@@ -49,6 +54,17 @@ static void forEachElement(const shiplap_view &view, Visit visit) {
       return;
     offset += view.strides[d];
   }
+}
+
+/// The bytes from a view's first element to the end of its last.
+static size_t spanOf(const shiplap_view &view) {
+  int64_t last = 0;
+  for (uint32_t d = 0; d < view.rank; ++d) {
+    if (view.sizes[d] == 0)
+      return 0;
+    last += (view.sizes[d] - 1) * view.strides[d];
+  }
+  return (last + 1) * runtime::byteWidth(view.dtype);
 }
 
 Memory::Memory(int32_t device) : isOnGpu(device >= 0) {
@@ -83,28 +99,32 @@ void Memory::fit(const shiplap_layout &layout) {
 
 void Memory::write(const shiplap_view &view, std::string_view elements) {
   std::vector<char> &buffer = host[view.buffer];
-  size_t width = runtime::byteWidth(view.dtype);
-  forEachElement(view, [&](size_t offset) {
-    std::memcpy(&buffer[offset], elements.data(), width);
-    elements.remove_prefix(width);
+  forEachRun(view, [&](size_t offset, size_t length) {
+    std::memcpy(&buffer[offset], elements.data(), length);
+    elements.remove_prefix(length);
   });
-  if (isOnGpu && !buffer.empty())
-    cuda::check(
-        Allocator::get().cuMemcpyHtoD(cuda::onDevice(addresses[view.buffer]),
-                                      buffer.data(), buffer.size()),
-        "copy an input to the GPU");
+  if (size_t span = spanOf(view); isOnGpu && span)
+    cuda::check(Allocator::get().cuMemcpyHtoD(
+                    cuda::onDevice(addresses[view.buffer]) + view.offset,
+                    &buffer[view.offset], span),
+                "copy an input to the GPU");
+}
+
+void Memory::read(const shiplap_view &view, std::string &elements) {
+  std::vector<char> &buffer = host[view.buffer];
+  if (size_t span = spanOf(view); isOnGpu && span)
+    cuda::check(Allocator::get().cuMemcpyDtoH(
+                    &buffer[view.offset],
+                    cuda::onDevice(addresses[view.buffer]) + view.offset, span),
+                "copy an output from the GPU");
+  elements.clear();
+  forEachRun(view, [&](size_t offset, size_t length) {
+    elements.append(&buffer[offset], length);
+  });
 }
 
 std::string Memory::read(const shiplap_view &view) {
-  std::vector<char> &buffer = host[view.buffer];
-  if (isOnGpu && !buffer.empty())
-    cuda::check(Allocator::get().cuMemcpyDtoH(
-                    buffer.data(), cuda::onDevice(addresses[view.buffer]),
-                    buffer.size()),
-                "copy an output from the GPU");
   std::string elements;
-  forEachElement(view, [&](size_t offset) {
-    elements.append(&buffer[offset], runtime::byteWidth(view.dtype));
-  });
+  read(view, elements);
   return elements;
 }

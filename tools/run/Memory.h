@@ -20,6 +20,7 @@ public:
 
   /// These take and give a view's elements in row-major order.
   void write(const shiplap_view &view, std::string_view elements);
+  void read(const shiplap_view &view, std::string &elements);
   std::string read(const shiplap_view &view);
 
   void *const *getAddresses() const { return addresses.data(); }

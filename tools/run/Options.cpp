@@ -12,6 +12,7 @@ const char shiplap::run::kUsage[] = R"(usage: shiplap-run MODULE [options]
   -o, --output FILE  Where to write the outputs
   --steps N          Run N times, and print each loss. An output that has the
                      name of an input is its next value
+  --first-step N     The number of the first step (0, unless the run resumes)
   --describe         Print the target, the groups, and each input and output
                      with its dtype and shape
   --device N         The GPU of a GPU module ($LOCAL_RANK, or 0)
@@ -23,8 +24,9 @@ const char shiplap::run::kUsage[] = R"(usage: shiplap-run MODULE [options]
   --timeout SECONDS  How long to wait for other ranks (600)
 
 In the names of inputs and outputs, {rank} stands for the rank, and with --steps,
-{step} for the step, from 0. A step's own file overrides the others. Each of the
-module's groups holds all the ranks.
+{step} for the step's number. A step's own file overrides the others. Each of the
+module's groups holds all the ranks. A run that fails or is stopped saves the
+steps that it has done.
 )";
 
 template <typename T>
@@ -53,23 +55,32 @@ bool Options::varies(const std::string &path) const {
 }
 
 std::string Options::forStep(const std::string &path, int64_t step) const {
-  return steps ? fillIn(path, "{step}", step) : path;
+  return steps ? fillIn(path, kStep, step) : path;
+}
+
+std::vector<std::string> Options::listInputs(int64_t step) const {
+  std::vector<std::string> paths;
+  for (const std::string &path : inputs)
+    if (varies(path))
+      paths.push_back(forStep(path, step));
+  return paths;
+}
+
+std::vector<std::string> Options::listCommonInputs() const {
+  std::vector<std::string> paths = inputs;
+  std::erase_if(paths, [&](const std::string &path) { return varies(path); });
+  return paths;
 }
 
 Options shiplap::run::parseOptions(int argc, char **argv) {
-  const option known[] = {{"input", 1, nullptr, 'i'},
-                          {"output", 1, nullptr, 'o'},
-                          {"describe", 0, nullptr, 'D'},
-                          {"device", 1, nullptr, 'd'},
-                          {"symbols", 1, nullptr, 's'},
-                          {"rank", 1, nullptr, 'r'},
-                          {"world-size", 1, nullptr, 'w'},
-                          {"rendezvous", 1, nullptr, 'R'},
-                          {"address", 1, nullptr, 'a'},
-                          {"timeout", 1, nullptr, 't'},
-                          {"help", 0, nullptr, 'h'},
-                          {"steps", 1, nullptr, 'n'},
-                          {}};
+  const option known[] = {
+      {"input", 1, nullptr, 'i'},      {"output", 1, nullptr, 'o'},
+      {"describe", 0, nullptr, 'D'},   {"device", 1, nullptr, 'd'},
+      {"symbols", 1, nullptr, 's'},    {"rank", 1, nullptr, 'r'},
+      {"world-size", 1, nullptr, 'w'}, {"rendezvous", 1, nullptr, 'R'},
+      {"address", 1, nullptr, 'a'},    {"timeout", 1, nullptr, 't'},
+      {"help", 0, nullptr, 'h'},       {"steps", 1, nullptr, 'n'},
+      {"first-step", 1, nullptr, 'f'}, {}};
   Options options{.gpu = fromEnvironment("LOCAL_RANK", 0)};
   options.group.rank = fromEnvironment("RANK", 0);
   options.group.world_size = fromEnvironment("WORLD_SIZE", 1);
@@ -94,6 +105,8 @@ Options shiplap::run::parseOptions(int argc, char **argv) {
       options.steps = parseNumber<int64_t>(value, "--steps");
       if (options.steps == 0)
         refuse("--steps must be at least 1");
+    } else if (key == 'f') {
+      options.firstStep = parseNumber<int64_t>(value, "--first-step");
     } else if (key == 'r') {
       options.group.rank = parseNumber<int32_t>(value, "--rank");
     } else if (key == 'w') {
@@ -112,6 +125,9 @@ Options shiplap::run::parseOptions(int argc, char **argv) {
   if (!options.helps && optind + 1 != argc)
     refuse("name one module file; see --help");
   options.module = options.helps ? "" : argv[optind];
+  if (options.firstStep && !options.steps)
+    refuse("--first-step needs --steps");
+  options.outputOfRank0 = fillIn(options.output, "{rank}", 0);
   options.output = fillIn(options.output, "{rank}", options.group.rank);
   for (std::string &path : options.inputs)
     path = fillIn(path, "{rank}", options.group.rank);

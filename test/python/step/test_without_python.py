@@ -100,4 +100,4 @@ def test_dropout_buffers_rates_and_resuming(tmp_path):
     assert run("state.safetensors", "end", 1, "-i", "rate{step}") == losses[:1]
     assert not torch.equal(load_file(tmp_path / "end")["0.weight"], model[0].weight)
     assert "cannot read 'rate1'" in run("state.safetensors", "end", 2, "-i", "rate{step}")
-    assert "'after1' is an input" in run("after1", "after{step}", 2)
+    assert run("after1", "after{step}", 2) == losses[2:]
