@@ -71,14 +71,16 @@ static LogicalResult verifyAttention(AttentionOpInterface op, Value output,
     return failure();
   if (op.getBlockMap() && failed(verifyBlockMap(op)))
     return failure();
-  if (!op.getSeed() != !op.getDropoutAttr())
+  if (op.getDropoutAttr() && !op.getSeed())
     return op.emitOpError("dropout and its seed come together");
   if (!op.getSeed())
     return success();
+  Type i64 = IntegerType::get(op.getContext(), 64);
+  if (!op.getDropoutAttr())
+    return verifyTensor(op, "seed without a dropout", op.getSeed(), {2}, i64);
   if (double p = op.getDropoutAttr().getValueAsDouble(); !(p >= 0 && p <= 1))
     return op.emitOpError("dropout must be from 0 to 1");
-  return verifyTensor(op, "seed", op.getSeed(), {},
-                      IntegerType::get(op.getContext(), 64));
+  return verifyTensor(op, "seed", op.getSeed(), {}, i64);
 }
 
 /// A region takes `scores` f32 values, then `indices`, then the captures.

@@ -21,7 +21,7 @@ class Lap_AttentionBase<string mnemonic> : Lap_Op<mnemonic,
   string optionsFormat = [{
     `scale` $scale (`captures` `(` $captures^ `)`)?
     (`blocks` $block_map^ `of` $block_size)?
-    (`dropout` $dropout^ `seed` $seed)?
+    (`dropout` $dropout^)? (`seed` $seed^)?
     attr-dict `:` functional-type(operands, results)
     (`score` $score^)? (`mask` $mask^)? (`tiles` $tiles^)?
   }];
@@ -63,7 +63,9 @@ def Lap_AttentionOp : Lap_AttentionBase<"attention"> {
     `mask` decides, and in one marked 2 all are kept.
 
     The seed is a 0-d `i64`. The dropout draw depends on it and on b, h, q and k
-    alone, on every target.
+    alone, on every target. For a rate that is known only at run time, leave out
+    `dropout` and give two `i64`: the seed, and the rate times 2^32, which is at
+    most 2^32 - 1. That largest value drops every pair.
 
     ```mlir
     %out, %max, %log = lap.attention %q, %k, %v scale 0.125

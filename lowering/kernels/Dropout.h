@@ -61,6 +61,11 @@ constexpr float keptScale(double probability) {
   return probability >= 1 ? 0 : float(1 / (1 - probability));
 }
 
+/// The same, for a rate that is read at run time, as its threshold.
+constexpr float keptScaleAbove(uint32_t threshold) {
+  return threshold == UINT32_MAX ? 0 : 0x1p32F / (float(~threshold) + 1);
+}
+
 } // namespace shiplap::dropout
 
 #endif // SHIPLAP_LOWERING_KERNELS_DROPOUT_H

@@ -189,6 +189,8 @@ bool shiplap::canRead(OpOperand &use, ArrayRef<Size> strides) {
   if (auto attention = dyn_cast<AttentionOpInterface>(op)) {
     size_t options = attention.getCaptures().size() +
                      bool(attention.getBlockMap()) + bool(attention.getSeed());
+    if (use.get() == attention.getSeed())
+      return isRowMajor(sizes, strides);
     if (use.getOperandNumber() >= op->getNumOperands() - options)
       return true;
     return sizes.size() == 4 ? hasDenseRows(sizes, strides)

@@ -14,11 +14,14 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
+from .._ir import Location
+from .._lower.boundary import Fallback
 from .._programs import compiler_process
 from .._support import progress
-from .._torch import dynamo
+from .._torch import dynamo, frames
 from . import eager_ops
 from .backend import Backend, prepare
+from .changing_numbers import ChangingNumberError, Gate
 from .fallbacks import Announcer
 from .stock_calls import stock_calls
 from .symbolic_sizes import symbolic
@@ -50,16 +53,25 @@ def compile(model: Any = None, strict: bool = False) -> Any:
         object.__setattr__(compiled_module, "__dict__", vars(model))
         object.__setattr__(compiled_module, "_shiplap_plain", model)
         return compiled_module
+    # A deep copy of a method or a partial is bound to the copy's own objects, so these stay such.
+    if isinstance(model, types.MethodType):
+        return types.MethodType(compile(model.__func__, strict), model.__self__)
     captured = Captured(Backend(Announcer(strict)))
 
-    @functools.wraps(model)
-    def compiled(*args: Any, **kwargs: Any) -> Any:
+    @dynamo.never_a_frame
+    def call(target: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return model(*args, **kwargs)
-        return captured(model, *args, **kwargs)
+            return target(*args, **kwargs)
+        return captured(target, *args, **kwargs)
 
-    compiled._shiplap_original = model, compiled  # type: ignore[attr-defined]
-    return dynamo.never_a_frame(compiled)
+    compiled: Any
+    if isinstance(model, types.FunctionType | types.BuiltinFunctionType):
+        compiled = dynamo.never_a_frame(lambda *args, **kwargs: call(model, *args, **kwargs))
+        functools.update_wrapper(compiled, model)
+    else:
+        compiled = functools.update_wrapper(functools.partial(call, model), model)
+    compiled._shiplap_original = model, compiled
+    return compiled
 
 
 def original_of(model: Any) -> Any:
@@ -149,12 +161,14 @@ class Captured:
     """
 
     def __init__(self, backend: Backend, whole: bool = False) -> None:
-        """With `whole`, a graph break is an error."""
+        """With `whole`, a graph break is an error, and a number that would take a compile at each
+        call raises `ChangingNumberError`."""
 
         def call(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return model(*args, **kwargs)
 
-        self._run = dynamo.capture(call, backend, whole)
+        self._gate = Gate(backend.announcer, whole)
+        self._run = frames.capture(call, backend, self._gate, whole)
         self._backend = backend
         self._graphs_watched = -1
 
@@ -163,6 +177,7 @@ class Captured:
         while BEFORE_CALLS:
             BEFORE_CALLS.pop()()
         _progress_of_dynamo.install()
+        self._gate.begin()
         announcer = self._backend.announcer
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, _running, "module", _running.module)
@@ -173,7 +188,15 @@ class Captured:
             # Watching slows PyTorch's ops, so a warning is looked for only until tracing settles.
             graphs = self._backend.graphs
             if announcer and (announcer.is_strict or graphs != self._graphs_watched):
-                stack.enter_context(eager_ops.watch(announcer.announce))
-            result = self._run(model, *args, **kwargs)
+                stack.enter_context(eager_ops.watch(self._announce_eager))
+            try:
+                result = self._run(model, *args, **kwargs)
+            except frames.LIMIT_REACHED as error:
+                reason = "they have reached Dynamo's limit; TORCH_LOGS=recompiles says what changes"
+                raise ChangingNumberError(Fallback("more graphs", reason, Location())) from error
         self._graphs_watched = graphs
         return result
+
+    def _announce_eager(self, fallbacks: list[Fallback]) -> None:
+        if self._backend.announcer and not self._gate.is_in_pytorch:  # That has its own warning.
+            self._backend.announcer.announce(fallbacks)

@@ -14,9 +14,10 @@ from torch.nn.attention.bias import CausalBias
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
 from .._support.errors import ShiplapError
-from .._torch import core, dynamo
+from .._torch import core, dynamo, frames
 from .attention import flex, sdpa
 from .backend import Backend
+from .changing_numbers import tracing_context
 from .fallbacks import Announcer
 from .symbolic_sizes import symbolic
 
@@ -118,7 +119,13 @@ def _call_sdpa(*arguments: Any) -> Tensor:
 @functools.lru_cache(maxsize=1024)
 def _compiled(function: Callable[..., Any], *kind: Any) -> Callable[..., Any]:
     """Each kind of call has graphs of its own, so that no call is checked against many."""
-    return dynamo.capture(function, Backend(Announcer(strict=True)), whole=True)
+    gate = lambda *_: tracing_context(symbolic_integers=True)
+    return frames.capture(function, Backend(Announcer(strict=True)), gate, whole=True)
+
+
+def _kind_of(options: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Without the values of the rate and the scale, which become inputs once they change."""
+    return tuple([bool(x) if type(x) is float else x for x in options])
 
 
 def _code_of(function: Any) -> Any:
@@ -146,12 +153,14 @@ def _first_run(key: tuple[Any, ...], run: Callable[..., Any], *arguments: Any) -
 @torch.compiler.disable
 def _run_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
     q, k, v = sdpa.autocast(q, k, v)
-    key = _describe(q, k, v, mask), options, torch.is_grad_enabled(), q.requires_grad
+    sdpa.check_dropout(options[0])
+    kind = _kind_of(options)
+    key = _describe(q, k, v, mask), kind, torch.is_grad_enabled(), q.requires_grad
     if run := _KNOWN.get(key):
         return run(q, k, v, mask, *options)
     sdpa.check(q, k, v, mask, options[0], options[3])
     masking = None if mask is None else (mask.dtype, mask.dim())
-    run = _compiled(_call_sdpa, q.dtype, q.dim(), q.shape[-1], v.shape[-1], masking, *options)
+    run = _compiled(_call_sdpa, q.dtype, q.dim(), q.shape[-1], v.shape[-1], masking, *kind)
     return _first_run(key, run, q, k, v, mask, *options)
 
 
@@ -168,7 +177,7 @@ def _run_flex(
     block_map, sizes = None, (1, 1)
     if mask is not None and flex.has_blocks(mask):
         block_map, sizes = _block_map(mask), (mask.BLOCK_SIZE[0], mask.BLOCK_SIZE[1])
-    kind = _code_of(score_mod), _code_of(mask_mod), sizes, *rest
+    kind = _code_of(score_mod), _code_of(mask_mod), sizes, *_kind_of(rest)
     arguments = q, k, v, block_map, score_mod, mask_mod, sizes, *rest
     learning = torch.is_grad_enabled(), q.requires_grad, k.requires_grad
     key = _describe(q, k, v, block_map), kind, learning

@@ -72,7 +72,8 @@ class Backend:
         self.graphs += 1
         try:
             with routing.to_shiplap(), progress.stage("tracing the gradients"):
-                return watcher.unwatched(self._compile(graph, inputs))
+                run = dynamo.with_draws_as_traced(graph, self._compile(graph, inputs))
+                return watcher.unwatched(run)
         except BUGS as error:
             raise_as_internal(error, "tracing the graph that begins", first_line(graph))
 

@@ -29,11 +29,12 @@ class Announcer:
     def is_strict(self) -> bool:
         return self.strict or settings.strict()
 
-    def announce(self, fallbacks: list[Fallback]) -> None:
+    def announce(self, fallbacks: list[Fallback], topic: str = "") -> None:
+        """Those of one `topic` share a warning, whatever their ops."""
         refuse_if_strict(fallbacks, self.strict)
         for fallback in fallbacks:
             # An op's backward falls back for the same reason that it does.
-            op = fallback.op.removesuffix("_backward")
+            op = topic or fallback.op.removesuffix("_backward")
             if op not in self._told:
                 self._told.add(op)
                 warn(f"Shiplap falls back to PyTorch for {fallback}", fallback)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
-from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd import descriptors, graph_compile
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
@@ -60,6 +62,19 @@ def _settings(dense_outputs: bool) -> Any:
     return config.patch(settings)
 
 
+def _unused_floats_stay_symbolic() -> Any:
+    """PyTorch makes a constant of a float that the graph only compares, such as dropout's rate in
+    evaluation. It finds those among the shape environment's values, of which it reads no more."""
+    stock = graph_compile.tensorify_python_scalars
+
+    def tensorify(module: fx.GraphModule, guards: Any, mode: Any) -> None:
+        values = guards.backed_var_to_val.items()
+        fixed = {symbol: value for symbol, value in values if symbol in guards.replacements}
+        stock(module, types.SimpleNamespace(backed_var_to_val=fixed), mode)  # type: ignore[arg-type]
+
+    return mock.patch.object(graph_compile, "tensorify_python_scalars", tensorify)
+
+
 def split(
     graph: fx.GraphModule,
     inputs: Sequence[Any],
@@ -87,7 +102,11 @@ def split(
         decompositions=dict(decompositions),
         keep_inference_input_mutations=False,
     )
-    with _settings(dense_outputs), traces.recording_wrappers() as recorded:
+    with (
+        _settings(dense_outputs),
+        _unused_floats_stay_symbolic(),
+        traces.recording_wrappers() as recorded,
+    ):
         run = compiler(graph, inputs)
 
     def join(*runs: Any) -> Callable[..., Any]:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import itertools
 import logging
-import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -24,12 +21,6 @@ from torch.fx.experimental import _config as fx_config
 
 from . import core
 
-# Dynamo's own limit is 8, after which it runs a function in PyTorch. Training and evaluation, with
-# and without a mask, and with sizes of 1, take more than that.
-RECOMPILE_LIMIT = 64
-
-_ISOLATES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-_SERIALS = itertools.count()
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 GRAPH_BREAKS = exc.Unsupported, exc.UserError  # where they are errors
 
@@ -77,23 +68,22 @@ def sources_of(graph: fx.GraphModule) -> list[str]:
     return [name() if callable(name) else name for name in names]
 
 
+def with_draws_as_traced(graph: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
+    """An older Dynamo traces the result of `random.uniform` as float32, and passes a float64."""
+    narrow = {
+        position
+        for position, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+        if getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+        and example_of(node).dtype == torch.float32
+    }
+    if not narrow:
+        return run
+    return lambda *args: run(*(x.float() if at in narrow else x for at, x in enumerate(args)))
+
+
 def sizes_of_one_stay_symbolic() -> Any:
     """A context in which tracing does not assume that a symbolic size is at least 2."""
     return fx_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-
-
-def capture(
-    function: Callable[..., Any], backend: Callable[..., Any], whole: bool = False
-) -> Callable[..., Any]:
-    """Compiles a private copy of `function`. With `whole`, a graph break is an error."""
-    # Dynamo keeps its graphs, and its memory of which sizes change, by code object and name.
-    code = function.__code__.replace(co_name=f"shiplap_model_{next(_SERIALS)}")
-    function = types.FunctionType(code, function.__globals__, closure=function.__closure__)
-    limit = 4 * RECOMPILE_LIMIT - 1 if whole else RECOMPILE_LIMIT
-    compile = functools.partial(torch.compile, function, backend=backend, fullgraph=whole)
-    if _ISOLATES:
-        return compile(recompile_limit=limit, isolate_recompiles=True)
-    return config.patch(recompile_limit=limit)(compile())
 
 
 @contextlib.contextmanager

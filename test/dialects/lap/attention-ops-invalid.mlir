@@ -159,6 +159,18 @@ func.func @block_map_too_small(%q: !x, %k: !x, %v: !x, %t: tensor<1x1x2x2xi8>) {
 !x = tensor<1x2x8x4xf32>
 !r = tensor<1x2x8xf32>
 
+func.func @seed_without_rate(%q: !x, %k: !x, %v: !x, %t: tensor<i64>) {
+  // expected-error @+1 {{seed without a dropout should be}}
+  %o:3 = lap.attention %q, %k, %v scale 1.0 seed %t
+      : (!x, !x, !x, tensor<i64>) -> (!x, !r, !r)
+  return
+}
+
+// -----
+
+!x = tensor<1x2x8x4xf32>
+!r = tensor<1x2x8xf32>
+
 func.func @dropout_without_seed(%q: !x, %k: !x, %v: !x) {
   // expected-error @+1 {{dropout and its seed come together}}
   %o:3 = lap.attention %q, %k, %v scale 1.0 {dropout = 0.5}

@@ -113,7 +113,9 @@ void Planner::specialize() {
   skeleton.setInteger("shiplap_has_mask", !op.getMask().empty());
   skeleton.setInteger("shiplap_mask_reads_query", reads(op.getMask(), 2));
 
-  double rate = op.getSeed() ? op.getDropoutAttr().getValueAsDouble() : 0;
+  FloatAttr fixedRate = op.getDropoutAttr();
+  double rate = fixedRate ? fixedRate.getValueAsDouble() : 0;
+  skeleton.setInteger("shiplap_reads_rate", op.getSeed() && !fixedRate);
   skeleton.setInteger("shiplap_dropout_threshold", dropout::threshold(rate));
   skeleton.setFloat("shiplap_kept_scale", dropout::keptScale(rate));
 }

@@ -89,7 +89,7 @@ static Precision getPrecision(lap::AttentionOpInterface op) {
 }
 
 static double getDropoutRate(lap::AttentionOpInterface op) {
-  return op.getSeed() ? op.getDropoutAttr().getValueAsDouble() : 0;
+  return op.getDropoutAttr() ? op.getDropoutAttr().getValueAsDouble() : 0;
 }
 
 Planner::Planner(const KernelRequest &request, RowSums rowSums,
@@ -102,7 +102,7 @@ Planner::Planner(const KernelRequest &request, RowSums rowSums,
               static_cast<int>(*q[3].getConstant()),
               static_cast<int>(*lap::getSizes(op.getValue())[3].getConstant()),
               backward != nullptr,
-              !op.getScore().empty() || getDropoutRate(op) > 0 ||
+              !op.getScore().empty() || op.getSeed() ||
                   !op.getCaptures().empty(),
               backward && backward.getDeterministic()} {}
 
@@ -170,7 +170,9 @@ void Planner::describeOp(Skeleton &skeleton) const {
   skeleton.setInteger("shiplap_block_keys", getBlockSize(1));
 
   double rate = getDropoutRate(op);
-  skeleton.setInteger("shiplap_has_dropout", rate > 0);
+  bool readsRate = op.getSeed() && !op.getDropoutAttr();
+  skeleton.setInteger("shiplap_has_dropout", rate > 0 || readsRate);
+  skeleton.setInteger("shiplap_reads_rate", readsRate);
   skeleton.setInteger("shiplap_dropout_threshold", dropout::threshold(rate));
   skeleton.setFloat("shiplap_kept_scale", dropout::keptScale(rate));
 

@@ -19,9 +19,25 @@ inline uint32_t hashKey(uint64_t headKey, int key) {
   return hide(dropout::spread(dropout::keyKey(headKey, uint32_t(key))));
 }
 
-inline bool survivesDropout(uint32_t queryHash, uint32_t keyHash) {
-  return dropout::finishDraw(queryHash + keyHash) >= shiplap_dropout_threshold;
-}
+/// Dropout's rate, as a constant or read from memory.
+class Rate {
+public:
+  explicit Rate(const Arguments &op)
+      : threshold(shiplap_reads_rate ? ptx::global<uint32_t>(op.seed + 8)
+                                     : shiplap_dropout_threshold) {}
+
+  bool keeps(uint32_t queryHash, uint32_t keyHash) const {
+    return dropout::finishDraw(queryHash + keyHash) >= threshold;
+  }
+  /// 1 without dropout.
+  float getKeptScale() const {
+    return shiplap_reads_rate ? dropout::keptScaleAbove(threshold)
+                              : shiplap_kept_scale;
+  }
+
+private:
+  uint32_t threshold;
+};
 
 /// The hashes of the keys in a warp's columns. Each lane computes a few, and
 /// fetches the ones that it needs.

@@ -12,7 +12,8 @@ namespace shiplap::gpu {
 class Gradients {
 public:
   Gradients(const Head &head, int firstRow, CaptureSums &captures)
-      : head(head), firstRow(firstRow), captures(captures) {
+      : head(head), firstRow(firstRow), captures(captures), rate(head.op),
+        keptScale(rate.getKeptScale()) {
     head.preload(firstRow);
     if (shiplap_has_dropout)
       dropoutKey = head.getDropoutKey();
@@ -126,9 +127,9 @@ private:
     float probability = weight, delta = pair.query.get(kDelta);
     if (shiplap_has_dropout) {
       bool survives =
-          survivesDropout(pair.query.words[kHash], pair.key.words[kHash]);
+          rate.keeps(pair.query.words[kHash], pair.key.words[kHash]);
       weight = survives ? weight : 0;
-      grad = __builtin_fmaf(survives ? grad : 0, shiplap_kept_scale, -delta);
+      grad = __builtin_fmaf(survives ? grad : 0, keptScale, -delta);
     } else {
       grad -= delta;
     }
@@ -145,6 +146,8 @@ private:
   const Head &head;
   int firstRow;
   CaptureSums &captures;
+  Rate rate;
+  float keptScale;
   uint64_t dropoutKey = 0;
   Line ofRows[kMaxRows];
 };

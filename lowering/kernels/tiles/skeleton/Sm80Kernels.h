@@ -225,7 +225,7 @@ inline void runWarpBackward(const BackwardArguments &op) {
                  firstRow, firstColumn);
   if (!byKey)
     return;
-  valueGrads.scale(shiplap_kept_scale);
+  valueGrads.scale(Rate(op).getKeptScale());
   valueGrads.store(getRows(op.valueGrad, shiplap_value_width), firstRow,
                    firstValueColumn);
 }

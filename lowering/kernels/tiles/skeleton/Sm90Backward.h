@@ -207,7 +207,7 @@ inline void computeBackward(GroupBlock &block, const BackwardArguments &op,
   };
   keyGrads.scale(shiplap_scale);
   store(keyGrads, op.keyGrad, shiplap_width, slice * shiplap_slice);
-  valueGrads.scale(shiplap_kept_scale);
+  valueGrads.scale(Rate(op).getKeptScale());
   store(valueGrads, op.valueGrad, shiplap_value_width,
         slice * shiplap_value_slice);
 }

@@ -17,7 +17,7 @@ inline bool isHuge(float rowMax) {
 class Softmax {
 public:
   Softmax(const Head &head, int firstQuery)
-      : head(head), firstQuery(firstQuery) {
+      : head(head), firstQuery(firstQuery), rate(head.op) {
     head.preload(firstQuery);
     if (shiplap_has_dropout)
       dropoutKey = head.getDropoutKey();
@@ -48,7 +48,7 @@ public:
     float factors[kMaxRows];
     UNROLLED_FOR (int row = 0; row < getHeldRows(); ++row) {
       float total = sumAlongRow(sum[row]);
-      factors[row] = total == 0 ? 0 : shiplap_kept_scale / total;
+      factors[row] = total == 0 ? 0 : rate.getKeptScale() / total;
       if (!writes || ptx::getLane() % 4 || getQuery(row) >= head.op.queries)
         continue;
       int64_t number = task.batch * head.op.heads + task.head;
@@ -116,13 +116,14 @@ private:
       hashes.get(even, pair[0], pair[1]);
       UNROLLED_FOR (int i = 0; i < 2 * getHeldRows(); ++i) {
         float &cell = tile.at(i / 2, even + i % 2);
-        cell = survivesDropout(queryHashes[i / 2], pair[i % 2]) ? cell : 0;
+        cell = rate.keeps(queryHashes[i / 2], pair[i % 2]) ? cell : 0;
       }
     }
   }
 
   const Head &head;
   int firstQuery;
+  Rate rate;
   uint64_t dropoutKey = 0;
   uint32_t queryHashes[kMaxRows];
   /// `sum` covers the thread's own columns only.

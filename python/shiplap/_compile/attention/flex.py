@@ -115,8 +115,8 @@ class Mods:
             block_map = None
         shards = Shards(q, k, v)
         variant = op.Variant(
-            float(1 / math.sqrt(int(q.shape[3])) if scale is None else scale),
-            float(dropout),
+            1 / math.sqrt(int(q.shape[3])) if scale is None else scale,
+            dropout,
             self.score,
             self.mask,
             (int(block_size[0]), int(block_size[1])),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ class Variant:
     """All that is static about a call. An op names it by its position in `VARIANTS`."""
 
     scale: float
-    dropout: float = 0.0
+    dropout: float = 0.0  # 0 too if the seed carries the rate
     score: Region | None = None
     mask: Region | None = None
     block_size: tuple[int, int] | None = None
@@ -163,18 +164,27 @@ def attend(
     """While tracing: the output, the log-sum-exp and the largest score of each row.
 
     `origin` is the first batch and head of a shard, which then drops what the whole would.
+    The variant's scale and rate may be symbolic.
     """
     # Asking for a size makes it a constant, and comparing two makes them one symbol.
     for tensor in (q, k, v):
         int(tensor.shape[1]), int(tensor.shape[3])
     k, v = (expanded(x, (q.shape[0], k.shape[1], k.shape[2], x.shape[3])) for x in (k, v))
-    seed = None
-    if variant.dropout:
+    scale, rate, seed = variant.scale, variant.dropout, None
+    if isinstance(scale, torch.SymFloat):
+        usual = 1 / math.sqrt(int(q.shape[3]))
+        q, scale = q * (scale / usual), usual
+    if rate != 0:
         seed = random.seed(q.device).reshape(())
         # lowering/kernels/Dropout.h has this rule.
         golden = random.GOLDEN - (1 << 64)
         if any(not isinstance(first, int) or first for first in origin):
             seed = seed + torch.full_like(seed, origin[0] * (1 << 32) + origin[1]) * golden
+        if isinstance(rate, torch.SymFloat):
+            threshold = torch.full_like(seed, 2.0**32, dtype=torch.float64) * rate
+            seed, rate = torch.stack([seed, threshold.long().clamp(max=2**32 - 1)]), 0.0
+    fixed_rate = 0.0 if seed is None else float(rate)
+    variant = dataclasses.replace(variant, scale=float(scale), dropout=fixed_rate)
     return _Attention.apply(
         list(numbers), position_of(variant), block_map, seed, q, k, v, *captures
     )

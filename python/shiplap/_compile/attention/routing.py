@@ -7,7 +7,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..._torch import attention
+import torch
+
+from ..._torch import attention, core
 from . import op, sdpa
 
 
@@ -18,15 +20,26 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _traced_sdpa(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+def traced_sdpa(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     """What no kernel of ours takes, such as float64, is left to PyTorch."""
+    if not _thread.depth:
+        return attention.stock_sdpa(query, key, value, *args, **kwargs)
     is_ours = (
-        _thread.depth
+        core.is_fake(query)
         and min(query.dim(), value.dim()) >= 2
         and not query.is_nested
         and not op.limitation(query, value)
     )
-    return (sdpa.fused if is_ours else attention.stock_sdpa)(query, key, value, *args, **kwargs)
+    return (sdpa.fused if is_ours else in_pytorch)(query, key, value, *args, **kwargs)
+
+
+def in_pytorch(
+    query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """PyTorch's CPU kernel takes a float32 mask beside float64 queries, and misreads it."""
+    if attn_mask is not None and attn_mask.is_floating_point() and query.dtype == torch.float64:
+        attn_mask = attn_mask.double()
+    return attention.stock_sdpa(query, key, value, attn_mask, *args, **kwargs)
 
 
 def is_active() -> bool:
@@ -36,7 +49,7 @@ def is_active() -> bool:
 @contextlib.contextmanager
 def to_shiplap() -> Iterator[None]:
     """Other threads see no change."""
-    attention.route_sdpa(_traced_sdpa)
+    attention.route_sdpa(traced_sdpa)
     _thread.depth += 1
     try:
         yield

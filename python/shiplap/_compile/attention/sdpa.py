@@ -185,8 +185,8 @@ def fused(
         # In a block that is marked as wholly kept, nothing would apply the causal mask.
         block_map = block_map.clamp(max=1) if is_causal else block_map
     variant = op.Variant(
-        float(1 / math.sqrt(int(q.shape[3])) if scale is None else scale),
-        float(dropout_p),
+        1 / math.sqrt(int(q.shape[3])) if scale is None else scale,
+        dropout_p,
         _add_bias if mask is not None and not is_boolean else None,
         _Keeps(bool(is_causal), is_boolean) if is_causal or is_boolean else None,
         (_BLOCK, _BLOCK),

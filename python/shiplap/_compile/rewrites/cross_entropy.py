@@ -84,6 +84,19 @@ def lean_cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor:
     return losses if torch.is_autocast_enabled(logits.device.type) else losses.to(logits.dtype)
 
 
+def smoothed(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """For a smoothing that is symbolic. The loss is linear in it."""
+    given = bind(*args, **kwargs)
+    smoothing = given.pop("label_smoothing")
+    if not 0 <= smoothing <= 1:
+        raise ValueError("label_smoothing must be from 0 to 1")
+    sharp = lean_cross_entropy(**given)
+    if smoothing == 0:
+        return sharp
+    uniform = functional.cross_entropy(**given, label_smoothing=1.0)
+    return sharp * (1 - smoothing) + uniform * smoothing
+
+
 def is_plain(tensor: torch.Tensor | None) -> bool:
     """A subclass such as DTensor has its own idea of the op."""
     return not hasattr(tensor, "__tensor_flatten__")

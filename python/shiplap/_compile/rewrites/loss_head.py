@@ -42,8 +42,9 @@ LOWERINGS[_AFTER] = lambda ctx, loss, gradients: loss
 
 def rewrite(module: fx.GraphModule, is_data_parallel: bool) -> None:
     """A pass over Dynamo's graph. The ops that it replaces are left for tracing to drop."""
-    for node in module.graph.find_nodes(op="call_function", target=functional.cross_entropy):
-        _join(node, is_data_parallel)
+    for target in (functional.cross_entropy, cross_entropy.smoothed):
+        for node in module.graph.find_nodes(op="call_function", target=target):
+            _join(node, is_data_parallel)
 
 
 def linear_cross_entropy(
@@ -260,7 +261,7 @@ class _HeadLoss(torch.autograd.Function):
         wanted = torch.where(is_target, shifted, 0).sum(1, keepdim=True)
         grad = powers * total.reciprocal()
         grad = torch.where(is_target, grad - (1 - smoothing), grad)
-        if smoothing:
+        if smoothing != 0:
             wanted = (1 - smoothing) * wanted + smoothing * shifted.mean(1, keepdim=True)
             grad = grad - smoothing / z.shape[1]
         loss = torch.where(counted, (total.log() - wanted).squeeze(1), 0).sum()

@@ -1,5 +1,6 @@
 // The part of CPU attention that is compiled for each op: loops that take the
 // regions over a tile, and entries that hand those loops to the library.
+#include "lowering/kernels/Dropout.h"
 #include "lowering/kernels/attention/cpu/library/Tile.h"
 #include "lowering/kernels/attention/cpu/skeleton/Specialization.h"
 
@@ -123,15 +124,19 @@ static void applyDerivative(const Head &head, const Tile &tile,
     release(i);
 }
 
-SHIPLAP_INLINE static Variant getVariant() {
+SHIPLAP_INLINE static Variant getVariant(const Arguments &arguments) {
+  uint32_t threshold =
+      shiplap_reads_rate ? arguments.seed[1] : shiplap_dropout_threshold;
   return {.element = shiplap_element,
           .width = shiplap_width,
           .valueWidth = shiplap_value_width,
           .scale = shiplap_scale,
           .blockQueries = shiplap_block_queries,
           .blockKeys = shiplap_block_keys,
-          .dropoutThreshold = shiplap_dropout_threshold,
-          .keptScale = shiplap_kept_scale,
+          .dropoutThreshold = threshold,
+          .keptScale = shiplap_reads_rate
+                           ? shiplap::dropout::keptScaleAbove(threshold)
+                           : shiplap_kept_scale,
           .maskReadsQuery = shiplap_mask_reads_query,
           .judgeMask = shiplap_has_mask ? judgeMask : nullptr,
           .applyMask = shiplap_has_mask ? applyMask : nullptr,
@@ -142,12 +147,12 @@ SHIPLAP_INLINE static Variant getVariant() {
 
 extern "C" void forward(const Arguments *arguments, int64_t begin, int64_t end,
                         float *scratch) {
-  runForward(*arguments, getVariant(), {begin, end}, scratch);
+  runForward(*arguments, getVariant(*arguments), {begin, end}, scratch);
 }
 
 extern "C" void backward(const BackwardArguments *arguments, int64_t, int64_t,
                          float *scratch) {
-  Variant variant = getVariant();
+  Variant variant = getVariant(*arguments);
   variant.derivativeReadsScore = shiplap_derivative_reads_score;
   variant.learned = shiplap_learned;
   variant.applyDerivative = shiplap_has_derivative ? applyDerivative : nullptr;
