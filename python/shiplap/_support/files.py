@@ -13,7 +13,7 @@ from pathlib import Path
 
 
 def write_whole(files: Mapping[Path, bytes]) -> None:
-    """Replaces all of the files or none. A link is followed, and a pipe or a device written into."""
+    """Replaces all of the files or none. It follows links, and writes into pipes and devices."""
     with contextlib.ExitStack() as cleanup:
         staged: dict[Path, Path] = {}
         streams = [path for path in files if _is_stream(path)]

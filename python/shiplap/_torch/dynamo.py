@@ -63,9 +63,12 @@ def stand_in_for(node: fx.Node) -> Any:
 
 def sources_of(graph: fx.GraphModule) -> list[str]:
     """Where each input comes from, such as "L['args'][0].weight"."""
-    sources = (node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder"))
-    names = (getattr(source, "name", "L['unknown']") for source in sources)
-    return [name() if callable(name) else name for name in names]
+    return [name_of(n.meta["grapharg"].source) for n in graph.graph.find_nodes(op="placeholder")]
+
+
+def name_of(source: Any) -> str:
+    name = getattr(source, "name", "L['unknown']")
+    return name() if callable(name) else name
 
 
 def with_draws_as_traced(graph: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,8 @@ from ..._step.function import StepFunction
 from ..._step.optimizers import Optimizers
 from ..._support.errors import ShiplapError
 from .requirements import requirements
-from .trace import Trace
+from .state import read_from_rank0
+from .trace import Trace, constant_name
 
 Tensors = dict[str, torch.Tensor]
 _SEEDS = "random.seeds"
@@ -30,6 +31,7 @@ def build(trace: Trace) -> tuple[str, Tensors, Tensors]:
     kept.update({trace.names[i]: results[_result(lowered, at)] for i, at in joint.written.items()})
     for index, position in joint.gradients.items():
         if (name := trace.names[index]) in trace.parameters:
+            trace.reserve(f"{name}.grad")
             kept[f"{name}.grad"] = result = results[_result(lowered, position)]
             result.attributes["lap.gradient"] = gradient_mark(name)
     for name, result in kept.items():
@@ -51,6 +53,7 @@ def build_step(
         for index, position in trace.joint.written.items()
     }
     step.update(Exchange(step.gradients.keys(), max_norm, reduction="mean"))
+    trace.reserve("loss", *(name for name in step.extras if name not in trace.parameters))
     loss.name = "loss"
     function.results[:] = [loss, *step.tied.values()]
     arguments = {argument.name: argument for argument in function.arguments}
@@ -78,6 +81,8 @@ def _result(lowered: Lowered, position: int) -> int:
 def _lower(trace: Trace) -> Lowered:
     """Its first result is the loss."""
     joint = trace.joint
+    trace.reserve("__metadata__", *{"loss"} & {*trace.names})
+    read_from_rank0(joint, (i for i in joint.written if trace.names[i] not in trace.parameters))
     wanted = [joint.loss, *joint.written.values(), *joint.gradients.values()]
     output = joint.module.graph.output_node()
     output.args = (tuple(n if at in wanted else None for at, n in enumerate(output.args[0])),)  # type: ignore[arg-type]
@@ -91,10 +96,11 @@ def _lower(trace: Trace) -> Lowered:
         if slot.kind == "argument":
             argument.name = trace.names[joint.inputs[slot.index]]  # type: ignore[index]
         elif isinstance(held := lowered.held[slot.index], Seeds):
+            trace.reserve(_SEEDS)
             argument.name = _SEEDS
             trace.inputs[argument.name] = held.draw()
         else:
-            argument.name = f"constants.{len(trace.names) + slot.index}"
+            argument.name = constant_name(trace.state | trace.inputs, len(trace.names) + slot.index)
             trace.state[argument.name] = held
     return lowered
 

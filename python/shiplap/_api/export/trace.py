@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +17,9 @@ from torch.nn.attention.flex_attention import BlockMask
 from ..._compile.attention import flex
 from ..._compile.joint import Joint, Tracer
 from ..._ir import size_of
-from ..._torch import core, dynamo
+from ..._support.errors import ShiplapError
+from ..._torch import autograd, core, dynamo
+from .state import PythonState
 
 
 @dataclasses.dataclass
@@ -31,12 +34,23 @@ class Trace:
     inputs: dict[str, torch.Tensor]
     parameters: set[str]
 
+    def reserve(self, *names: str) -> None:
+        """Inputs and outputs are matched by name, so one name must never mean two tensors."""
+        for name in names:
+            if name in self.state or name in self.inputs:
+                raise ValueError(
+                    f"an exported step uses the name '{name}' itself, so rename the argument, "
+                    "parameter or buffer that has it"
+                )
+
 
 class ExportTracer(Tracer):
     squeezed: list[Any]  # symbolic sizes whose dimensions would go if they were 1
+    python_state: PythonState
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.squeezed = list(_squeezed_sizes(graph))
+        self.python_state = PythonState(graph)
         return super().__call__(graph, inputs)
 
 
@@ -49,13 +63,11 @@ def trace(
 ) -> Trace:
     """`loss` takes the model and the arguments."""
     function = (lambda *args, **kwargs: loss(model, *args, **kwargs)) if loss else model
-    tracer = ExportTracer(function, "an exported step", seed=1)
-    args, kwargs = core.map_leaves(_own_copy, (args, kwargs), BlockMask)
-    try:
-        with dynamo.sizes_of_one_stay_symbolic():
-            joint, values = tracer.trace(args, kwargs)
-    finally:
-        tracer.forget_function()
+    tracer, joint, values = _trace(function, args, kwargs)
+    tracer.python_state.refuse_if_frozen(lambda: _trace(function, args, kwargs)[0].python_state)
+    if hooked := autograd.with_hooks(parameters.values()):
+        name = next(name for name, parameter in parameters.items() if parameter is hooked[0])
+        raise ShiplapError(f"an exported step cannot run the hook on the gradient of '{name}'")
     if joint.outputs > 1:
         message = "the tensors that forward stores in Python objects are not exported"
         warnings.warn(message, stacklevel=1)
@@ -70,12 +82,33 @@ def trace(
             kind, *path = re.findall(r"\w+", source)[1:]
             if kind == "args":
                 path[0] = positional[int(path[0])]
-            name = ".".join(path) if kind in ("args", "kwargs") else f"constants.{len(names)}"
+            name = (
+                ".".join(path) if kind in ("args", "kwargs") else constant_name(state, len(names))
+            )
             if name in state or name in inputs:
                 raise ValueError(f"'{name}' names both an argument and a parameter or a buffer")
             (inputs if kind in ("args", "kwargs") else state)[name] = value
         names.append(name)
+    # An argument that forward writes is no state: each step gets its own.
+    joint.written = {i: at for i, at in joint.written.items() if names[i] not in inputs}
     return Trace(joint, tracer, names, values, state, inputs, set(parameters))
+
+
+def _trace(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[ExportTracer, Joint, Sequence[Any]]:
+    tracer = ExportTracer(function, "an exported step", seed=1)
+    args, kwargs = core.map_leaves(_own_copy, (args, kwargs), BlockMask)
+    try:
+        with dynamo.sizes_of_one_stay_symbolic():
+            return tracer, *tracer.trace(args, kwargs)
+    finally:
+        tracer.forget_function()
+
+
+def constant_name(state: Mapping[str, Any], number: int) -> str:
+    """The model may have a list of parameters called `constants` too."""
+    return next(n for i in itertools.count(number) if (n := f"constants.{i}") not in state)
 
 
 def _own_copy(value: Any) -> Any:
