@@ -32,8 +32,11 @@ std::unique_ptr<MemoryBuffer> shiplap::readSource(StringRef path) {
     return refuse(error == std::errc::file_too_large ? "it is larger than 1 GiB"
                                                      : error.message());
   StringRef text = bytes, name = path == "-" ? "<stdin>" : path;
-  if (text.starts_with("ML\xefR"))
-    return MemoryBuffer::getMemBufferCopy(text, name);
+  if (text.starts_with("ML\xefR")) {
+    std::string excess = findExcessInBytecode(text);
+    return excess.empty() ? MemoryBuffer::getMemBufferCopy(text, name)
+                          : refuse(excess);
+  }
   if (text.substr(4).starts_with("SLAP"))
     return refuse("it is a compiled module, not IR; shiplap-run runs it");
 

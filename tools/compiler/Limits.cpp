@@ -1,7 +1,9 @@
 // MLIR's parser and printer recurse on nesting and write every alias out, so
 // text that would exhaust the stack or take too long is refused before parsing.
+#include "lowering/pipeline/Passes.h"
 #include "tools/compiler/Tools.h"
 
+#include "mlir/Parser/Parser.h"
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
@@ -17,6 +19,16 @@ static constexpr size_t kMaxOperators = 1024;
 /// Long numbers, and shapes such as 1x1x1x..., take quadratic time.
 static constexpr size_t kMaxWordLength = 4096;
 static constexpr uint64_t kMaxGrowth = 64, kFreeBytes = 4 << 20;
+
+static std::string describeDepth() {
+  return formatv("its aliases and brackets nest deeper than {0}", kMaxNesting);
+}
+
+static std::string describeGrowth() {
+  return formatv(
+      "with its aliases written out, it is more than {0} times as large",
+      kMaxGrowth);
+}
 
 static bool isInWord(char c) {
   return isAlnum(c) || c == '_' || c == '$' || c == '.';
@@ -102,19 +114,14 @@ public:
     if (open.size() > kMaxNesting)
       return formatv("its brackets nest deeper than {0}", kMaxNesting);
     if (depth > kMaxNesting)
-      return formatv("its aliases and brackets nest deeper than {0}",
-                     kMaxNesting);
+      return describeDepth();
     if (operators > kMaxOperators)
       return formatv("an expression has more than {0} operators",
                      kMaxOperators);
     if (wordLength > kMaxWordLength)
       return formatv("a name, a number or a shape has more than {0} characters",
                      kMaxWordLength);
-    if (totalBytes > allowedBytes)
-      return formatv("with its aliases written out, it is more than {0} times "
-                     "as large",
-                     kMaxGrowth);
-    return "";
+    return totalBytes > allowedBytes ? describeGrowth() : "";
   }
 
 private:
@@ -184,4 +191,58 @@ std::string shiplap::findExcess(StringRef text) {
                          1);
   }
   return "";
+}
+
+namespace {
+/// Visits every attribute and type as the printer would, until a limit is
+/// passed.
+struct Walker {
+  template <typename Element>
+  void visit(Element element, size_t depth = 0) {
+    if (depth > kMaxNesting)
+      excess = describeDepth();
+    else if (!visitsLeft--)
+      excess = describeGrowth();
+    auto inner = [&](auto part) {
+      if (excess.empty())
+        visit(part, depth + 1);
+    };
+    if (excess.empty())
+      element.walkImmediateSubElements(inner, inner);
+  }
+
+  uint64_t visitsLeft;
+  std::string excess;
+};
+} // namespace
+
+/// Bytecode stores each attribute once, as if all had aliases. So reading it is
+/// safe, and only what comes after needs the limits.
+std::string shiplap::findExcessInBytecode(StringRef bytes) {
+  using namespace mlir;
+  DialectRegistry registry;
+  registerAllDialects(registry);
+  MLIRContext context(registry, MLIRContext::Threading::DISABLED);
+  context.allowUnregisteredDialects();
+  // The caller reads it again, and reports any error.
+  ScopedDiagnosticHandler silence(&context, [](Diagnostic &) {});
+  Block block;
+  std::ignore = parseSourceString(
+      bytes, &block, ParserConfig(&context, /*verifyAfterParse=*/false));
+  Walker walker{kFreeBytes + kMaxGrowth * bytes.size()};
+  auto visitValues = [&](ValueRange values) {
+    for (mlir::Value value : values) {
+      walker.visit(value.getType());
+      walker.visit<mlir::Attribute>(LocationAttr(value.getLoc()));
+    }
+  };
+  block.walk([&](Operation *op) {
+    walker.visit<mlir::Attribute>(op->getAttrDictionary());
+    walker.visit<mlir::Attribute>(LocationAttr(op->getLoc()));
+    visitValues(op->getResults());
+    for (Region &region : op->getRegions())
+      for (Block &inner : region)
+        visitValues(inner.getArguments());
+  });
+  return walker.excess;
 }

@@ -16,6 +16,7 @@ std::unique_ptr<llvm::MemoryBuffer> readSource(llvm::StringRef path);
 
 /// Says which limit on nesting or growth the IR passes, or gives "".
 std::string findExcess(llvm::StringRef text);
+std::string findExcessInBytecode(llvm::StringRef bytes);
 
 /// MLIR would also find its own marker inside a string, such as a layer's name.
 inline constexpr llvm::StringLiteral kSplitMarker = "\n// -----";

@@ -67,7 +67,8 @@ def test_two_ranks_train_the_gpt_to_the_same_losses(tmp_path, device):
     if device.type == "cuda":
         return
     program, processes = build_c_example(tmp_path) / "train", []
-    for rank in "01":
+    save_file({name: x + 1 for name, x in load_file(state).items()}, tmp_path / "other")
+    for rank, state in (("0", "state.safetensors"), ("1", "other")):
         batches = [f"batch-{rank}-{step}" for step in range(STEPS)]
         command = [program, "step.slap", rank, "2", tmp_path, state, *batches]
         processes.append(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True))

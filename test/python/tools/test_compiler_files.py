@@ -161,3 +161,14 @@ def test_ir_within_the_limits(name):
 def test_a_huge_file_is_refused_unread(name):
     os.truncate("in.mlir", 2**30 + 1)
     assert "larger than 1 GiB" in tool(name, "-o", "out")
+
+
+@both_tools
+def test_bytecode_has_the_same_limits(name):
+    assert not tool("opt", "--emit-bytecode", "-o", "in.mlir") and not tool(name, "-o", "out")
+    upstream = Path(os.environ.get("SHIPLAP_LLVM_ROOT", "/usr/lib/llvm-22"), "bin/mlir-opt")
+    for count, definition, message in ((1000, "[@]", "nest deeper"), (40, "[@, @]", "64 times")):
+        text = aliases(count, definition) + f"module attributes {{a.b = #a{count}}} {{}}"
+        command = [upstream, "--emit-bytecode", "-o", "in.mlir"]
+        subprocess.run(command, input=text, text=True, check=True, timeout=60)
+        assert message in tool(name, "-o", "out")

@@ -13,7 +13,7 @@ import pytest
 import torch
 from modules import NATIVE, compile_ir
 from safetensors.torch import load_file, save, save_file
-from tool_runs import launch
+from tool_runs import build_c_example, launch
 
 STEP = Path(__file__).parents[2] / "fixtures/version2-step"
 BATCHES = "-i state -i batch{step}"
@@ -321,3 +321,23 @@ def test_huge_files_are_refused_unread():
     assert "not a JSON object" in refusal("-i state -i zeros -o out")
     os.truncate("module", 2**30 + 1)
     assert "larger than 1 GiB" in refusal("--describe")
+
+
+def test_the_c_example(tmp_path):
+    program = build_c_example(tmp_path) / "train"
+
+    def train(rank, size, *files):
+        command = [program, "module", str(rank), str(size), ".", *files]
+        return subprocess.Popen(
+            command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+
+    ranks = [train(rank, 2, "state", "batch0") for rank in range(2)]
+    first, second = (process.communicate(timeout=60)[0] for process in ranks)
+    alone = start("-i state -i batch0 --steps 1 -o out").communicate()[0]
+    assert first == alone != second and second.startswith("step 0: loss")
+    assert train(0, 1, "out", "batch1").communicate()[0].startswith("step 0: loss")
+    save_file(batch(0) | {"optimizer.lr": torch.tensor(0.1)}, "misnamed")
+    Path("short").write_bytes(save(batch(0))[:-1])
+    for name, message in (("misnamed", "no input optimizer.lr"), ("short", "missing from short")):
+        assert message in train(0, 1, "state", name).communicate()[0]
