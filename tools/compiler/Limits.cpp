@@ -216,8 +216,8 @@ struct Walker {
 };
 } // namespace
 
-/// Bytecode stores each attribute once, as if all had aliases. So reading it is
-/// safe, and only what comes after needs the limits.
+/// Bytecode stores each attribute once, as if all had aliases. Its reader does
+/// not recurse or write them out, so the limits can be checked afterwards.
 std::string shiplap::findExcessInBytecode(StringRef bytes) {
   using namespace mlir;
   DialectRegistry registry;

@@ -70,7 +70,8 @@ static int runSteps(const Program &program, int64_t first) {
       checkFiles(program, first = agreed);
     deferSignals([checkpoint] { checkpoint->saveAfter(describeSignal()); });
     while (done < steps) {
-      if (std::string signal = describeSignal(); !signal.empty())
+      if (std::string signal = describeSignal();
+          !signal.empty() && runner.canStop())
         refuse(signal);
       int64_t step = first + done;
       runner.run(*program.bind(step));

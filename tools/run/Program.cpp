@@ -56,6 +56,8 @@ void Program::findRoles(const std::string &moduleBytes) {
                            hasFixedShape(moduleBytes, i);
     else if (input.next || options.steps)
       seeds = i;
+    if (input.isReplicated || seeds == i)
+      stateNames.insert(input.name);
   }
 }
 
@@ -82,7 +84,7 @@ Program::Tensors Program::collect(const TensorFiles &files, bool areOwn) const {
 }
 
 std::unique_ptr<Batch> Program::bind(int64_t step) const {
-  auto batch = std::make_unique<Batch>();
+  auto batch = std::make_unique<Batch>(step);
   std::string place;
   for (const std::string &path : options.listInputs(step)) {
     batch->files.emplace_back(path);
@@ -112,6 +114,18 @@ std::unique_ptr<Batch> Program::bind(int64_t step) const {
   batch->binding = {binding, shiplap_binding_release};
   checkBinding(*binding);
   return batch;
+}
+
+bool Program::mayHaveState(int64_t step) const try {
+  auto isState = [&](const auto &entry) {
+    return stateNames.contains(entry.first);
+  };
+  return std::ranges::any_of(options.listInputs(step), [&](auto &path) {
+    return !std::filesystem::is_regular_file(path) ||
+           std::ranges::any_of(TensorFile(path).getTensors(), isState);
+  });
+} catch (const std::runtime_error &) {
+  return true; // The step itself reports it.
 }
 
 void Program::checkBinding(const shiplap_binding &binding) const {

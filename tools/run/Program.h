@@ -17,6 +17,7 @@ using TensorFiles = std::deque<TensorFile>;
 
 /// The inputs of one step, which the module has accepted.
 struct Batch {
+  int64_t step;
   /// The step's own, whose data is not loaded yet.
   TensorFiles files;
   /// For each input: its tensor, and whether that is from one of `files`.
@@ -41,6 +42,10 @@ public:
   /// Reads the headers of the step's own files, and checks all that they tell.
   std::unique_ptr<Batch> bind(int64_t step) const;
 
+  /// Whether the step's own files hold state or seeds, or cannot be looked
+  /// into.
+  bool mayHaveState(int64_t step) const;
+
   const Options &options;
   int32_t device;
   Handle<shiplap_module> module{nullptr, nullptr};
@@ -59,6 +64,8 @@ private:
 
   /// Of the inputs and the outputs.
   std::set<std::string_view> names;
+  /// Of the inputs that are replicated, and of the seeds.
+  std::set<std::string_view> stateNames;
   Tensors common;
 };
 

@@ -6,9 +6,15 @@
 
 using namespace shiplap::run;
 
+/// The ranks meet this often, unless a step's file has state. A meeting before
+/// every step would double the time of a small model's.
+static constexpr std::chrono::milliseconds kTimeBetweenMeetings(200);
+static constexpr int64_t kMostStepsBetweenMeetings = 256;
+
 namespace {
-/// What each rank tells the others before a step.
-enum Intent : uint8_t { kRuns, kRunsWithNewState, kStops };
+/// What each rank says at a meeting: how many steps it can run before the next,
+/// or 0 if it stops; and digests of what it is about to read from files.
+enum Field : uint8_t { kSteps, kStateDigest, kSeedsDigest, kFieldCount };
 } // namespace
 
 /// The finaliser of SplitMix64.
@@ -16,17 +22,6 @@ static uint64_t mix(uint64_t x) {
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
   x = (x ^ x >> 27) * 0x94D049BB133111EB;
   return x ^ x >> 31;
-}
-
-/// Calls `visit` with a reference to each whole 64-bit word.
-template <typename Visit>
-static void forEachWord(std::string &bytes, Visit visit) {
-  uint64_t word;
-  for (size_t at = 0; at + sizeof word <= bytes.size(); at += sizeof word) {
-    std::memcpy(&word, &bytes[at], sizeof word);
-    visit(word);
-    std::memcpy(&bytes[at], &word, sizeof word);
-  }
 }
 
 Runner::Runner(const Program &program)
@@ -52,43 +47,83 @@ int64_t Runner::agreeOnSteps(int64_t first) {
       refuse("rank 0 would run ", all[0][1], " steps, but rank ", rank,
              " would run ", all[rank][1]);
     }
+  lastStep = all[0][0] + (all[0][1] - 1);
   return all[0][0];
 }
 
 void Runner::stop() {
-  if (peers && !std::exchange(hasStopped, true))
-    peers->gather({kStops});
+  if (peers && canStop() && !std::exchange(hasStopped, true))
+    peers->gather(std::vector<int64_t>(kFieldCount));
 }
 
-/// Gives whether any rank is about to read state from a file.
-bool Runner::agreeToRun(bool hasNewState) {
-  auto all = peers->gather({hasNewState ? kRunsWithNewState : kRuns});
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    if (all[rank][0] == kStops)
+int64_t Runner::countStepsToMeeting(int64_t step) {
+  Clock::time_point now = Clock::now();
+  int64_t most = 1;
+  if (stepsSinceMeeting)
+    most = std::min(kMostStepsBetweenMeetings,
+                    stepsSinceMeeting * kTimeBetweenMeetings /
+                        (now - lastMeeting + Clock::duration(1)));
+  lastMeeting = now;
+  stepsSinceMeeting = 0;
+  int64_t steps = 1;
+  while (steps < most && steps <= lastStep - step &&
+         !program.mayHaveState(step + steps))
+    ++steps;
+  return steps;
+}
+
+Runner::Agreement Runner::meet(const Batch &batch,
+                               const std::vector<bool> &isRead) {
+  uint64_t state = 0, seeds = 0;
+  for (size_t i = 0; i < isRead.size(); ++i)
+    if (bool isSeeds = program.seeds == i;
+        isRead[i] && (isSeeds || program.inputs[i].isReplicated)) {
+      uint64_t hash = std::hash<std::string_view>()(batch.inputs[i]->bytes);
+      if (isSeeds)
+        seeds = hash;
+      else
+        state = mix(state + hash) +
+                std::hash<std::string_view>()(program.inputs[i].name);
+    }
+  std::vector<int64_t> own = {countStepsToMeeting(batch.step), int64_t(state),
+                              int64_t(seeds)};
+  auto all = peers->gather(own);
+  Agreement agreement;
+  stepsToMeeting = own[kSteps];
+  for (int32_t rank = 0; rank < std::ssize(all); ++rank) {
+    if (!all[rank][kSteps])
       refuse("rank ", rank, " has stopped");
-    hasNewState |= all[rank][0] == kRunsWithNewState;
+    stepsToMeeting = std::min(stepsToMeeting, all[rank][kSteps]);
+    agreement.statesDiffer |= all[rank][kStateDigest] != own[kStateDigest];
+    // Seeds that differ already stay, so that a resumed run draws the same.
+    agreement.sharesSeeds |= seeds && rank < program.options.group.rank &&
+                             all[rank][kSeedsDigest] == own[kSeedsDigest];
   }
-  return hasNewState;
+  return agreement;
 }
 
 void Runner::run(Batch &batch) {
   for (TensorFile &file : batch.files)
     file.load();
-  std::vector<int64_t> isRead(program.inputs.size());
-  bool hasNewState = false;
+  std::vector<bool> isRead(program.inputs.size());
   for (size_t i = 0; i < isRead.size(); ++i) {
-    const Program::Input &input = program.inputs[i];
     isRead[i] = batch.isOwn[i] || !isCurrent[i];
-    hasNewState |= isRead[i] && (input.isReplicated || program.seeds == i);
     if (!isRead[i] &&
         !std::ranges::equal(
             batch.inputs[i]->sizes,
             std::span(getLayout().inputs[i].sizes, getLayout().inputs[i].rank)))
-      refuse("the last step's '", input.name, "' has another shape");
+      refuse("the last step's '", program.inputs[i].name,
+             "' has another shape");
   }
   // After a failure from here on, the others are not waiting to hear of it.
   hasStopped = true;
-  hasNewState = peers && agreeToRun(hasNewState);
+  Agreement agreement;
+  if (peers) {
+    if (!stepsToMeeting)
+      agreement = meet(batch, isRead);
+    --stepsToMeeting;
+    ++stepsSinceMeeting;
+  }
 
   isWhole = false;
   binding = std::move(batch.binding);
@@ -98,8 +133,10 @@ void Runner::run(Batch &batch) {
       memory.write(getLayout().inputs[i], batch.inputs[i]->bytes);
     isCurrent[i] = !batch.isOwn[i];
   }
-  if (hasNewState)
+  if (agreement.statesDiffer)
     replicate(isRead);
+  if (program.seeds && agreement.sharesSeeds)
+    mixIntoSeeds(*program.seeds, program.options.group.rank);
   std::vector<shiplap_communicator *> groups(
       program.signature->group_count, connection ? connection->get() : nullptr);
   shiplap_run_state state{.struct_size = sizeof state,
@@ -113,14 +150,8 @@ void Runner::run(Batch &batch) {
   hasStopped = false;
 }
 
-/// Gives every rank rank 0's value of the state that any has read from a file,
-/// and seeds of its own.
-void Runner::replicate(const std::vector<int64_t> &isRead) {
-  std::optional<size_t> seeds = program.seeds;
-  std::string words = seeds ? memory.read(getLayout().inputs[*seeds]) : "";
-  uint64_t digest = 0;
-  forEachWord(words, [&](uint64_t word) { digest = mix(digest + word); });
-  // Only the state is listed: the ranks' other inputs may differ.
+/// Gives every rank rank 0's value of the state that any has read from a file.
+void Runner::replicate(const std::vector<bool> &isRead) {
   std::vector<size_t> state;
   std::vector<int64_t> own;
   for (size_t i = 0; i < isRead.size(); ++i)
@@ -128,9 +159,7 @@ void Runner::replicate(const std::vector<int64_t> &isRead) {
       state.push_back(i);
       own.push_back(isRead[i]);
     }
-  own.push_back(int64_t(digest));
   auto all = peers->gather(own);
-
   for (size_t at = 0; at < state.size(); ++at) {
     size_t buffer = getLayout().inputs[state[at]].buffer;
     if (std::ranges::any_of(all, [&](auto &list) { return list[at]; }))
@@ -138,17 +167,17 @@ void Runner::replicate(const std::vector<int64_t> &isRead) {
                        getLayout().buffer_bytes[buffer],
                        program.signature->input_names[state[at]]);
   }
-  // Seeds that differ already stay, so that a resumed run draws the same.
-  int32_t rank = program.options.group.rank;
-  auto isSame = [&](auto &list) { return list.back() == own.back(); };
-  if (seeds && std::any_of(all.begin(), all.begin() + rank, isSame))
-    mixIntoSeeds(*seeds, rank);
 }
 
 void Runner::mixIntoSeeds(size_t input, uint64_t number) {
-  std::string words = memory.read(getLayout().inputs[input]);
-  forEachWord(words, [&](uint64_t &word) { word = mix(word + mix(~number)); });
-  memory.write(getLayout().inputs[input], words);
+  std::string bytes = memory.read(getLayout().inputs[input]);
+  uint64_t word;
+  for (size_t at = 0; at + sizeof word <= bytes.size(); at += sizeof word) {
+    std::memcpy(&word, &bytes[at], sizeof word);
+    word = mix(word + mix(~number));
+    std::memcpy(&bytes[at], &word, sizeof word);
+  }
+  memory.write(getLayout().inputs[input], bytes);
 }
 
 /// Gives each input the output of its name.

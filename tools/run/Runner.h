@@ -6,6 +6,8 @@
 #include "tools/run/Program.h"
 #include "tools/run/Ranks.h"
 
+#include <chrono>
+
 namespace shiplap::run {
 
 class Runner {
@@ -16,9 +18,12 @@ public:
   /// Gives rank 0's first step, and refuses ranks that would end at another.
   int64_t agreeOnSteps(int64_t first);
 
-  /// Before each step, every rank calls one of these two. So all ranks stop
-  /// after the same step: `run` throws if another has called `stop`.
+  /// Throws if another rank has stopped.
   void run(Batch &batch);
+
+  /// Whether `stop` would make every rank stop after this same step. The ranks
+  /// meet for that a few times a second. Otherwise they find this one gone.
+  bool canStop() const { return !stepsToMeeting; }
   void stop();
 
   /// Whether the outputs are those of a step that ended. A step that fails may
@@ -28,9 +33,15 @@ public:
   void readOutput(size_t index, std::string &elements);
 
 private:
+  using Clock = std::chrono::steady_clock;
+  struct Agreement {
+    bool statesDiffer = false, sharesSeeds = false;
+  };
+
   const shiplap_layout &getLayout() const;
-  bool agreeToRun(bool hasNewState);
-  void replicate(const std::vector<int64_t> &isRead);
+  int64_t countStepsToMeeting(int64_t step);
+  Agreement meet(const Batch &batch, const std::vector<bool> &isRead);
+  void replicate(const std::vector<bool> &isRead);
   void mixIntoSeeds(size_t input, uint64_t number);
   void carryOver();
 
@@ -43,6 +54,8 @@ private:
   /// For each input, whether its buffer has what the next step needs.
   std::vector<bool> isCurrent;
   bool isWhole = false, hasStopped = false;
+  int64_t lastStep = 0, stepsToMeeting = 0, stepsSinceMeeting = 0;
+  Clock::time_point lastMeeting;
 };
 
 } // namespace shiplap::run

@@ -267,6 +267,17 @@ def test_ranks_start_from_rank_0s_state_and_draw_their_own_numbers():
     assert Path("hello.1").read_text() == Path("answer.1").read_text() == "a user's file"
 
 
+def test_state_in_one_late_file_of_one_rank():
+    for step in range(40):
+        for rank in range(2):
+            rate = {"optimizer.0.lr": torch.tensor(0.5 + rank, dtype=torch.float64)}
+            save_file(rate if step == 30 + rank else {}, f"own{rank}-{step}")
+    own = "-i state -i batch0 --steps 40 -i own"
+    got = trained_on_ranks(*[own + "{rank}-{step}"] * 2)
+    assert_same(got, trained_on_ranks(*[own + "0-{step}"] * 2))
+    assert got[1]["optimizer.0.lr"] == 0.5
+
+
 def test_ranks_that_would_run_different_numbers_of_steps():
     for process in start_ranks(*(f"{BATCHES} --steps {n} -o out{n}" for n in (2, 3))):
         steps, error = finish(process)
@@ -289,8 +300,8 @@ def test_links_and_pipes_are_written_into():
 
 def test_a_billion_steps_cost_nothing_up_front():
     assert "cannot read 'batch6'" in refusal(f"{BATCHES} --steps 1000000000 -o out{{step}}")
-    assert start(f"{FOREVER} -o out{{step}}").stdout.readline().startswith("step 0")
     assert "64 bits" in refusal(f"{FOREVER} --first-step {2**63 - 5} -o out")
+    assert start(f"{FOREVER} -o out{{step}}").stdout.readline().startswith("step 0")
 
 
 def with_header(text):
