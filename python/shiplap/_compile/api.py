@@ -17,6 +17,7 @@ from torch import nn
 from .._ir import Location
 from .._lower.boundary import Fallback
 from .._programs import compiler_process
+from .._runtime import memory
 from .._support import progress
 from .._torch import dynamo, frames
 from . import eager_ops
@@ -52,6 +53,7 @@ def compile(model: Any = None, strict: bool = False) -> Any:
         compiled_module: Any = object.__new__(_compiled_class(type(model), strict))
         object.__setattr__(compiled_module, "__dict__", vars(model))
         object.__setattr__(compiled_module, "_shiplap_plain", model)
+        memory.release_with(compiled_module)  # Its class lives until a collection.
         return compiled_module
     # A deep copy of a method or a partial is bound to the copy's own objects, so these stay such.
     if isinstance(model, types.MethodType):
@@ -167,10 +169,12 @@ class Captured:
         def call(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return model(*args, **kwargs)
 
+        backend.runs_backward_at_once = whole
         self._gate = Gate(backend.announcer, whole)
         self._run = frames.capture(call, backend, self._gate, whole)
         self._backend = backend
         self._graphs_watched = -1
+        memory.release_with(self)  # Dynamo keeps the modules.
 
     def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         prepare()

@@ -153,6 +153,7 @@ def _first_run(key: tuple[Any, ...], run: Callable[..., Any], *arguments: Any) -
 @torch.compiler.disable
 def _run_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
     q, k, v = sdpa.autocast(q, k, v)
+    sdpa.refuse_context_parallel()
     sdpa.check_dropout(options[0])
     kind = _kind_of(options)
     key = _describe(q, k, v, mask), kind, torch.is_grad_enabled(), q.requires_grad

@@ -19,7 +19,7 @@ from .._lower.graph import output_nodes
 from .._support import progress, versions
 from .._support.errors import BUGS, raise_as_internal
 from .._torch import aot, autograd, core, dtensor, dynamo, watcher
-from . import aliases, equal_layers, one_stream, segments, trace_cache
+from . import aliases, equal_layers, one_stream, saved_inputs, segments, trace_cache
 from .attention import capture, routing
 from .fallbacks import Announcer
 from .graphs import BackwardGraph, Graph, Traced, first_line
@@ -65,6 +65,7 @@ class Backend:
         self.graphs = 0  # how many Dynamo has handed over
         self.labels = False  # whether every backward node gets a GRAPH_LABEL
         self.is_data_parallel = False
+        self.runs_backward_at_once = False  # so nothing can write an input in between
         self.__name__ = "shiplap"
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -87,6 +88,8 @@ class Backend:
         modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
         for module in modules:
             capture.rewrite(module)
+            if fallback:
+                routing.leave_to_pytorch(module)
             module.recompile()
         if fallback:
             return self.run_in_pytorch(graph, fallback)
@@ -99,8 +102,14 @@ class Backend:
             _keep_assertions(module)
             sharded_random.rewrite(module)
             module.recompile()
-        trace = functools.partial(self._trace, graph, inputs)
-        choices = self.is_data_parallel, self.is_for_gpu(inputs)
+        exposed = [] if self.runs_backward_at_once else saved_inputs.likely_written(graph, inputs)
+        trace = functools.partial(self._trace, graph, inputs, exposed)
+        choices = (
+            self.is_data_parallel,
+            self.is_for_gpu(inputs),
+            exposed,
+            self.runs_backward_at_once,
+        )
         halves, donated = entry.get(lambda: equal_layers.trace_with(layers, trace), choices)
         return in_order(self.wrap(graph, inputs, halves, donated))
 
@@ -150,11 +159,17 @@ class Backend:
 
         return run_and_label
 
-    def _trace(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> trace_cache.Trace:
+    def _trace(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], exposed: list[int]
+    ) -> trace_cache.Trace:
         donated: set[str] = set()
+        if any(isinstance(value, torch.Tensor) and value.is_meta for value in inputs):
+            aot.differentiate_composites_on_meta()
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
             _rewritten(joint)
+            if not self.runs_backward_at_once:
+                saved_inputs.protect(joint, exposed)
             forward, backward = aot.min_cut(joint, joint_inputs, self.is_for_gpu(inputs), **options)
             aot.copy_saved_inputs(forward, options["num_fwd_outputs"])
             donated.update(_unshared_activations(forward, options["num_fwd_outputs"]))

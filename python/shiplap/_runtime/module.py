@@ -36,7 +36,9 @@ class Module:
         self._handle = handle.value or 0
         weakref.finalize(self, runtime.shiplap_module_release, handle).atexit = False
 
-        if not self._on_cpu:
+        if self._on_cpu:
+            memory.release_with(self)
+        else:
             faults.report_at_exit(self.device)
 
         signature = runtime.shiplap_module_signature(handle).contents
@@ -97,7 +99,7 @@ class Module:
         if not self._place_inputs(inputs, binding, buffers, addresses, arrivals or {}):
             self._bind(key, symbols, inputs, flags)  # raises the error that explains it
         copied = [(inputs[i], i) for i in binding.written if buffers[i] is not inputs[i]]
-        take = take or (memory.cpu_workspace.take if self._on_cpu else memory.allocate)
+        take = take or (memory.cpu_workspace.shelf.take if self._on_cpu else memory.allocate)
         buffers[-1] = workspace = take(binding.bytes[-1], self.device)
         addresses[-1] = workspace.data_ptr()
 
@@ -130,7 +132,7 @@ class Module:
             tensor.detach().copy_(binding.inputs[index].within(buffers[index]))
         # Not after a failure: a collective may still be writing to it.
         if self._on_cpu:
-            memory.cpu_workspace.kept = workspace
+            memory.cpu_workspace.shelf.kept = workspace
 
         outputs = [
             None

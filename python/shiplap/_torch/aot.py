@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,11 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._decomp import (
+    _core_aten_decompositions_post_autograd,
+    get_decompositions,
+    global_decomposition_table,
+)
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd import descriptors, graph_compile
@@ -73,6 +78,23 @@ def _unused_floats_stay_symbolic() -> Any:
         stock(module, types.SimpleNamespace(backed_var_to_val=fixed), mode)  # type: ignore[arg-type]
 
     return mock.patch.object(graph_compile, "tensorify_python_scalars", tensorify)
+
+
+@functools.cache
+def differentiate_composites_on_meta() -> None:
+    """A composite op that has a meta kernel in Python, such as `where` with a number, would have no
+    gradient when meta tensors are traced."""
+    has_kernel, keys = torch._C._dispatch_has_kernel_for_dispatch_key, torch._C.DispatchKey
+    for op in {op for table in global_decomposition_table.values() for op in table}:
+        if (
+            isinstance(op, torch._ops.OpOverload)
+            and torch._C._dispatch_has_kernel(op.name())
+            and has_kernel(op.name(), keys.CompositeImplicitAutograd)
+            and not has_kernel(op.name(), keys.Autograd)
+            and keys.Meta in op.py_kernels
+            and not {keys.Autograd, keys.AutogradMeta} & op.py_kernels.keys()
+        ):
+            op.py_impl(keys.AutogradMeta)(op.decompose)
 
 
 def split(
@@ -281,3 +303,9 @@ def mutated_input(description: Any) -> int | None:
 
 def must_save(node: fx.Node) -> None:
     node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+
+
+def is_recomputed(node: fx.Node) -> bool:
+    """Whether a checkpoint says so."""
+    policy = torch.utils.checkpoint.CheckpointPolicy
+    return node.meta.get("recompute") in (policy.MUST_RECOMPUTE, policy.PREFER_RECOMPUTE)

@@ -10,6 +10,8 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from . import dynamo
 
+_FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention.default
+
 
 def sharded_like(model: Any, local: torch.Tensor) -> DTensor:
     """A DTensor of the model's shape and placements. Autograd knows nothing of this step."""
@@ -30,6 +32,11 @@ def from_part(
 def mesh_of_one(device: torch.device, rank: int) -> DeviceMesh:
     """It has no process group, so making it is no collective."""
     return DeviceMesh(device.type, torch.tensor([rank], device="cpu"), _init_backend=False)
+
+
+def is_context_parallel() -> bool:
+    """Whether PyTorch's `context_parallel` has taken over SDPA."""
+    return _FLASH_ATTENTION in DTensor._op_dispatcher._custom_op_handlers
 
 
 class _RandomOps(set[Any]):

@@ -19,7 +19,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import TracingContext
 from torch.fx.experimental import _config as fx_config
 
-from . import core
+from . import core, frames
 
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 GRAPH_BREAKS = exc.Unsupported, exc.UserError  # where they are errors
@@ -82,6 +82,14 @@ def with_draws_as_traced(graph: fx.GraphModule, run: Callable[..., Any]) -> Call
     if not narrow:
         return run
     return lambda *args: run(*(x.float() if at in narrow else x for at, x in enumerate(args)))
+
+
+def is_whole_call(graph: fx.GraphModule) -> bool:
+    """Whether the graph that is being compiled is all of a `frames.capture`, with no break."""
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    if reason is None or reason.graph_break or not is_tracing():
+        return False
+    return symbolic_convert.tls.current_tx.f_code.co_name.startswith(frames.CODE_NAME)
 
 
 def sizes_of_one_stay_symbolic() -> Any:
@@ -218,8 +226,8 @@ def describe_break(error: Exception) -> tuple[str, str, int]:
 
 
 def _describe(reason: str, stack: Iterable[Any]) -> tuple[str, str, int]:
-    frames = [(frame.filename, frame.lineno or 0) for frame in stack]
-    return reason.strip().split("\n")[0], *core.innermost_user_line(frames)
+    lines = [(frame.filename, frame.lineno or 0) for frame in stack]
+    return reason.strip().split("\n")[0], *core.innermost_user_line(lines)
 
 
 def never_a_frame(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,6 +21,7 @@ from . import core
 # Dynamo's own limit is 8, after which it runs a function in PyTorch. Training and evaluation, with
 # and without a mask, and with sizes of 1, take more than that.
 RECOMPILE_LIMIT = 64
+CODE_NAME = "shiplap_model_"  # and a number, for each function that `capture` copies
 LIMIT_REACHED = exc.FailOnRecompileLimitHit  # where a graph break is an error
 
 _ISOLATES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
@@ -49,7 +50,7 @@ def capture(
 ) -> Callable[..., Any]:
     """Compiles a private copy of `function`. With `whole`, a graph break is an error."""
     # Dynamo keeps its graphs, and its memory of which sizes change, by code object and name.
-    code = function.__code__.replace(co_name=f"shiplap_model_{next(_SERIALS)}")
+    code = function.__code__.replace(co_name=f"{CODE_NAME}{next(_SERIALS)}")
     function = types.FunctionType(code, function.__globals__, closure=function.__closure__)
     limit = 4 * RECOMPILE_LIMIT - 1 if whole else RECOMPILE_LIMIT
     options = {"recompile_limit": limit, "isolate_recompiles": True} if _ISOLATES else {}

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import json
+import math
 import operator
 import pickle
 import threading
@@ -118,6 +119,29 @@ def global_state() -> str | None:
             torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True),
             (backends.cudnn.enabled, backends.mkldnn.enabled),
         )
+    )
+
+
+def functions_of_torch() -> Iterator[tuple[str, Any]]:
+    """All that PyTorch's Python functions and Shiplap's may call while they are traced."""
+    functional = torch.nn.functional, torch.functional, torch.linalg, torch.special, torch.fft
+    for space in (*functional, torch.Tensor, torch._C._nn, torch._VF, math):
+        # `watcher` sets the constructor now and then.
+        yield from ((name, x) for name, x in vars(space).items() if name != "__new__")
+    yield from ((name, x) for name, x in vars(torch).items() if name in _kernel_names())
+
+
+@functools.cache
+def _kernel_names() -> frozenset[str]:
+    return frozenset([*dir(torch._C._VariableFunctions), *torch.functional.__all__])
+
+
+def has_overridden_ops() -> bool:
+    """Whether `torch.library` has given one of ATen's ops another meaning in traces."""
+    kernels = (entry.split("/") for entry in torch.library._impls)
+    return any(
+        parts[0] == "aten" and (not parts[-1] or parts[-1].startswith(("Composite", "Auto")))
+        for parts in kernels
     )
 
 

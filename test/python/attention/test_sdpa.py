@@ -164,3 +164,30 @@ def test_a_transformer_takes_a_causal_mask_without_a_hint(device):
     source, target = leaves(device, (2, 5, 16), (2, 4, 16))
     causal = lambda length: torch.ones(length, length, dtype=torch.bool, device=device).triu(1)
     check(model, source, target, causal(5), causal(4))
+
+
+@pytest.mark.filterwarnings("ignore:Shiplap falls back")
+@pytest.mark.parametrize("is_whole_graph", [False, True])
+@pytest.mark.parametrize(
+    "dtype, width, mask_dtype, scale",
+    [
+        (torch.float64, 8, torch.float32, None),
+        (torch.float64, 8, None, -0.3),
+        (torch.float32, 520, None, 0.0),
+        (torch.float32, 520, torch.float64, None),
+    ],
+)
+def test_what_is_left_to_pytorch_is_right(dtype, width, mask_dtype, scale, is_whole_graph, device):
+    def attend(q, k, v):
+        if is_whole_graph:
+            v = v + 0 * F.embedding(q.new_zeros((), dtype=torch.long), table, sparse=True).to(v)
+        options = {"is_causal": mask is None, "scale": scale}
+        return F.scaled_dot_product_attention(q, k, v, mask, **options)
+
+    table = torch.ones(1, 1, device=device, requires_grad=True)
+    mask = mask_dtype and torch.randn(32, 32).to(device, mask_dtype)
+    score = lambda s, b, h, i, j: (
+        s + (torch.where(i >= j, 0, -torch.inf) if mask is None else mask[i, j])
+    )
+    plain = lambda q, k, v: dense.attention(q, k, v, score, scale=scale)[0]
+    dense.check(shiplap.compile(attend), plain, *dense.inputs(device, 1, 1, 32, width, dtype=dtype))

@@ -1,5 +1,6 @@
 """What a printed report says first, and what it says of each kernel."""
 
+import pytest
 import shiplap
 import torch
 from torch import nn
@@ -28,3 +29,23 @@ def test_kernels_name_their_modules_and_problems_come_first():
     _, fallbacks, breaks, modules, *_ = str(report).split("\n\n")
     assert "pinv" in fallbacks and "branches on a tensor's value" in breaks
     assert modules.splitlines()[2].startswith("layers.*.mlp")
+
+
+@pytest.mark.parametrize("classes", [1000, 32000])
+def test_a_meta_model_gets_the_report_of_a_real_one(classes):
+    def flops(device):
+        with torch.device(device):
+            body, head = nn.TransformerEncoderLayer(16, 2, 32), nn.Linear(16, classes)
+            x, labels = torch.randn(4, 8, 16), torch.zeros(32).long()
+
+        def loss(x, labels):
+            hidden = body(x).flatten(0, 1)
+            return nn.functional.cross_entropy(head(torch.where(hidden > 0, hidden, 0)), labels)
+
+        report = shiplap.explain(loss, x, labels)
+        assert not report.fallbacks and not report.graph_breaks
+        return sorted(k.flops for k in report.kernels if k.name == "matmul")
+
+    assert flops("meta") == flops("cpu")
+    with torch.autocast("cpu"):  # As in PyTorch, it leaves meta tensors alone.
+        assert flops("meta")

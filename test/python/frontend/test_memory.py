@@ -8,7 +8,7 @@ import pytest
 import shiplap
 import torch
 from compare import check
-from shiplap._runtime import staging
+from shiplap._runtime import memory, staging
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -32,9 +32,6 @@ def test_the_peak_is_near_the_larger_of_activations_and_gradients(tmp_path):
 
 
 def test_the_first_backward_pass_returns_the_holes_in_the_heap():
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
     loss = shiplap.compile(layers(1, 7), strict=True)(torch.randn(3, 7)).sum()
     size, count = 1 << 16, 4096  # Too small for malloc to map each alone.
     blocks = [b"x" * size for _ in range(count)]
@@ -83,3 +80,39 @@ def test_a_loss_with_sizes_of_its_own_stores_only_the_gradient(device):
     kernels = shiplap.explain(loss, logits, labels).kernels
     (kernel,) = [k for k in kernels if k.graph == "backward" and "exp" in k.name.split("_")]
     assert "mul" in kernel.name
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def wide(kind):
+    model = nn.Sequential(nn.Linear(4, 2048), nn.Softmax(0), nn.Linear(2048, 4))
+    if kind == "step":
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        return shiplap.TrainingStep(model, optimizer, lambda model, x: model(x).square().mean())
+    model.requires_grad_(False)
+    return shiplap.compile(model if kind == "module" else lambda x: model(x))
+
+
+@pytest.mark.parametrize("kind", ["step", "module", "function"])
+def test_the_memory_of_a_long_batch_comes_back(kind):
+    run, short, long = wide(kind), torch.randn(8, 4), torch.randn(8192, 4)
+    hidden = len(long) * 2048 * 4
+    run(short), run(long)
+    before = resident()
+    for _ in range(20):
+        run(short)
+    assert before - resident() > 0.9 * hidden
+    run(long)
+    before = resident()
+    del run
+    assert before - resident() > 0.9 * hidden
+
+
+def test_a_rare_long_batch_soon_keeps_its_workspace():
+    shelf, cpu, made = memory._Shelf(), torch.device("cpu"), []
+    for run in range(1000):
+        shelf.kept = shelf.take(1000 if run % 50 == 0 else 10, cpu)
+        made.append(shelf.kept)
+    assert len(set(map(id, made))) <= 5

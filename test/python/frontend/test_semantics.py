@@ -180,3 +180,32 @@ def test_a_hook_that_comes_after_the_first_call_takes_effect():
         with module.register_forward_hook(lambda module, args, output: 2 * output):
             torch.testing.assert_close(compiled(x), 2 * plain)
         torch.testing.assert_close(compiled(x), plain)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda z, queue: z @ queue.clone().T,
+        lambda z, queue: z * (queue[2:6] * 2),
+        lambda z, queue: z.sin() * queue[:1].expand(4, 5).double(),
+        lambda z, queue: z @ queue.softmax(1).T,
+    ],
+)
+@pytest.mark.parametrize("kind", ["buffer", "activation", "outside"])
+def test_what_eager_does_not_save_may_be_written_before_backward(read, kind):
+    def loss(z, queue):
+        queue = queue + z.sum() if kind == "activation" else queue
+        if kind == "outside":
+            return read(z, queue).square().sum()
+        torch._dynamo.graph_break()
+        result = read(z, queue).square().sum()
+        torch._dynamo.graph_break()
+        queue[:4] = z.detach()
+        return result
+
+    z, queue, gradients = torch.randn(4, 5, requires_grad=True), torch.randn(8, 5), []
+    for function in (loss, shiplap.compile(loss, strict=True)):
+        result = function(z, own := queue.clone())
+        own.zero_()
+        gradients.append(torch.autograd.grad(result, z))
+    torch.testing.assert_close(*gradients)

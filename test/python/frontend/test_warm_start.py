@@ -1,5 +1,6 @@
 """What a second start takes from the cache, and what it must not."""
 
+import functools
 import importlib.util
 import time
 from unittest import mock
@@ -132,3 +133,23 @@ def test_progress_covers_tracing(monkeypatch, capsys, setting, is_heard):
     pause = torch.compiler.assume_constant_result(lambda: time.sleep(0.2) or 1)
     shiplap.compile(lambda x: x + pause())(torch.ones(2))
     assert ("shiplap: tracing the model: " in capsys.readouterr().err) == is_heard
+
+
+@pytest.mark.parametrize(
+    "owner, name, patch",
+    [
+        (F, "softmax", lambda x, dim: x.sigmoid()),
+        (F, "softmax", F.log_softmax),
+        (F, "softmax", torch.no_grad()(lambda x, dim: x.sigmoid())),
+        (torch, "bmm", functools.partial(lambda factor, a, b: factor * a @ b, 2)),
+        (torch.Tensor, "mean", torch.Tensor.sum),
+    ],
+)
+def test_a_patched_pytorch_shares_no_trace(owner, name, patch):
+    model, x = nn.MultiheadAttention(8, 2).requires_grad_(False), torch.randn(5, 2, 8)
+    run = lambda: torch.testing.assert_close(shiplap.compile(model)(x, x, x), model(x, x, x))
+    for _ in range(2):
+        with mock.patch.object(owner, name, patch):
+            start(run)
+        start(run)
+    assert start(run) == (0, 0)

@@ -196,9 +196,9 @@ def test_each_update_is_one_kernel_and_need_not_wait_for_the_backward_pass():
 
 
 def workspace_of(model, loss, *batch):
-    memory.cpu_workspace.kept = None
+    memory.cpu_workspace.shelf.kept = None
     shiplap.TrainingStep(model, optim.SGD(model.parameters()), loss, strict=True)(*batch)
-    return len(memory.cpu_workspace.kept)
+    return len(memory.cpu_workspace.shelf.kept)
 
 
 def test_the_logits_are_never_whole():

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import fx
 
 from ..._torch import attention, core
 from . import op, sdpa
@@ -34,12 +35,29 @@ def traced_sdpa(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> 
 
 
 def in_pytorch(
-    query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    *args: Any,
+    scale: float | None = None,
+    **kwargs: Any,
 ) -> Any:
-    """PyTorch's CPU kernel takes a float32 mask beside float64 queries, and misreads it."""
-    if attn_mask is not None and attn_mask.is_floating_point() and query.dtype == torch.float64:
-        attn_mask = attn_mask.double()
-    return attention.stock_sdpa(query, key, value, attn_mask, *args, **kwargs)
+    """Stock SDPA, but for the inputs that its CPU kernel gets wrong."""
+    query, key, value = sdpa.autocast(query, key, value)
+    if attn_mask is not None and attn_mask.is_floating_point():
+        is_readable = attn_mask.dtype == torch.float32 and query.dtype != torch.float64
+        attn_mask = attn_mask if is_readable else attn_mask.to(query.dtype)
+    if scale is not None and scale <= 0:  # It would scale the causal mask's infinities too.
+        query, scale = (-query, -scale) if scale < 0 else (query * 0, 1.0)
+    return attention.stock_sdpa(query, key, value, attn_mask, *args, scale=scale, **kwargs)
+
+
+def leave_to_pytorch(module: fx.GraphModule) -> None:
+    """A pass over a graph of Dynamo's that is never compiled."""
+    stock = torch.nn.functional.scaled_dot_product_attention
+    for node in module.graph.find_nodes(op="call_function", target=stock):
+        node.target = in_pytorch
 
 
 def is_active() -> bool:

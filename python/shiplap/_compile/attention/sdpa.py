@@ -13,6 +13,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from ..._ir import Value
 from ..._lower import Scalar, scalar
 from ..._support.errors import ShiplapError
+from ..._torch import dtensor
 from . import op
 from .shards import Shards
 
@@ -22,7 +23,7 @@ _BLOCK = 64
 
 def autocast(*tensors: Tensor) -> list[Tensor]:
     device = "cuda" if tensors[0].is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
+    if tensors[0].is_meta or not torch.is_autocast_enabled(device):
         return list(tensors)
     dtype = torch.get_autocast_dtype(device)
     return [x.to(dtype) if x.dtype in op.DTYPES else x for x in tensors]
@@ -31,6 +32,15 @@ def autocast(*tensors: Tensor) -> list[Tensor]:
 def check_dropout(dropout_p: float) -> None:
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, but is {dropout_p}")
+
+
+def refuse_context_parallel() -> None:
+    if dtensor.is_context_parallel():
+        raise ShiplapError(
+            "Shiplap cannot compile attention inside PyTorch's context_parallel, which splits the "
+            "sequence over ranks within PyTorch's own kernels. Run the model uncompiled there, "
+            "with torch.nn.functional.scaled_dot_product_attention"
+        )
 
 
 def is_lower_right(bias: CausalBias, q: Tensor, k: Tensor, is_causal: bool) -> bool:
@@ -150,6 +160,7 @@ def fused(
     lower_right: bool = False,
 ) -> Tensor:
     """`lower_right` takes the place of any other mask."""
+    refuse_context_parallel()
     q, k, v = autocast(query, key, value)
     lead = check(q, k, v, attn_mask, dropout_p, enable_gqa)
     # With three dimensions the first is a batch, whose size may change, unless heads are shared.

@@ -81,7 +81,8 @@ def lean_cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor:
     losses = torch.where(counted, _RowLosses.apply(logits, torch.where(counted, target, 0)), 0)
     if given["reduction"] != "none":
         losses = losses.sum() / counted.sum() if given["reduction"] == "mean" else losses.sum()
-    return losses if torch.is_autocast_enabled(logits.device.type) else losses.to(logits.dtype)
+    is_autocast = not logits.is_meta and torch.is_autocast_enabled(logits.device.type)
+    return losses if is_autocast else losses.to(logits.dtype)
 
 
 def smoothed(*args: Any, **kwargs: Any) -> torch.Tensor:

@@ -216,7 +216,7 @@ def _head_loss(
     counted = target != ignore_index
     if not torch.is_grad_enabled():
         x, weight, bias = (None if t is None else t.detach() for t in (x, weight, bias))
-    with torch.autocast(x.device.type, enabled=False):
+    with core.without_autocast():
         options = dtype, steps, label_smoothing, reduction == "mean"
         loss = _HeadLoss.apply(x, weight, bias, torch.where(counted, target, 0), counted, options)
     return loss.to(result)

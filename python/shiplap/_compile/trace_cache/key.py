@@ -10,6 +10,7 @@ import enum
 import functools
 import hashlib
 import sys
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _MODULES = "torch", "shiplap", "_operator", "math", "builtins"
 _NAMESPACES = "aten.", "prims.", "shiplap"
 # All that these run is in their subgraphs.
 _HIGHER_ORDER = "tag_activation_checkpoint", "autograd_function_apply", "flex_attention", "shiplap"
+_BUILT_IN = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
 _CONSTANTS = (
     *(bool, int, float, complex, str, type(None), type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -51,13 +53,14 @@ def source_lines(graph: fx.GraphModule) -> list[Line]:
 
 def describe(graph: fx.GraphModule, inputs: Sequence[Any], lines: Sequence[Line]) -> str | None:
     state = traces.global_state()
-    if state is None:
+    if state is None or traces.has_overridden_ops():
         return None
     numbers = {node: number for number, node in enumerate(nodes_of(graph))}
     places = {line: number for number, line in enumerate(lines)}
     examples = map(dynamo.example_of, graph.graph.find_nodes(op="placeholder"))
     storages: dict[Any, int] = {}
     try:
+        functions = _functions_of_torch()
         given = [_input(example, real, storages) for example, real in zip(examples, inputs)]
         nodes = [
             (describe_node(node, numbers), places[core.source_line(node)], core.module_of(node))
@@ -66,7 +69,7 @@ def describe(graph: fx.GraphModule, inputs: Sequence[Any], lines: Sequence[Line]
     except Unknown:
         return None
     subgraphs = [name for name, _ in graph.named_modules()]
-    return repr((_code(), state, given, subgraphs, nodes))
+    return repr((_code(), functions, state, given, subgraphs, nodes))
 
 
 def describe_node(node: fx.Node, numbers: Mapping[fx.Node, Any]) -> tuple[Any, ...]:
@@ -81,6 +84,30 @@ def _code() -> str:
     for path in sorted(_PACKAGE.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def _functions_of_torch() -> str:
+    """A function in the graph, such as that of `nn.MultiheadAttention`, finds others by name when
+    it is traced, and a program may have patched those."""
+    functions = [(name, x) for name, x in traces.functions_of_torch() if callable(x)]
+    return str(sorted((name, _origin(function)) for name, function in functions))
+
+
+def _origin(function: Any) -> str:
+    if isinstance(function, types.FunctionType):
+        code, inner = function.__code__, getattr(function, "__wrapped__", None)
+        if not (_is_ours(function) or _is_pythons(code.co_filename)):
+            raise Unknown
+        return f"{function.__qualname__} {code.co_firstlineno} {inner and _origin(inner)}"
+    if isinstance(function, _BUILT_IN) or traces.is_op(function):
+        return f"{getattr(function, '__module__', '')}.{function.__name__}"
+    if isinstance(function, type | types.GenericAlias) or type(function).__module__ == "typing":
+        return ""
+    raise Unknown
+
+
+def _is_pythons(file: str) -> bool:
+    return Path(file).parent == Path(enum.__file__).parent
 
 
 def _input(example: Any, real: Any, storages: dict[Any, int]) -> Any:
