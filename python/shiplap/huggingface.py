@@ -31,6 +31,13 @@ class Accelerator(accelerate.Accelerator):
             )
         if isinstance(model, DistributedDataParallel):
             return model
+        config = self.parallelism_config
+        if config and not evaluation_mode and config.total_size != config.dp_replicate_size:
+            raise NotImplementedError(
+                "Shiplap's Accelerator does not support a parallelism_config with the axes "
+                f"{config.active_mesh_dims}, only dp_replicate. For tensor parallelism, shard the "
+                "model and give it to shiplap.compile or shiplap.DistributedDataParallel yourself"
+            )
         # This places the model and puts autocast around its forward, but wraps it in nothing.
         model = super().prepare_model(model, device_placement, evaluation_mode=True)
         model = accelerate.utils.extract_model_from_parallel(model, keep_torch_compile=False)
@@ -58,3 +65,9 @@ class Trainer(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         # The stock method names the class itself, and the subclass adds no state.
         self.accelerator.__class__ = Accelerator
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # An evaluation leaves a compiled model here, which training would take for the wrapper.
+        if not isinstance(self.model_wrapped, DistributedDataParallel):
+            self.model_wrapped = self.model  # type: ignore[assignment]
+        return super().train(*args, **kwargs)

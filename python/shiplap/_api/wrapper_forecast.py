@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._compile.graphs import BackwardGraph, Graph
+from .._ddp.buffers import gradient_layouts
 from .._ddp.readiness import Progress
 from .._ddp.reducer import Reducer
 from .._ddp.sources import obstacle
@@ -87,7 +88,9 @@ class Step:
         self._plan = reducer.plan if reducer else None
         if reducer and (self._plan is None or self._plan.offsets.keys() != self._parameters.keys()):
             measured = reducer.costs().snapped_to_cache(reducer.device)
-            self._plan = plan.Plan(self._lay_out([], measured), measured, self._parameters)
+            self._plan = plan.Plan(
+                self._lay_out([], measured), measured, gradient_layouts(self._parameters)
+            )
         self.backward_programs: list[Program] = []
         self.started_before = 0  # how many buckets, before the first of them
         self.started_by: dict[Program, int] = {}  # how many buckets, once each has ended
@@ -104,7 +107,7 @@ class Step:
             last = {at: name for at, name in gradients.items() if not missing[name]}
             events += [(graph, self._direct(last)), *last.values()]
         cap = self._reducer.cap if self._reducer else None
-        return plan.lay_out(events, self._parameters, measured, cap)
+        return plan.lay_out(events, gradient_layouts(self._parameters), measured, cap)
 
     def _play(self) -> None:
         """Goes through the backward pass as the wrapper would."""

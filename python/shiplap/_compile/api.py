@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -72,7 +73,7 @@ def compile(model: Any = None, strict: bool = False) -> Any:
         functools.update_wrapper(compiled, model)
     else:
         compiled = functools.update_wrapper(functools.partial(call, model), model)
-    compiled._shiplap_original = model, compiled
+    compiled._shiplap_original = model, weakref.ref(compiled)
     return compiled
 
 
@@ -84,7 +85,7 @@ def original_of(model: Any) -> Any:
         return types.MethodType(original_of(model.__func__), model.__self__)
     # A decorator around a compiled function copies its attributes.
     original, owner = getattr(model, "_shiplap_original", (None, None))
-    return original if owner is model else model
+    return original if owner and owner() is model else model
 
 
 def stats() -> compiler_process.Stats:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from .._support import progress, settings
 from .._support.errors import ShiplapError, raise_as_internal
 from .._torch import aot, autograd, core
 from .fallbacks import Announcer
-from .pruning import without_tangents
+from .pruning import with_sums, without_tangents
 
 # Asked, in order, at each run of a backward graph. A hook that runs the graph itself returns its
 # outputs; None passes.
@@ -153,6 +154,20 @@ class BackwardGraph(Graph):
         if core.keeps_graph():
             _explain_second_derivatives(outputs)
         return outputs
+
+    def summing(self, names: Mapping[int, str]) -> tuple[BackwardGraph, dict[int, str]]:
+        """A graph with one output for each of these names, and where those are.
+
+        Parameters that are tied after tracing stay two inputs of the graph, with two gradients.
+        """
+        positions: dict[str, list[int]] = defaultdict(list)
+        for position, name in names.items():
+            positions[name].append(position)
+        if len(positions) == len(names):
+            return self, dict(names)
+        module = with_sums(self.module, positions.values())
+        graph = BackwardGraph(module, self._announcer, self.traced, self._donated_names)
+        return graph, {first: name for name, (first, *_) in positions.items()}
 
     def _without(self, tangents: tuple[int, ...]) -> BackwardGraph:
         if tangents and tangents not in self._pruned:

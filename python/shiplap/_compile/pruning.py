@@ -1,11 +1,8 @@
-"""Removes from a backward graph what only the gradients of unused outputs would reach.
-
-Multiplying through with zeros instead would waste the work, and make NaN of an infinite slope.
-"""
+"""Copies of a backward graph that take fewer gradients, or give fewer."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +14,10 @@ aten = torch.ops.aten
 
 
 def without_tangents(module: fx.GraphModule, absent: Collection[int]) -> fx.GraphModule:
-    """A copy that never reads the placeholders at these positions."""
+    """A copy that never reads the placeholders at these positions, the gradients of unused outputs.
+
+    Multiplying through with zeros would waste the work, and make NaN of an infinite slope.
+    """
     graph = fx.Graph()
     placeholders = module.graph.find_nodes(op="placeholder")
     # A backward pass is linear in its tangents, so what absent ones alone reach is zero.
@@ -56,6 +56,21 @@ def without_tangents(module: fx.GraphModule, absent: Collection[int]) -> fx.Grap
     pruned = traces.module_around(module, graph)
     pruned.graph.eliminate_dead_code()
     return pruned
+
+
+def with_sums(module: fx.GraphModule, groups: Iterable[Sequence[int]]) -> fx.GraphModule:
+    """A copy in which the first output of each group is their sum, and the others are None."""
+    graph = fx.Graph()
+    results: list[Any] = list(graph.graph_copy(module.graph, {}))  # type: ignore[arg-type]
+    for first, *others in groups:
+        for other in others:
+            total = graph.call_function(aten.add.Tensor, (results[first], results[other]))
+            terms = [core.fake_of(node) for node in (results[first], results[other])]
+            with terms[0].fake_mode:
+                total.meta["val"] = terms[0] + terms[1]
+            results[first], results[other] = total, None
+    graph.output(tuple(results)).meta.update(module.graph.output_node().meta)
+    return traces.module_around(module, graph)
 
 
 def _reads_elements(node: fx.Node) -> bool:

@@ -17,7 +17,7 @@ from .._compile.graphs import BackwardGraph
 from .._distributed.plan import GROUP
 from .._support.errors import ShiplapError
 from .._torch import autograd, core
-from .buffers import Buffers, is_plain
+from .buffers import Buffers, gradient_dtype, is_plain
 from .readiness import Progress
 from .sources import GradientSources
 from .streams import Streams
@@ -119,7 +119,7 @@ class Backward:
             return
         if local.is_cuda:  # It may be freed now, and be another stream's.
             local.record_stream(torch.cuda.current_stream(local.device))
-        if name in self._movable and gradient.dtype == parameter.dtype:
+        if name in self._movable and gradient.dtype == gradient_dtype(parameter):
             gradient.data = self._buffers.slot(name)
         elif name not in self._had and not isinstance(gradient, DTensor):
             parameter.grad = self._buffers.slot(name)
@@ -129,8 +129,10 @@ class Backward:
         """Makes the gradient what its slot holds."""
         parameter = self._parameters[name]
         if parameter.grad is None:
-            is_sharded = isinstance(parameter, DTensor)
-            parameter.grad = torch.empty_like(parameter) if is_sharded else self._buffers.slot(name)
+            if isinstance(parameter, DTensor):
+                parameter.grad = torch.empty_like(parameter, dtype=gradient_dtype(parameter))
+            else:
+                parameter.grad = self._buffers.slot(name)
         if not self._buffers.holds(name):
             core.local_of(parameter.grad).copy_(self._buffers.slot(name))
 
@@ -142,5 +144,5 @@ class Backward:
 def _is_ordinary(parameter: torch.Tensor) -> bool:
     gradient = parameter.grad
     return is_plain(parameter) and (
-        gradient is None or (is_plain(gradient) and gradient.dtype == parameter.dtype)
+        gradient is None or (is_plain(gradient) and gradient.dtype == gradient_dtype(parameter))
     )

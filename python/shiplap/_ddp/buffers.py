@@ -24,11 +24,14 @@ class Buffers:
         self._offsets, self._parameters = plan.offsets, parameters
         self.memory: Memory = dict(spare)
         spare.clear()
-        placed = Counter(parameters[name].dtype for name in plan.offsets if self.holds(name))
+        self._types = plan.types
+        self.given_up: list[Any] = []  # weak references to those that something else uses
+        placed = Counter(plan.types[name].dtype for name in plan.offsets if self.holds(name))
         for dtype, count in plan.elements.items():
             if dtype in self.memory and autograd.users_of(self.memory[dtype]) == 1 + placed[dtype]:
                 continue
-            self.memory.pop(dtype, None)
+            if dtype in self.memory:
+                self.given_up.append(core.storage_of(self.memory.pop(dtype)))
             device = next(iter(parameters.values())).device
             fresh = _runtime.memory.allocate(count * dtype.itemsize, device)
             self.memory[dtype] = fresh.view(dtype).zero_().data
@@ -36,7 +39,7 @@ class Buffers:
     def slot(self, name: str, memory: Memory | None = None) -> torch.Tensor:
         """To autograd it is no view, so it keeps no other tensor alive."""
         local = core.local_of(self._parameters[name])
-        whole = (memory or self.memory)[local.dtype]
+        whole = (memory or self.memory)[self._types[name].dtype]
         return whole.as_strided(local.shape, _dense_strides(local), self._offsets[name]).data
 
     def compressed(self, dtype: torch.dtype | None) -> Memory:
@@ -49,7 +52,8 @@ class Buffers:
     def holds(self, name: str) -> bool:
         """Whether the parameter's gradient lies in its slot."""
         parameter = self._parameters[name]
-        memory, gradient = self.memory.get(parameter.dtype), parameter.grad
+        dtype = self._types[name].dtype
+        memory, gradient = self.memory.get(dtype), parameter.grad
         if memory is None or gradient is None or gradient.layout != torch.strided:
             return False
         local, gradient = core.local_of(parameter), core.local_of(gradient)
@@ -59,10 +63,15 @@ class Buffers:
             has_order = gradient.stride() == _dense_strides(local)
         return bool(
             has_order
-            and (gradient.shape, gradient.dtype) == (local.shape, local.dtype)
+            and (gradient.shape, gradient.dtype) == (local.shape, dtype)
             and autograd.storage_id(gradient) == autograd.storage_id(memory)
             and gradient.storage_offset() == self._offsets[name]
         )
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """Those that exist, or their local shards."""
+        found = ((name, self._parameters[name].grad) for name in self._offsets)
+        return {name: core.local_of(gradient) for name, gradient in found if gradient is not None}
 
     def movable(self) -> set[str]:
         """The gradients that lie elsewhere, in memory that nothing but gradients uses."""
@@ -74,6 +83,19 @@ class Buffers:
             for name, gradient in gradients.items()
             if autograd.users_of(gradient) == users[autograd.storage_id(gradient)]
             and not self.holds(name)
+        }
+
+
+def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
+    return parameter.grad_dtype or parameter.dtype
+
+
+def gradient_layouts(parameters: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """For a plan: meta tensors with the shapes and dtypes of the local gradients."""
+    with core.real_tensors():
+        return {
+            name: torch.empty(core.local_of(p).shape, dtype=gradient_dtype(p), device="meta")
+            for name, p in parameters.items()
         }
 
 

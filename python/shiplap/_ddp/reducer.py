@@ -22,7 +22,10 @@ from .._distributed.control import Control, control_of
 from .._support.errors import OverlapWarning, ShiplapError
 from .._torch import autograd, core
 from .backward import Backward
-from .buffers import Buffers, Memory
+from .buffers import Buffers, Memory, gradient_dtype, gradient_layouts
+from .kept_gradients import KeptGradients
+from .module_buffers import RootBuffers
+from .shards import refuse_shards_within
 from .skip_detection import Forward, Steps
 from .sources import GradientSources
 from .synced import SyncedBackward
@@ -57,6 +60,7 @@ class Reducer:
             found = " and ".join(sorted(map(str, devices))) or "none"
             raise ValueError(f"the module must have parameters, all on one device, but has {found}")
         (self.device,) = devices
+        refuse_shards_within(group, self.parameters | self._named(module.named_buffers()))
         if self.device.type == "cuda":  # Later, the probe's memory would add to a step's peak.
             machine.measure(self.device)
         self.syncs_buffers, self.divides_by_all = True, True
@@ -67,6 +71,8 @@ class Reducer:
         self.is_in_no_sync: Callable[[], bool] = lambda: False
         self.plan: plan.Plan | None = None
         self.spare_buffers: Memory = {}
+        self.kept = KeptGradients()
+        self.root_buffers: RootBuffers | None = None
         self.described: list[str] = []  # the trainable parameters
         self.buckets_started = 0
         self.late: dict[str, str] = {}  # that of the latest synchronised pass
@@ -115,7 +121,7 @@ class Reducer:
     def costs(self, repeats: int = machine.FOR_A_PLAN) -> costs.Costs:
         link = dict(self.control.link)
         if self.reduce_dtype:
-            width = next(iter(self.parameters.values())).element_size()
+            width = gradient_dtype(next(iter(self.parameters.values()))).itemsize
             link["bandwidth"] *= width / self.reduce_dtype.itemsize
         return costs.Costs(link, machine.measure(self.device, repeats))
 
@@ -123,6 +129,7 @@ class Reducer:
         return {name: p for name, p in self.parameters.items() if p.requires_grad}
 
     def broadcast_state(self, root: int) -> None:
+        self.root_buffers = None
         tensors = [*self.parameters.values(), *state.common_to_all(self.control, self.buffers())]
         state.broadcast_now(self.group, self.device, tensors, root)
 
@@ -133,8 +140,11 @@ class Reducer:
         """Follows the trainable set, which may change from one step to the next."""
         self.parameters = self._named(self.module.named_parameters())
         trainable = self.trainable()
-        signature = [(name, id(p), p.dtype, p.shape) for name, p in trainable.items()]
+        signature = [
+            (name, id(p), p.dtype, gradient_dtype(p), p.shape) for name, p in trainable.items()
+        ]
         if signature != self._signature:
+            refuse_shards_within(self.group, trainable)
             for name, parameter in trainable.items():
                 if not parameter.is_floating_point():
                     raise ShiplapError(f"'{name}' has the unsupported dtype {parameter.dtype}")
@@ -142,7 +152,7 @@ class Reducer:
                 self._hooks.popitem()[1].remove()
             self._signature = signature
             self._names = {id(parameter): name for name, parameter in trainable.items()}
-            self.described = [state.describe(*pair) for pair in trainable.items()]
+            self.described = [state.describe(*pair) for pair in gradient_layouts(trainable).items()]
             self._digest = digest(self.described)
         for name, parameter in trainable.items():
             if autograd.steps_in_backward(parameter):
@@ -161,6 +171,20 @@ class Reducer:
     def is_hooked(self, name: str) -> bool:
         own = self._hooks.get(name)
         return autograd.has_hooks(self.parameters[name], own.id if own else -1)
+
+    def take_root_buffers(self) -> None:
+        """Call it before any forward pass."""
+        if self.root_buffers is None or autograd.current_task() >= 0:
+            return
+        arrived, self.root_buffers = self.root_buffers, None
+        with torch.inference_mode(False), torch.no_grad():
+            buffers = self.buffers()
+            values = arrived.next_values(buffers)
+            if self._open_forwards:  # Their backward passes must see the values that they used.
+                state.renew_shared_buffers(self.module, values.keys())
+                buffers = self.buffers()
+        for name, value in values.items():
+            state.overwrite(core.local_of(buffers[name]).data, value)
 
     def before_forward(self) -> None:
         if autograd.current_task() < 0:
@@ -257,8 +281,6 @@ class Reducer:
         self.steps.answer([token.forward for token in tokens if token.forward])
         for token in tokens:
             self._close(token)
-        if self._open_forwards:  # Their backward passes must see the values that they used.
-            state.renew_shared_buffers(self.module, self.buffers().keys())
         self.before_sync()
         written: Counter[str] = Counter()
         if self._local and self._local.task == autograd.current_task():
@@ -312,10 +334,10 @@ class Reducer:
             events: Any = [name for names in fixed for name in names] if fixed else sources.events()
             # Some may be frozen for the moment, as when a step toggles between optimizers.
             watched = {name: self.parameters[name] for name in self._names.values()}
-            layout = plan.lay_out(events, watched, measured, self.cap, fixed)
+            layout = plan.lay_out(events, gradient_layouts(watched), measured, self.cap, fixed)
             proposal = layout, dataclasses.astuple(measured), self._digest
         layout, numbers, self._planned = self.control.gather(proposal)[planner]
-        self.plan = plan.Plan(layout, costs.Costs(*numbers), self.parameters)
+        self.plan = plan.Plan(layout, costs.Costs(*numbers), gradient_layouts(self.parameters))
         self.spare_buffers = {}
 
     def take_buffers(self, keeps_gradients: bool = False) -> Buffers:
@@ -327,7 +349,10 @@ class Reducer:
                 for dtype, memory in self.spare_buffers.items()
                 if autograd.users_of(memory) == 1
             }
-        return Buffers(self.plan, self.parameters, self.spare_buffers)
+        self.kept.move_out(self.parameters, self.spare_buffers)
+        buffers = Buffers(self.plan, self.parameters, self.spare_buffers)
+        self.kept.watch(buffers)
+        return buffers
 
 
 def describe_loss(late: dict[str, str], cause: str) -> str:

@@ -11,7 +11,7 @@ from .._compile.backend import GRAPH_LABEL
 from .._compile.graphs import BackwardGraph
 from .._distributed.plan import Finishing
 from .._torch import autograd, core
-from .buffers import is_plain
+from .buffers import gradient_dtype, is_plain
 
 
 class GradientSources:
@@ -75,7 +75,7 @@ class GradientSources:
         events: list[Finishing | str] = []
         for node, graph, direct, names in steps:
             if outputs := {at: name for at, name in direct.items() if finishers[name] is node}:
-                events.append((graph, outputs))
+                events.append(graph.summing(outputs))
             events += [name for name in names if finishers[name] is node]
         return events
 
@@ -92,7 +92,9 @@ def obstacle(parameter: torch.Tensor, fake: torch.Tensor | None, hooked: bool, t
     if (
         fake is None
         or not all(isinstance(size, int) for size in fake.shape)
-        or (fake.shape, fake.dtype, fake.device) != (local.shape, local.dtype, local.device)
+        or (fake.shape, fake.device) != (local.shape, local.device)
+        or fake.dtype not in (local.dtype, gradient_dtype(parameter))
+        or (fake.dtype != gradient_dtype(parameter) and not is_plain(parameter))
     ):
         return "the graph gives it with a symbolic shape, or with another shape or dtype"
     return ""

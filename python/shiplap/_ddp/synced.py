@@ -19,6 +19,7 @@ from .._support.errors import ShiplapError
 from .._torch import autograd, core
 from .backward import Backward
 from .buffers import is_plain
+from .module_buffers import RootBuffers
 from .sources import GradientSources, can_put_off
 
 if TYPE_CHECKING:
@@ -51,13 +52,12 @@ class SyncedBackward(Backward):
             if any(headers[rank].needs_plan for rank in active):
                 reducer.agree_on_plan(active[0], sources)
             communicator = _runtime.communicator_for(reducer.group, reducer.device)
-            buffers = list(reducer.buffers().values())
+            buffers = reducer.buffers()
             if len({other.buffers for other in headers}) > 1:
-                buffers = state.common_to_all(self._control, reducer.buffers())
+                names = {id(buffer): name for name, buffer in buffers.items()}
+                buffers = {names[id(b)]: b for b in state.common_to_all(self._control, buffers)}
             is_root = self._control.rank == active[0]
-            self._broadcast = state.Broadcast(
-                communicator, reducer.device, buffers, active[0], is_root
-            )
+            self._broadcast = RootBuffers(communicator, reducer.device, buffers, active[0], is_root)
         memory = reducer.take_buffers(keeps_gradients=bool(header.joined))
         super().__init__(reducer, sources, memory, reducer.reduce_dtype)
         self._communicator, self._started_before = communicator, communicator.started
@@ -136,7 +136,9 @@ class SyncedBackward(Backward):
             return None
         names = direct.values()
         self._used.update(names)
-        has_last_terms = all(self._progress.missing[name] == 1 for name in names)
+        has_last_terms = all(
+            self._progress.missing[n] == count for n, count in Counter(names).items()
+        )
         is_sharded = not all(is_plain(self._parameters[name]) for name in names)
         if has_last_terms or is_sharded or not can_put_off(graph, direct):
             return self._run(graph, args, direct)
@@ -185,10 +187,12 @@ class SyncedBackward(Backward):
                 memory.copy_(self._travelling[dtype])
         used = self._compare_ends()
         with self._naming("the buffers"):
-            self._broadcast.finish()
+            self._reducer.root_buffers = self._broadcast.finish()
         for name, is_used in zip(names, () if self._has_joined else used):
             if is_used:
                 self._assign(name)
+        if not self._has_joined:
+            self._reducer.kept.hand_out(self._buffers)
         self._end()
         self._reducer.spare_buffers = self._buffers.memory
 

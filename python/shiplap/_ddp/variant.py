@@ -34,7 +34,8 @@ def program_for(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
 
 
 def _compile(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
-    lowered = graph.lower_with({position: {} for position, _ in duty.outputs})
+    graph, outputs = graph.summing(dict(duty.outputs))
+    lowered = graph.lower_with({position: {} for position in outputs})
     function, builder = lowered.function, lowered.function.builder
     builder.location = Location("scaled_sum")
     ranks = lowered.symbols.add(graph.argument_count, "ranks", hint=2)
@@ -59,7 +60,7 @@ def _compile(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
         return builder.op1("lap.reshape", [flat], type)
 
     results: dict[str, Any] = {}
-    for position, name in duty.outputs:
+    for position, name in outputs.items():
         result = results[name] = function.results[lowered.outputs[position].slot.index]  # type: ignore[union-attr]
         type, result.attributes["lap.storage"] = slot(name, name in duty.finishes)
         terms = [result.value, *([contents(name, plan.types[name])] if name in duty.adds else [])]

@@ -155,6 +155,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _run(self, function: Any, args: Any, kwargs: Any, gives_loss: bool = True) -> Any:
         """Compiles a call of the module or of a method. Backward starts from what that gives."""
+        self._reducer.take_root_buffers()
         if not torch.is_grad_enabled():
             return self._captured(function, *args, **kwargs)
         self._reducer.before_forward()

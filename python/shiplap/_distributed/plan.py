@@ -11,6 +11,7 @@ import torch
 
 from .._compile.graphs import Graph
 from .._ir import Function, Raw, TensorType, quote
+from .._lower.boundary import Lowered
 from .._programs.compiler_process import lay_out_buckets
 from .._torch import core
 from .costs import Costs
@@ -79,6 +80,8 @@ def lay_out(
             for graph, outputs in run:
                 marks = {at: {"lap.gradient": gradient_mark(n)} for at, n in outputs.items()}
                 lowered = graph.lower_with(marks)
+                for position, name in outputs.items():
+                    _convert(lowered, position, parameters[name].dtype)
                 graphs.append((lowered.function, lowered.symbols.hint))
                 left -= set(outputs.values())
         elif names := [name for name in dict.fromkeys(run) if name in left]:
@@ -90,6 +93,14 @@ def lay_out(
         function.attributes.update({**own.attributes(), "lap.bucket_cap": cap})
         function.attributes["lap.buckets"] = buckets
     return lay_out_buckets([function.text(hint) for function, hint in graphs])
+
+
+def _convert(lowered: Lowered, position: int, dtype: torch.dtype) -> None:
+    """A gradient may be kept in another dtype than the graph gives."""
+    result = lowered.function.results[lowered.outputs[position].slot.index]  # type: ignore[union-attr]
+    if result.value.dtype != dtype:
+        type = TensorType(result.value.shape, dtype)
+        result.value = lowered.function.builder.op1("lap.scaled_sum", [result.value], type)
 
 
 def _leftovers(names: Iterable[str], parameters: Mapping[str, Any]) -> Function:

@@ -45,17 +45,26 @@ class Broadcast:
         message = Collective("broadcast", "module state", packed, packed, peer=root)
         self._flight = Flight(communicator, message, is_shown=False)
 
-    def finish(self) -> None:
+    def received(self) -> list[torch.Tensor]:
+        """Waits for the root's tensors, and leaves this rank's as they are. The root gets none."""
         if self._flight:
             self._flight.finish()
-        for part, target in self._pairs:
-            # A dimension that only repeats is written once.
-            once = tuple(slice(None if stride else 1) for stride in target.stride())
-            target[once].copy_(part[once])
+        return [part for part, _ in self._pairs]
+
+    def finish(self) -> None:
+        for part, (_, target) in zip(self.received(), self._pairs):
+            overwrite(target, part)
 
     def cancel(self) -> None:
         if self._flight:
             self._flight.cancel()
+
+
+def overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
+    if 0 in target.stride():  # A dimension that only repeats is written once.
+        once = tuple(slice(None if stride else 1) for stride in target.stride())
+        target, source = target[once], source[once]
+    target.copy_(source)
 
 
 @torch.no_grad()

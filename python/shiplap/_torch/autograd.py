@@ -72,10 +72,15 @@ def users_of(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage_id(tensor)) - 1
 
 
+def is_held(tensor: torch.Tensor) -> bool:
+    """Whether anything outside Python holds it."""
+    return tensor._use_count() > 1
+
+
 def is_shared(tensor: torch.Tensor) -> bool:
     """Whether anything outside Python, or another tensor, holds its memory."""
     local = getattr(tensor, "_local_tensor", tensor)
-    return tensor._use_count() > 1 or users_of(local) > 1
+    return is_held(tensor) or users_of(local) > 1
 
 
 def steps_in_backward(parameter: torch.Tensor) -> bool:

@@ -18,6 +18,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 
 class Scaled(nn.Module):
@@ -39,6 +41,7 @@ def a_cache_that_grows_on_one_rank(rank, size):
             model.module.table = torch.arange(float(length), device=ranks.device) + rank
         before = model.module.table.clone()
         model(batch(rank)).sum().backward()
+        model(batch(0))
         assert torch.equal(model.module.table, before)
         assert_identical([model.module.scale])
 
@@ -56,10 +59,88 @@ def each_backward_uses_its_forwards_buffer(rank, size):
             for other, own in enumerate(references)
         ]
         torch.testing.assert_close(module.layers[0].weight.grad, sum(gradients) / size)
-    assert_identical(module.buffers())
     kept = module.table
-    model(batch(rank)).sum().backward()
+    model(batch(0)).sum().backward()
+    assert_identical(module.buffers())
     assert module.table is kept
+
+
+def an_open_forward_pass_keeps_the_buffer_that_it_saved(rank, size):
+    module = Scaled()
+    model, reference = DistributedDataParallel(module), copy.deepcopy(module)
+    model(batch(rank)).sum().backward(inputs=[module.layers[0].bias])
+    module.scale = reference.scale.clone()
+    first, second = (model(batch(rank + 10 * step)).sum() for step in range(2))
+    first.backward()
+    model(batch(0))
+    wanted = [reference(batch(rank + 10 * step)).sum() for step in range(2)][1]
+    got, wanted = (
+        torch.autograd.grad(loss, own.layers[0].weight)
+        for loss, own in ((second, module), (wanted, reference))
+    )
+    torch.testing.assert_close(got, wanted)
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(6, 4, device=ranks.device)
+        for name in ("load", "total", "bias"):
+            self.register_buffer(name, torch.zeros(4, device=ranks.device))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long, device=ranks.device))
+        self.register_buffer("large", torch.zeros(1 << 18, device=ranks.device))
+
+    def forward(self, x):
+        scores = self.gate(x) + self.bias
+        chosen = nn.functional.one_hot(scores.argmax(1), 4)
+        self.load += chosen.sum(0)
+        self.total += chosen.sum(0)
+        self.large[:4] += chosen.sum(0)
+        self.calls += len(x)
+        return scores.sin().sum()
+
+
+BETWEEN_STEPS = [
+    lambda router: None,
+    lambda router: (
+        dist.all_reduce(router.load),
+        router.bias.sub_(router.load / 50),
+        router.load.zero_(),
+    ),
+    lambda router: dist.all_reduce(router.load),
+    lambda router: (router.load.data.fill_(2), router.large.data.fill_(1)),
+    lambda router: setattr(router, "load", torch.ones_like(router.load)),
+    lambda router: None,
+]
+
+
+def buffers_are_as_under_the_stock_wrapper(rank, size):
+    def train(kind):
+        torch.manual_seed(0)
+        model, seen = kind(Router()), []
+        for step, between in enumerate(BETWEEN_STEPS):
+            if step == 4:
+                with model.no_sync():
+                    model(batch(rank, 7)).backward()
+            model(batch(rank + 2 * step, 9 + rank)).backward()
+            seen.append(copy.deepcopy(model.state_dict()))
+            between(model.module)
+        with torch.inference_mode(kind is DistributedDataParallel), torch.no_grad():
+            model(batch(rank))
+        return seen, model.state_dict()
+
+    torch.testing.assert_close(
+        *map(train, (DistributedDataParallel, nn.parallel.DistributedDataParallel))
+    )
+
+
+def a_buffer_that_rank_0_sets_follows_a_step_later(rank, size):
+    model = DistributedDataParallel(Router())
+    for step in range(3):
+        if (rank, step) == (0, 1):
+            model.module.bias.fill_(3)
+        model(batch(rank)).backward()
+    assert model.module.bias.tolist() == [3] * 4
 
 
 def buffers_are_sent_once(rank, size):
@@ -152,6 +233,36 @@ def attention_sharded_by_length_says_so(rank, size):
     torch.testing.assert_close(results[0].full_tensor(), attend(q))
 
 
+def context_parallel_is_refused(rank, size):
+    q, mesh = batch(0, 8, 16).view(1, 2, 8, 8), init_device_mesh(ranks.device.type, (size,))
+    stock = shiplap.compile(
+        lambda q: nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+    )
+    for attend in (stock, lambda q: shiplap.scaled_dot_product_attention(q, q, q)):
+        before = attend(q)
+        with (
+            context_parallel(mesh, buffers=[q.clone()], buffer_seq_dims=[2]),
+            pytest.raises(RuntimeError, match="inside PyTorch's context_parallel"),
+        ):
+            attend(q)
+        assert torch.equal(attend(q), before)
+
+
+def shards_over_the_same_ranks_are_refused(rank, size):
+    mesh = init_device_mesh(ranks.device.type, (1, size), mesh_dim_names=("data", "model"))
+    module = parallelize_module(mlp(), mesh["model"], {"0": ColwiseParallel()})
+    before = module[0].weight.to_local().clone()
+    for options in ({}, {"device_mesh": mesh["model"]}):
+        with pytest.raises(ValueError, match="'0.weight' is sharded over ranks 0 and 1"):
+            DistributedDataParallel(module, **options)
+    DistributedDataParallel(module, device_mesh=mesh["data"])
+    assert torch.equal(module[0].weight.to_local(), before)
+    model = DistributedDataParallel(mlp())
+    parallelize_module(model.module, mesh["model"], {"0": ColwiseParallel()})
+    with pytest.raises(ValueError, match="is sharded over"):
+        model(batch(rank))
+
+
 def a_dropped_wrapper_is_freed(rank, size):
     def train():
         model = DistributedDataParallel(mlp())
@@ -191,8 +302,9 @@ class Updates(nn.Module):
 
 def random_updates(rank, size, seed):
     model = DistributedDataParallel(Updates(seed))
+    references = [copy.deepcopy(model.module)]
     for step in range(3):
-        references = [copy.deepcopy(model.module) for _ in range(size)]
+        references = [copy.deepcopy(references[0]) for _ in range(size)]
         model.zero_grad()
         model(batch(rank + step, 4 + rank)).backward()
         for other, reference in enumerate(references):
@@ -200,7 +312,7 @@ def random_updates(rank, size, seed):
             reference(batch(other + step, 4 + other)).backward()
         gradients = zip(*([p.grad / size for p in own.parameters()] for own in references))
         got = [parameter.grad for parameter in model.parameters()], list(model.buffers())
-        wanted = list(map(sum, gradients)), list(references[0].buffers())
+        wanted = list(map(sum, gradients)), list(references[rank].buffers())
         torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-4)
 
 
@@ -216,11 +328,16 @@ SCENARIOS = [
     a_cache_that_grows_on_one_rank,
     each_backward_uses_its_forwards_buffer,
     buffers_are_sent_once,
+    buffers_are_as_under_the_stock_wrapper,
+    an_open_forward_pass_keeps_the_buffer_that_it_saved,
+    a_buffer_that_rank_0_sets_follows_a_step_later,
     an_optimizer_in_backward_is_refused,
     backward_outside_no_sync,
     inside_the_stock_wrapper,
     a_collective_in_a_custom_backward,
     attention_sharded_by_length_says_so,
+    context_parallel_is_refused,
+    shards_over_the_same_ranks_are_refused,
     a_dropped_wrapper_is_freed,
 ]
 

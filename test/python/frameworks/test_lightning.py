@@ -8,6 +8,7 @@ import warnings
 import pytest
 import ranks
 import torch
+from replicas import assert_identical
 from torch import nn
 
 
@@ -70,7 +71,10 @@ def fit(strategy, is_manual, folder, resume=None, epochs=2, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     where = {"accelerator": ranks.device.type, "devices": 2, "default_root_dir": folder}
     trainer = lightning.Trainer(strategy=strategy, max_epochs=epochs, **where, **quiet, **options)
+    if strategy == "shiplap":
+        trainer.validate(module, loader, verbose=False)
     trainer.fit(module, loader, loader, ckpt_path=resume)
+    assert_identical(p.to(ranks.device) for p in module.parameters())
     return trainer, [*module.losses, trainer.callback_metrics["validation"].item()]
 
 

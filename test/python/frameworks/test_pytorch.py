@@ -6,7 +6,7 @@ import pytest
 import ranks
 import shiplap
 import torch
-from replicas import Replicas
+from replicas import Replicas, assert_identical
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -44,6 +44,7 @@ def sharded(rank, size):
     wanted = list(plain.parameters())
     torch.testing.assert_close(list(zero.parameters()), wanted)
     torch.testing.assert_close([p.full_tensor() for p in fsdp.parameters()], wanted)
+    assert_identical([*zero.parameters(), *(p.full_tensor() for p in fsdp.parameters())])
 
 
 def test_sharded_state():
@@ -61,6 +62,9 @@ def leftover_compile(rank, size):
     compiled = torch.compile(outside.model, backend=refuse)
     pick = lambda model: compiled if model is outside.model else model
     outside.backward(lambda model, rank, cast: pick(model)(cast(batch(rank))).sum())
+    for pair in (inside, outside):
+        torch.optim.SGD(pair.model.parameters(), 0.1).step()
+        assert_identical(pair.model.parameters())
 
 
 def test_a_leftover_compile_is_harmless():

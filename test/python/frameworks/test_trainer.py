@@ -7,6 +7,9 @@ import pytest
 import ranks
 import shiplap
 import torch
+from replicas import assert_identical
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 
 def launched(rank, size):
@@ -42,7 +45,7 @@ def texts(count):
     return [{"input_ids": row, "labels": row} for row in ids]
 
 
-def train(kind, folder, lora, resume=None, **options):
+def train(kind, folder, lora, resume=None, evaluates_first=False, **options):
     import transformers
 
     settings = transformers.TrainingArguments(
@@ -62,7 +65,11 @@ def train(kind, folder, lora, resume=None, **options):
         **options,
     )
     trainer = kind(llama(lora), settings, train_dataset=texts(32), eval_dataset=texts(4))
+    if evaluates_first:
+        trainer.evaluate()
+        trainer.predict(texts(4))
     trainer.train(resume_from_checkpoint=resume)
+    assert_identical(trainer.model.parameters())
     names = "loss", "grad_norm", "eval_loss"
     return trainer, [
         log[name] for log in trainer.state.log_history for name in names if name in log
@@ -76,7 +83,9 @@ def trainers(rank, size, folder, lora, options):
 
     _, wanted = train(transformers.Trainer, f"{folder}/stock", lora, **options)
     with shiplap.record() as recording:
-        trainer, got = train(shiplap.huggingface.Trainer, f"{folder}/ours", lora, **options)
+        trainer, got = train(
+            shiplap.huggingface.Trainer, f"{folder}/ours", lora, evaluates_first=True, **options
+        )
     assert isinstance(trainer.model_wrapped, shiplap.DistributedDataParallel)
     assert got == pytest.approx(wanted, rel=2e-2 if "bf16" in options else 1e-3)
     kinds = [event.kind for event in recording.events]
@@ -127,8 +136,34 @@ def accelerators(rank, size):
         model(x)
     assert recording.events
     torch.testing.assert_close(*weights)
+    assert_identical(model.parameters())
 
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_the_accelerator(size):
     ranks.run(accelerators, size)
+
+
+def tensor_parallel(rank, size):
+    launched(rank, size)
+    import accelerate
+    import shiplap.huggingface
+
+    mesh = init_device_mesh(ranks.device.type, (size,))
+    model = parallelize_module(torch.nn.Linear(4, 4, device=ranks.device), mesh, ColwiseParallel())
+    before, accelerator = (
+        model.weight.full_tensor(),
+        shiplap.huggingface.Accelerator(cpu=ranks.device.type == "cpu"),
+    )
+    with pytest.raises(ValueError, match="'weight' is sharded over ranks 0 and 1"):
+        accelerator.prepare(model)
+    accelerator.state.parallelism_config = accelerate.ParallelismConfig(tp_size=size)
+    with pytest.raises(NotImplementedError, match="parallelism_config.*tp"):
+        accelerator.prepare_model(model)
+    assert torch.equal(model.weight.full_tensor(), before)
+    assert_identical([model.weight.full_tensor()])
+
+
+@pytest.mark.gpu
+def test_the_accelerator_refuses_tensor_parallelism():
+    ranks.run(tensor_parallel, 2)

@@ -209,3 +209,33 @@ def test_what_eager_does_not_save_may_be_written_before_backward(read, kind):
         own.zero_()
         gradients.append(torch.autograd.grad(result, z))
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.filterwarnings("ignore:Shiplap falls back")
+@pytest.mark.parametrize("writes", [False, True])
+def test_parameters_that_come_to_share_memory(writes):
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = (nn.Parameter(torch.arange(4.0) + start) for start in (1, 2))
+
+        def forward(self, x):
+            if writes:
+                with torch.no_grad():
+                    self.a.mul_(0.5)
+            return (x * self.a).sin() * self.b
+
+    def overlap(model):
+        memory = torch.arange(6.0)
+        model.a.data, model.b.data = memory[:4], memory[2:]
+
+    def run(prepare):
+        model, seen = Pair(), []
+        call = prepare(model)
+        for change in (lambda _: None, overlap, lambda model: setattr(model, "b", model.a)):
+            change(model), model.zero_grad()
+            call(torch.ones(4)).sum().backward()
+            seen.append([tensor.clone() for p in model.parameters() for tensor in (p, p.grad)])
+        return seen
+
+    torch.testing.assert_close(run(shiplap.compile), run(lambda model: model))
