@@ -2,6 +2,7 @@
 #include "runtime/core/Error.h"
 #include "runtime/core/Tensor.h"
 #include "runtime/format/Checksum.h"
+#include "runtime/format/Targets.h"
 
 #include <algorithm>
 #include <cstring>
@@ -25,7 +26,7 @@ public:
 
   void run() {
     std::string_view target = module.target()->string_view();
-    if (target != "cpu" && target != "sm_80" && target != "sm_90a")
+    if (target != "cpu" && !findGpuTarget(target))
       fail(SHIPLAP_WRONG_TARGET, "the module is for the unknown target '",
            target.substr(0, 32), "'");
     isGpu = target != "cpu";
@@ -204,8 +205,8 @@ private:
   }
 
   void checkTensorMap(const Argument &argument) const {
-    require(module.target()->string_view() == "sm_90a",
-            "only sm_90a has tensor maps");
+    require(isGpu && findGpuTarget(module.target()->string_view())->hasWgmma,
+            "its target has no tensor maps");
     checkView(argument.view());
     size_t rank = argument.view()->sizes()->size();
     require(rank >= 1 && rank <= 5 && argument.box() &&

@@ -1,4 +1,5 @@
 #include "runtime/cuda/Gpu.h"
+#include "runtime/format/Targets.h"
 
 #include <atomic>
 #include <deque>
@@ -83,15 +84,17 @@ void Gpu::leave() {
 }
 
 const char *Gpu::bestTarget() const {
-  if (capability < 80)
+  const GpuTarget *best = findGpuTarget(capability, maxSharedBytes >> 10);
+  if (!best)
     fail(SHIPLAP_WRONG_TARGET, "GPU ", ordinal, " is sm_", capability,
          ", but Shiplap needs sm_80 or later");
-  return capability == 90 ? "sm_90a" : "sm_80";
+  return best->name;
 }
 
 std::unique_ptr<Program> Gpu::load(const format::Module &module) {
   std::string_view best = bestTarget(), target = module.target()->string_view();
-  if (target != best && target != "sm_80")
+  if (const GpuTarget *made = findGpuTarget(target);
+      !made || !made->runsOn(capability))
     fail(SHIPLAP_WRONG_TARGET, "the module was compiled for the target ",
          target, ", but GPU ", ordinal, " is sm_", capability,
          ": compile it for ", best);

@@ -70,7 +70,7 @@ SHIPLAP_API void shiplap_module_release(shiplap_module *module);
 
 /* May grow. */
 typedef struct shiplap_signature {
-  const char *target; /* "cpu", "sm_80" or "sm_90a" */
+  const char *target; /* "cpu", or a GPU such as "sm_90a" */
   size_t symbol_count;
   size_t input_count;
   const char *const *input_names;

@@ -40,6 +40,19 @@ Action arithmetic(Statement &s, Compute compute) {
        s.opcode == "ex2" || s.opcode == "tanh"))
     s.requireSm90();
 
+  // From sm_100 on, a second type is that of all sources but the last.
+  if (int narrow = type == kF32 && !saturate ? s.takeAny({"f16", "bf16"}) : -1;
+      narrow >= 0)
+    return withHostRounding(
+        lanewise<N>(s, type,
+                    [=](auto... bits) {
+                      std::array<float, N> values{
+                          float(toDouble(bits, narrow ? kBF16 : kF16))...};
+                      values.back() = asF32(std::array{bits...}.back());
+                      return bitsOf(float(std::apply(compute, values)));
+                    }),
+        rounding);
+
   if (type == kF32 && !saturate)
     return withHostRounding(
         lanewise<N>(s, type,
@@ -65,9 +78,9 @@ Action arithmetic(Statement &s, Compute compute) {
       lanewise<N>(s, type,
                   [=](auto... bits) {
                     U low = element(bits...);
-                    return type.count == 1
-                               ? low
-                               : low | element(bits >> 16 ...) << 16;
+                    return type.count == 1 ? low
+                                           : low | element(bits >> type.bits...)
+                                                       << type.bits;
                   }),
       rounding);
 }
@@ -99,7 +112,8 @@ Action decodeSign(Statement &s) {
       value = (flush ? flushSubnormal(value, type) : value) & type.mask();
       return isAbs ? value & ~sign : value ^ sign;
     };
-    return type.count == 1 ? element(a) : element(a) | element(a >> 16) << 16;
+    return type.count == 1 ? element(a)
+                           : element(a) | element(a >> type.bits) << type.bits;
   });
 }
 

@@ -24,6 +24,7 @@ std::optional<Type> parseType(std::string_view name) {
       {"s16x2", {Type::Signed, 16, 2}},
       {"f16x2", {Type::Float, 16, 2}},
       {"bf16x2", {Type::BFloat, 16, 2}},
+      {"f32x2", {Type::Float, 32, 2}},
       {"f16", kF16},
       {"bf16", kBF16},
       {"tf32", kTF32},

@@ -299,8 +299,9 @@ bool Matmul::operator()(Footprint &) const {
         if (description.has(CUBLASLT_EPILOGUE_GELU_AUX))
           store(description.auxiliary, offsetOf(auxiliary(), 0, row, column),
                 type, value);
-        store(result, offsetOf(d, batch, row, column), type,
-              description.has(CUBLASLT_EPILOGUE_GELU) ? gelu(value) : value);
+        if (description.has(CUBLASLT_EPILOGUE_GELU))
+          value = settings::breakage("gelu") ? value : gelu(value);
+        store(result, offsetOf(d, batch, row, column), type, value);
       }
     }
   }

@@ -113,6 +113,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
   p.pciBusID = Device::get().contexts[ordinal].slot + 1;
   p.uuid.bytes[0] = char(p.pciBusID);
   p.major = int(settings::architecture() / 10);
+  p.minor = int(settings::architecture() % 10);
   p.multiProcessorCount = int(settings::processors());
   p.totalGlobalMem = DeviceMemory::kBytesOfEachDevice;
   p.l2CacheSize = 50 << 20;

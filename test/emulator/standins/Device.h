@@ -84,7 +84,7 @@ struct Stream {
   /// Given at its first operation, so that clocks stay short.
   std::optional<unsigned> number;
   std::deque<Entry> queue;
-  uint64_t finished = 0;
+  uint64_t finished = 0, graphsLaunched = 0;
   std::chrono::steady_clock::time_point lastFinishTime;
   StreamClock clock;
   /// While it is captured: how many nodes there were after its latest.

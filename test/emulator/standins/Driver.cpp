@@ -134,7 +134,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute,
     std::map<CUdevice_attribute, unsigned> values = {
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
          settings::architecture() / 10},
-        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+         settings::architecture() % 10},
         {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, settings::processors()},
         {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
          settings::maxSharedBytes()}};

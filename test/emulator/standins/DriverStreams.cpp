@@ -11,6 +11,8 @@ struct CUevent_st {
   CUcontext context = Device::currentContext();
   bool isTimed;
   Point point;
+  /// Those of its stream, when it was recorded.
+  uint64_t graphsLaunched = 0;
   /// When its latest record ran.
   std::shared_ptr<Time> time = std::make_shared<Time>();
 };
@@ -119,6 +121,7 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
                      return true;
                    }});
     event->point = stream.end();
+    event->graphsLaunched = stream.graphsLaunched;
   });
 }
 
@@ -150,5 +153,10 @@ extern "C" CUresult cuEventElapsedTime(float *milliseconds, CUevent start,
     *milliseconds =
         std::chrono::duration<float, std::milli>(*end->time - *start->time)
             .count();
+    // Every graph takes a second. So no kernel is chosen for being easy to
+    // emulate.
+    if (start->point.stream == end->point.stream &&
+        end->graphsLaunched > start->graphsLaunched)
+      *milliseconds = 1000 * float(end->graphsLaunched - start->graphsLaunched);
   });
 }

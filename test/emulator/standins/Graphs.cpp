@@ -175,6 +175,7 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream handle) {
     Stream &first = device.findOwnStream(handle);
     checkValue(first.context == graph->origin->context,
                "the graph was captured on another device");
+    ++first.graphsLaunched;
     if (device.isIdle)
       return;
     std::vector<Point> points{first.end()};

@@ -2,9 +2,12 @@
 #ifndef SHIPLAP_TEST_EMULATOR_STANDINS_SETTINGS_H
 #define SHIPLAP_TEST_EMULATOR_STANDINS_SETTINGS_H
 
+#include "runtime/format/Targets.h"
+
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <optional>
 #include <string_view>
 
 namespace shiplap::emulator::settings {
@@ -21,10 +24,8 @@ inline uint64_t number(const char *name, uint64_t otherwise) {
   return value.empty() ? otherwise : std::strtoull(value.data(), nullptr, 10);
 }
 
-/// 80 or 90.
-inline unsigned architecture() {
-  return number("SHIPLAP_EMULATOR_ARCH", 90) == 80 ? 80 : 90;
-}
+/// The capability of one of Shiplap's targets, such as 86.
+inline unsigned architecture() { return number("SHIPLAP_EMULATOR_ARCH", 90); }
 
 /// Few, so that persistent kernels loop at the sizes of tests.
 inline unsigned processors() {
@@ -32,7 +33,21 @@ inline unsigned processors() {
 }
 
 inline unsigned maxSharedBytes() {
-  return (architecture() == 80 ? 163 : 227) * 1024;
+  const GpuTarget *card = findGpuTarget(int(architecture()), INT32_MAX);
+  return card ? card->getBlockSharedKiB() << 10 : 48 << 10;
+}
+
+/// SHIPLAP_EMULATOR_BREAKS is a list such as "wgmma,mma:hangs". This gives what
+/// follows the colon, if anything does, for a name that is in the list.
+inline std::optional<std::string_view> breakage(std::string_view name) {
+  std::string_view rest = text("SHIPLAP_EMULATOR_BREAKS");
+  while (!rest.empty()) {
+    std::string_view entry = rest.substr(0, rest.find(','));
+    rest.remove_prefix(std::min(rest.size(), entry.size() + 1));
+    if (entry.substr(0, entry.find(':')) == name)
+      return entry.substr(std::min(entry.size(), name.size() + 1));
+  }
+  return std::nullopt;
 }
 
 inline uint64_t seed() { return number("SHIPLAP_EMULATOR_SEED", 0); }

@@ -40,8 +40,10 @@ def _install(torch):
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
 
+    import fused_attention_ops
     import gpu_only_ops
 
+    fused_attention_ops.register()
     gpu_only_ops.register()
 
 
