@@ -6,6 +6,7 @@ launches are counted, and times are modelled. With a GPU it runs gpt2_gpu.py, wh
 
 import argparse
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from unittest import mock
 import shiplap
 import torch
 import transformers
+from shiplap._programs import program
 from timing import milliseconds, print_table
 from torch import nn
 from torch._functorch.aot_autograd import make_boxed_func
@@ -152,13 +154,27 @@ def main() -> None:
     if "emulated_torch" not in sys.modules:
         if torch.cuda.is_available():
             os.execl(sys.executable, sys.executable, ROOT / "benchmarks/gpt2_gpu.py")
-        os.environ["SHIPLAP_EMULATOR_SMS"] = "132"
+        os.environ.update(SHIPLAP_EMULATOR_SMS="132", SHIPLAP_CHECK_KERNELS="0")
         os.execl(ROOT / "scripts/on-emulator", "on-emulator", sys.executable, __file__)
     rows = []
+    with_epilogues = functools.partial(program.compile_ir, kernels=['#lap.kernel<"epilogue">'])
     for name, row in ROWS.items():
-        counts = row(count_shiplap), row(count_inductor)
+        plain = row(count_shiplap)
+        with mock.patch.object(program, "compile_ir", with_epilogues):
+            counts = plain, row(count_shiplap), row(count_inductor)
         rows.append([name, *(f"{c.megabytes:,.0f}" for c in counts), *(c.launches for c in counts)])
-    print_table(("Counted", "MB", "Inductor's MB", "Launches", "Inductor's"), rows)
+    print_table(
+        (
+            "Counted",
+            "MB",
+            "With epilogues",
+            "Inductor's",
+            "Launches",
+            "With epilogues",
+            "Inductor's",
+        ),
+        rows,
+    )
 
     seconds = dict.fromkeys(("matmul", "attention", "other"), 0.0)
     for kernel in measure(explain, plain_gpt2, 12).kernels:

@@ -54,7 +54,7 @@ def disassemble(variant: str, width: int, dtype: torch.dtype, target: str) -> st
     with tempfile.TemporaryDirectory() as folder:
         module, ptx, cubin = (f"{folder}/kernels.{end}" for end in ("slap", "ptx", "cubin"))
         for graph in graphs:
-            options = ["-o", module, "--emit-code", ptx, *shiplap._programs.compiler_process.tuning]
+            options = ["-o", module, "--emit-code", ptx]
             subprocess.run([compiler, *options], input=graph, text=True, check=True)
             subprocess.run([PTXAS, "-arch", target, ptx, "-o", cubin], check=True)
             text += subprocess.check_output([str(nvdisasm), "-c", cubin], text=True)

@@ -1,5 +1,6 @@
 // Verifies the lap.* attributes, and reads the spellings of format version 1.
 #include "dialects/lap/Lap.h"
+#include "runtime/format/Targets.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
@@ -12,12 +13,65 @@ using namespace shiplap::lap;
 using ErrorEmitter = function_ref<InFlightDiagnostic()>;
 
 LogicalResult TargetAttr::verify(ErrorEmitter emitError, StringRef name) {
-  if (llvm::is_contained({"cpu", "cpu-avx2", "cpu-avx512", "sm_80", "sm_90a"},
-                         name))
+  if (llvm::is_contained(kCpuTargets, name) || findGpuTarget(name))
     return success();
-  return emitError()
-         << "unknown target '" << name
-         << "': expected cpu, cpu-avx2, cpu-avx512, sm_80 or sm_90a";
+  return emitError() << "unknown target '" << name << "': expected "
+                     << listTargets();
+}
+
+LogicalResult KernelAttr::verify(ErrorEmitter emitError, StringRef,
+                                 DictionaryAttr settings) {
+  for (NamedAttribute setting : settings) {
+    auto value = dyn_cast<IntegerAttr>(setting.getValue());
+    if (!value || !value.getValue().isIntN(31))
+      return emitError() << "the setting " << setting.getName()
+                         << " must be from 0 to 2147483647";
+  }
+  return success();
+}
+
+Attribute KernelAttr::parse(AsmParser &parser, Type) {
+  std::string family;
+  NamedAttrList settings;
+  if (parser.parseLess() || parser.parseString(&family))
+    return {};
+  while (succeeded(parser.parseOptionalComma())) {
+    StringRef name;
+    int64_t value;
+    if (parser.parseKeyword(&name) || parser.parseEqual() ||
+        parser.parseInteger(value))
+      return {};
+    settings.set(name, parser.getBuilder().getI64IntegerAttr(value));
+  }
+  if (parser.parseGreater())
+    return {};
+  return parser.getChecked<KernelAttr>(
+      parser.getContext(), StringRef(family),
+      settings.getDictionary(parser.getContext()));
+}
+
+void KernelAttr::print(AsmPrinter &printer) const {
+  printer << '<';
+  printer.printString(getFamily());
+  for (NamedAttribute setting : getSettings())
+    printer << ", " << setting.getName().getValue() << " = "
+            << cast<IntegerAttr>(setting.getValue()).getInt();
+  printer << '>';
+}
+
+KernelAttr KernelAttr::get(MLIRContext *context, StringRef family) {
+  return get(context, family, DictionaryAttr::get(context));
+}
+
+KernelAttr KernelAttr::with(StringRef name, int value) const {
+  NamedAttrList settings(getSettings());
+  settings.set(name, Builder(getContext()).getI64IntegerAttr(value));
+  return get(getContext(), getFamily(), settings.getDictionary(getContext()));
+}
+
+int KernelAttr::lookup(StringRef name, int otherwise) const {
+  auto given = getSettings().getAs<IntegerAttr>(name);
+  return given ? static_cast<int>(given.getInt()) : otherwise;
 }
 
 namespace {
@@ -152,6 +206,11 @@ static bool isPositive(Attribute attr) {
   return number && number.getValue().trySExtValue().value_or(0) > 0;
 }
 
+static bool isNatural(Attribute attr) {
+  auto number = dyn_cast<IntegerAttr>(attr);
+  return number && number.getValue().isIntN(31);
+}
+
 static bool isAnything(Attribute) { return true; }
 
 namespace {
@@ -193,6 +252,8 @@ static constexpr Rule kRules[] = {
     {kGradientAttr, Result, is<GradientAttr>,
      "a parameter's name or #lap.gradient<...>"},
     {kCostAttr, Inner, is<FloatAttr>, "a float"},
+    {kKernelAttr, Inner, is<KernelAttr>, "#lap.kernel<...>"},
+    {kCallAttr, Inner, isNatural, "an integer that is not negative"},
     {kSkippedAttr, Inner, is<FloatAttr>, "a float"},
     {kParametersAttr, Inner, isListOf<StringAttr>, "a list of names"},
     {kPieceAttr, Inner, is<IntegerAttr>, "an integer"},

@@ -10,8 +10,8 @@ class Lap_Attr<string name, string word> : AttrDef<Lap_Dialect, name> {
 def Lap_TargetAttr : Lap_Attr<"Target", "target"> {
   let summary = "The machine to generate code for";
   let description = [{
-    One of `cpu` (the compiling machine's), `cpu-avx2`, `cpu-avx512`, `sm_80`
-    and `sm_90a`.
+    One of `cpu` (the compiling machine's), `cpu-avx2`, `cpu-avx512`, `sm_80`,
+    `sm_86`, `sm_89`, `sm_90a`, `sm_100` and `sm_120`.
 
     ```mlir
     lap.target = #lap.target<"sm_90a">
@@ -19,6 +19,39 @@ def Lap_TargetAttr : Lap_Attr<"Target", "target"> {
   }];
   let parameters = (ins StringRefParameter<>:$name);
   let assemblyFormat = "`<` $name `>`";
+  let genVerifyDecl = 1;
+}
+
+def Lap_KernelAttr : Lap_Attr<"Kernel", "kernel"> {
+  let summary = "A family of GPU kernels, and its settings";
+  let description = [{
+    Without it, an op gets the first family in this table that takes it. Each
+    setting is optional. A size is an upper limit, and a kernel takes less if it
+    must. A CPU ignores the attribute.
+
+    | Op | Family | Settings |
+    |---|---|---|
+    | Attention | `wgmma` | `columns` in a tile, `stages` of tiles that are loaded ahead, `tickets` (blocks take masked tasks from a counter), `section_mib` (the L2 cache that the heads which run together may fill) |
+    | | `mma.sync` | `columns`, `warps` along a block's rows, `shared_kib` of a block, `five_matmuls` (the backward pass adds to the query's gradient atomically), `split_tiles` (a block splits each `f32` tile once), `section_mib` |
+    | | `call` | `method`, from 0 to 2, which is added to the number in `lap.call` |
+    | Grouped matmul | `mma.sync` | |
+    | Matmul | `separate` | A kernel computes the GELU or the bias's gradient that follows |
+    | | `epilogue` | cuBLASLt does |
+    | Fusion, scatter | `loops` | `row_cache_kib` (the shared memory that holds a long row), `parts` (the blocks of a kernel that reduces rows and sums columns) |
+
+    ```mlir
+    lap.kernel = #lap.kernel<"wgmma", columns = 128, stages = 2>
+    ```
+  }];
+  let parameters = (ins StringRefParameter<>:$family,
+                        "::mlir::DictionaryAttr":$settings);
+  let extraClassDeclaration = [{
+    /// With no settings.
+    static KernelAttr get(::mlir::MLIRContext *context, ::llvm::StringRef family);
+    KernelAttr with(::llvm::StringRef name, int value) const;
+    int lookup(::llvm::StringRef name, int otherwise) const;
+  }];
+  let hasCustomAssemblyFormat = 1;
   let genVerifyDecl = 1;
 }
 

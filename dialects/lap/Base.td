@@ -39,6 +39,8 @@ def Lap_Dialect : Dialect {
     | `lap.storage = array<i64: 0, 0>` | argument | It is that shared buffer, so results overwrite it in place. Every op still reads its old elements |
     | `lap.gradient = #lap.gradient<"fc.weight">` | result | It is that parameter's gradient, to be averaged over ranks |
     | `lap.cost = 0.25` | op | Its seconds, in place of the cost model's |
+    | `lap.kernel = #lap.kernel<"mma.sync">` | op | The GPU kernel that is to compute it |
+    | `lap.call = 3` | attention | The caller's callback of that number computes the same, so `#lap.kernel<"call">` may choose it |
 
     Passes leave their results in `lap.skipped`, `lap.parameters`, `lap.piece`,
     `lap.ready`, `lap.modelled`, `lap.beside_collective`, `lap.buffers` and

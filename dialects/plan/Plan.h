@@ -22,6 +22,11 @@
 
 namespace shiplap::plan {
 
+/// On a GPU's command: the number of its trial (lowering/pipeline/Trials.h).
+inline constexpr llvm::StringLiteral kTrialAttr = "plan.trial";
+/// On a command that reads averaged gradients, or what follows from those.
+inline constexpr llvm::StringLiteral kUpdateAttr = "plan.update";
+
 /// Whether the op becomes a command of the module, rather than describing one.
 bool isCommand(mlir::Operation *op);
 

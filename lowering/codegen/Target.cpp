@@ -4,18 +4,12 @@
 
 using namespace shiplap;
 
-llvm::StringRef shiplap::Target::getName() const {
-  return kind == Kind::Cpu ? "cpu" : kind == Kind::Sm80 ? "sm_80" : "sm_90a";
-}
-
 llvm::Expected<shiplap::Target> shiplap::Target::parse(llvm::StringRef name) {
-  if (name == "sm_80")
-    return Target{Kind::Sm80, "sm_80"};
-  if (name == "sm_90a")
-    return Target{Kind::Sm90a, "sm_90a"};
+  if (const GpuTarget *gpu = findGpuTarget(name))
+    return Target{gpu, gpu->name};
 
-  Target avx2{Kind::Cpu, "x86-64-v3", {"avx2", "fma", "f16c", "bmi2"}, 8};
-  Target avx512{Kind::Cpu, "x86-64-v4", avx2.cpuFeatures, 16};
+  Target avx2{nullptr, "x86-64-v3", {"avx2", "fma", "f16c", "bmi2"}, 8};
+  Target avx512{nullptr, "x86-64-v4", avx2.cpuFeatures, 16};
   avx512.cpuFeatures.insert(avx512.cpuFeatures.end(),
                             {"avx512f", "avx512vl", "avx512bw", "avx512dq"});
   if (name == "cpu-avx2")
@@ -23,9 +17,8 @@ llvm::Expected<shiplap::Target> shiplap::Target::parse(llvm::StringRef name) {
   if (name == "cpu-avx512")
     return avx512;
   if (name != "cpu")
-    return llvm::createStringError("unknown target '" + name +
-                                   "': expected cpu, cpu-avx2, cpu-avx512, "
-                                   "sm_80 or sm_90a");
+    return llvm::createStringError("unknown target '" + name + "': expected " +
+                                   listTargets());
 
   llvm::StringMap<bool> host = llvm::sys::getHostCPUFeatures();
   for (const Target &target : {avx512, avx2})

@@ -2,6 +2,8 @@
 #ifndef SHIPLAP_LOWERING_CODEGEN_TARGET_H
 #define SHIPLAP_LOWERING_CODEGEN_TARGET_H
 
+#include "runtime/format/Targets.h"
+
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
 
@@ -11,8 +13,8 @@
 namespace shiplap {
 
 struct Target {
-  enum class Kind { Cpu, Sm80, Sm90a };
-  Kind kind;
+  /// Null for a CPU.
+  const GpuTarget *gpu;
   /// LLVM's name for the processor.
   std::string processor;
   /// What CPU code may use, in LLVM's spelling without the '+'.
@@ -20,12 +22,11 @@ struct Target {
   /// The f32 lanes in a CPU vector register.
   unsigned lanes = 1;
 
-  bool isGpu() const { return kind != Kind::Cpu; }
-  /// The name in a module file: "cpu", "sm_80" or "sm_90a".
-  llvm::StringRef getName() const;
+  bool isGpu() const { return gpu; }
+  /// The name in a module file.
+  llvm::StringRef getName() const { return gpu ? gpu->name : "cpu"; }
 
-  /// Takes "cpu" for this machine's, "cpu-avx2", "cpu-avx512", "sm_80" or
-  /// "sm_90a".
+  /// Takes a name from runtime/format/Targets.h. "cpu" is this machine's.
   static llvm::Expected<Target> parse(llvm::StringRef name);
 };
 

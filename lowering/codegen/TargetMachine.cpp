@@ -8,9 +8,6 @@
 
 using namespace shiplap;
 
-/// PTX 8.0 has all of Hopper's instructions, and any CUDA 12 driver takes it.
-static constexpr llvm::StringLiteral kPtxVersion = "+ptx80";
-
 llvm::Triple shiplap::getTriple(const Target &target) {
   return llvm::Triple(target.isGpu() ? "nvptx64-nvidia-cuda"
                                      : "x86_64-unknown-linux-gnu");
@@ -35,6 +32,7 @@ shiplap::createTargetMachine(const Target &target) {
   const llvm::Target *backEnd =
       llvm::TargetRegistry::lookupTarget(triple, error);
   return std::unique_ptr<llvm::TargetMachine>(backEnd->createTargetMachine(
-      triple, target.processor, target.isGpu() ? kPtxVersion : "",
+      triple, target.processor,
+      target.gpu ? "+ptx" + std::to_string(target.gpu->ptxVersion) : "",
       llvm::TargetOptions(), llvm::Reloc::PIC_));
 }

@@ -2,7 +2,7 @@
 #ifndef SHIPLAP_LOWERING_KERNELS_KERNEL_H
 #define SHIPLAP_LOWERING_KERNELS_KERNEL_H
 
-#include "dialects/size/Size.h"
+#include "dialects/lap/Lap.h"
 #include "lowering/codegen/Target.h"
 
 #include "mlir/IR/BuiltinOps.h"
@@ -40,6 +40,14 @@ struct KernelRequest {
   std::string name;
   const Target &target;
   llvm::LLVMContext &context;
+  /// On a GPU, the family and the settings to emit. Null leaves it to the
+  /// emitter.
+  lap::KernelAttr choice;
+
+  /// That of the choice, or `otherwise`.
+  int getSetting(llvm::StringRef name, int otherwise) const {
+    return choice ? choice.lookup(name, otherwise) : otherwise;
+  }
 
   /// At the typical sizes, those of some of its tensors, or of all.
   double getBytes(llvm::ArrayRef<unsigned> indices) const;
@@ -91,13 +99,11 @@ struct Kernel {
   std::vector<unsigned> zeroedTensors;
   /// A few words for `explain`, such as "row reduction".
   std::string variant;
+  /// On a GPU, the choices that give different code for the request, whatever
+  /// its own choice is. The first is the default, and each family's first has
+  /// no settings.
+  std::vector<lap::KernelAttr> candidates;
 };
-
-// Each reports its failures as diagnostics at the op.
-mlir::FailureOr<Kernel> emitLoopKernel(const KernelRequest &request);
-mlir::FailureOr<Kernel> emitCpuAttention(const KernelRequest &request);
-mlir::FailureOr<Kernel> emitGpuAttention(const KernelRequest &request);
-mlir::FailureOr<Kernel> emitGpuGroupedMatmul(const KernelRequest &request);
 
 } // namespace shiplap
 

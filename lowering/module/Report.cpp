@@ -102,6 +102,10 @@ static json::Object describeCommand(Operation *op) {
       {"source", json::fixUTF8(lap::getOriginLine(op->getLoc()))},
       {"module", json::fixUTF8(lap::getOriginModule(op->getLoc()))},
       {"beside_collective", op->hasAttr(lap::kBesideCollectiveAttr)}};
+  if (auto trial = op->getAttrOfType<IntegerAttr>(plan::kTrialAttr))
+    command["trial"] = trial.getInt();
+  if (op->hasAttr(plan::kUpdateAttr))
+    command["update"] = true;
   if (auto start = dyn_cast<plan::StartOp>(op)) {
     command["group"] = json::fixUTF8(start.getGroup());
     command["bytes"] =

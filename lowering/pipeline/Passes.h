@@ -3,6 +3,7 @@
 #define SHIPLAP_LOWERING_PIPELINE_PASSES_H
 
 #include "lowering/codegen/Target.h"
+#include "lowering/pipeline/Trials.h"
 #include "lowering/plan/Passes.h"
 
 #include "mlir/Pass/PassManager.h"
@@ -16,17 +17,20 @@ namespace shiplap {
 /// What the program's `lap.target` says, or else this machine's CPU.
 mlir::FailureOr<Target> getTarget(mlir::func::FuncOp program);
 
+/// The pass follows the choices in `trials`, and describes the trials there.
+std::unique_ptr<mlir::Pass> createSelectKernels(Trials *trials);
+
 /// From a program as it is written to scheduled lap IR.
 void buildSchedulingPipeline(mlir::OpPassManager &module);
 
 /// A part of the compiler's pipeline, named after what it leaves.
 struct Stage {
   llvm::StringRef name;
-  void (*build)(mlir::OpPassManager &module);
+  std::function<void(mlir::OpPassManager &module)> build;
 };
 
 /// From a program as it is written to a plan that is ready to serialise.
-llvm::ArrayRef<Stage> getStages();
+std::vector<Stage> getStages(Trials *trials = nullptr);
 
 /// Makes every pass and both pipelines known by name.
 void registerAllPasses();

@@ -9,6 +9,9 @@ def SelectKernels : Pass<"plan-select-kernels", "::mlir::ModuleOp"> {
     the place of the private functions: a module of vector or per-thread code
     for a loop kernel, and a `plan.bitcode` for attention.
 
+    On a GPU it follows each command's `lap.kernel`. A matmul keeps its epilogue
+    only if that says so.
+
     The target is the function's `lap.target`, or else this machine's CPU.
   }];
 }

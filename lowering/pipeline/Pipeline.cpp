@@ -57,18 +57,19 @@ static void buildPlanPipeline(OpPassManager &module) {
   module.addPass(createLapToPlan());
 }
 
-static void buildKernelPipeline(OpPassManager &module) {
-  module.addPass(createSelectKernels());
+static void buildKernelPipeline(OpPassManager &module, Trials *trials) {
+  module.addPass(createSelectKernels(trials));
   // Last, so that it sees every command that the module will have.
   module.addNestedPass<func::FuncOp>(createVerifyHazards());
 }
 
-ArrayRef<Stage> shiplap::getStages() {
-  static const Stage stages[] = {{"scheduled", buildSchedulingPipeline},
-                                 {"layouts", buildLayoutPipeline},
-                                 {"plan", buildPlanPipeline},
-                                 {"kernels", buildKernelPipeline}};
-  return stages;
+std::vector<Stage> shiplap::getStages(Trials *trials) {
+  return {{"scheduled", buildSchedulingPipeline},
+          {"layouts", buildLayoutPipeline},
+          {"plan", buildPlanPipeline},
+          {"kernels", [=](OpPassManager &module) {
+             buildKernelPipeline(module, trials);
+           }}};
 }
 
 namespace {

@@ -1,7 +1,11 @@
 #include "lowering/codegen/LowerToLLVM.h"
-#include "lowering/kernels/Kernel.h"
+#include "lowering/kernels/attention/cpu/CpuAttention.h"
+#include "lowering/kernels/attention/gpu/GpuAttention.h"
+#include "lowering/kernels/grouped_matmul/GpuGroupedMatmul.h"
+#include "lowering/kernels/loops/LoopKernel.h"
 #include "lowering/pipeline/Passes.h"
 #include "passes/analysis/CostModel.h"
+#include "passes/analysis/GradientSync.h"
 #include "runtime/format/KernelAbi.h"
 
 #include "llvm/Bitcode/BitcodeWriter.h"
@@ -18,13 +22,20 @@ namespace shiplap {
 using namespace mlir;
 using namespace shiplap;
 
+static constexpr StringLiteral kCallFamily = "call",
+                               kEpilogueFamily = "epilogue";
+/// How many callbacks, from its `lap.call` on, may compute an attention op.
+static constexpr int kCallMethods = 3;
+
 namespace {
 class KernelSelector {
 public:
-  KernelSelector(ModuleOp module, const Target &target, const Machine &machine)
-      : module(module), target(target), machine(machine), builder(module) {}
+  KernelSelector(ModuleOp module, const Target &target, const Machine &machine,
+                 Trials &trials)
+      : module(module), target(target), machine(machine), trials(trials),
+        builder(module) {}
 
-  LogicalResult replace(plan::LaunchOp launch);
+  LogicalResult run(func::FuncOp plan);
 
 private:
   struct Entry {
@@ -33,7 +44,17 @@ private:
     Kernel kernel;
     /// The operations a second that the cost model expects of it.
     double rate;
+    /// The `lap.kernel` and the `lap.call` of its launches.
+    Attribute asked, call;
+    lap::KernelAttr choice;
+    int64_t trial;
   };
+
+  LogicalResult replace(plan::LaunchOp launch);
+  LogicalResult settleEpilogue(plan::MatmulOp matmul);
+  lap::KernelAttr getChoice(int64_t trial, Operation *command);
+  int64_t addTrial(llvm::json::Object fields, StringRef op,
+                   ArrayRef<lap::KernelAttr> candidates);
 
   FailureOr<const Entry *> getKernel(plan::LaunchOp launch);
   void addCode(Kernel &kernel, StringRef name, Location loc);
@@ -43,10 +64,13 @@ private:
   ModuleOp module;
   const Target &target;
   Machine machine;
+  Trials &trials;
   OpBuilder builder;
   llvm::LLVMContext context;
   SymbolTableCollection symbols;
   std::deque<Entry> entries;
+  /// The description of each trial of an epilogue, and its number.
+  std::vector<std::pair<llvm::json::Object, int64_t>> epilogues;
 };
 } // namespace
 
@@ -93,6 +117,72 @@ void KernelSelector::addCode(Kernel &kernel, StringRef name, Location loc) {
           DenseElementsAttr::getFromRawBuffer(type, bytes)));
 }
 
+lap::KernelAttr KernelSelector::getChoice(int64_t trial, Operation *command) {
+  if (!target.isGpu())
+    return nullptr;
+  return trials.choices.lookup_or(
+      trial, command->getAttrOfType<lap::KernelAttr>(lap::kKernelAttr));
+}
+
+int64_t KernelSelector::addTrial(llvm::json::Object fields, StringRef op,
+                                 ArrayRef<lap::KernelAttr> candidates) {
+  llvm::json::Array texts;
+  for (Attribute candidate : candidates)
+    texts.push_back(llvm::formatv("{0}", candidate).str());
+  fields["op"] = op.str();
+  fields["candidates"] = std::move(texts);
+  trials.descriptions.push_back(std::move(fields));
+  return std::ssize(trials.descriptions) - 1;
+}
+
+static LogicalResult checkChoice(Operation *op, lap::KernelAttr choice,
+                                 ArrayRef<lap::KernelAttr> candidates) {
+  constexpr StringLiteral kSettings[] = {
+      "columns", "stages",        "tickets",      "section_mib",
+      "warps",   "shared_kib",    "five_matmuls", "split_tiles",
+      "method",  "row_cache_kib", "parts"};
+  if (!choice)
+    return success();
+  for (NamedAttribute setting : choice.getSettings())
+    if (!llvm::is_contained(kSettings, setting.getName()))
+      return op->emitError("no kernel has the setting ") << setting.getName();
+  if (llvm::none_of(candidates, [&](lap::KernelAttr candidate) {
+        return candidate.getFamily() == choice.getFamily();
+      }))
+    return op->emitError("this op has no kernel ")
+           << choice << "; its default is " << candidates[0];
+  return success();
+}
+
+/// Without the epilogue, the launch that follows the matmul always runs.
+LogicalResult KernelSelector::settleEpilogue(plan::MatmulOp matmul) {
+  lap::KernelAttr candidates[] = {
+      lap::KernelAttr::get(builder.getContext(), "separate"),
+      lap::KernelAttr::get(builder.getContext(), kEpilogueFamily)};
+  llvm::json::Object fields = describeEpilogue(matmul);
+  auto known = llvm::find_if(
+      epilogues, [&](const auto &other) { return other.first == fields; });
+  if (known == epilogues.end())
+    known = epilogues.insert(known,
+                             {fields, addTrial(fields, "matmul", candidates)});
+  lap::KernelAttr choice = getChoice(known->second, matmul);
+  if (!choice && trials.preferred == candidates[1])
+    choice = trials.preferred;
+  if (failed(checkChoice(matmul, choice, candidates)))
+    return failure();
+  matmul->setAttr(plan::kTrialAttr, builder.getI64IntegerAttr(known->second));
+  if (choice && choice.getFamily() == kEpilogueFamily)
+    return success();
+  matmul.setEpilogue(plan::Epilogue::None);
+  matmul.getExtraMutable().clear();
+  Operation *next = matmul->getNextNode();
+  while (next && !plan::isCommand(next))
+    next = next->getNextNode();
+  if (auto launch = dyn_cast_if_present<plan::LaunchOp>(next))
+    launch.setSpare(false);
+  return success();
+}
+
 FailureOr<const KernelSelector::Entry *>
 KernelSelector::getKernel(plan::LaunchOp launch) {
   auto function = symbols.lookupNearestSymbolFrom<func::FuncOp>(
@@ -103,9 +193,11 @@ KernelSelector::getKernel(plan::LaunchOp launch) {
   auto lieAlike = [](const KernelTensor &a, const KernelTensor &b) {
     return a.strides == b.strides && a.alignment == b.alignment;
   };
+  Attribute asked = launch->getAttr(lap::kKernelAttr);
+  Attribute call = target.isGpu() ? launch->getAttr(lap::kCallAttr) : nullptr;
   for (const Entry &entry : entries)
-    if (entry.function == function &&
-        llvm::equal(entry.tensors, tensors, lieAlike))
+    if (entry.function == function && entry.asked == asked &&
+        entry.call == call && llvm::equal(entry.tensors, tensors, lieAlike))
       return &entry;
 
   Operation *op = function.isExternal() ? nullptr : &function.front().front();
@@ -116,16 +208,48 @@ KernelSelector::getKernel(plan::LaunchOp launch) {
   KernelRequest request{
       op, tensors, (function.getName() + "_k" + Twine(entries.size())).str(),
       target, context};
-  FailureOr<Kernel> kernel = emitKernel(request);
-  if (failed(kernel))
+  int64_t trial = std::ssize(trials.descriptions);
+  lap::KernelAttr choice = getChoice(trial, launch);
+  auto emit = [&] {
+    bool isCall = choice && choice.getFamily() == kCallFamily;
+    request.choice = isCall ? nullptr : choice;
+    FailureOr<Kernel> kernel = emitKernel(request);
+    for (int method = 0; succeeded(kernel) && call && method < kCallMethods;
+         ++method)
+      kernel->candidates.push_back(
+          lap::KernelAttr::get(op->getContext(), kCallFamily)
+              .with("method", method));
+    return kernel;
+  };
+  FailureOr<Kernel> kernel = emit();
+  if (succeeded(kernel) && !choice && trials.preferred &&
+      llvm::is_contained(llvm::drop_begin(kernel->candidates, target.isGpu()),
+                         trials.preferred)) {
+    choice = trials.preferred;
+    kernel = emit();
+  }
+  if (failed(kernel) || failed(checkChoice(op, choice, kernel->candidates)))
     return failure();
+  if (target.isGpu()) {
+    llvm::json::Object fields;
+    if (!isa<lap::FusionOp, lap::ScatterOp>(op) ||
+        kernel->candidates.size() > 1)
+      fields = describeAsProgram(op, tensors, call != nullptr);
+    fields["family"] = kernel->variant;
+    if (call)
+      fields["call"] = cast<IntegerAttr>(call).getInt();
+    addTrial(std::move(fields), op->getName().stripDialect(),
+             kernel->candidates);
+  }
+  if (choice && choice.getFamily() == kCallFamily)
+    *kernel = {};
   if (auto skipped = op->getAttrOfType<FloatAttr>(lap::kSkippedAttr))
     kernel->variant +=
         llvm::formatv(", skips {0:P0} of tiles", skipped.getValueAsDouble());
   if (!kernel->launches.empty())
     addCode(*kernel, request.name, op->getLoc());
-  entries.push_back(
-      {function, std::move(tensors), std::move(*kernel), machine.getRate(op)});
+  entries.push_back({function, std::move(tensors), std::move(*kernel),
+                     machine.getRate(op), asked, call, choice, trial});
   return &entries.back();
 }
 
@@ -179,6 +303,17 @@ LogicalResult KernelSelector::replace(plan::LaunchOp launch) {
   const Kernel &kernel = (*found)->kernel;
   Location loc = launch.getLoc();
   builder.setInsertionPoint(launch);
+  if (target.isGpu())
+    launch->setAttr(plan::kTrialAttr,
+                    builder.getI64IntegerAttr((*found)->trial));
+  if (lap::KernelAttr choice = (*found)->choice;
+      choice && choice.getFamily() == kCallFamily) {
+    auto call = plan::CallOp::create(
+        builder, loc,
+        cast<IntegerAttr>((*found)->call).getInt() + choice.lookup("method", 0),
+        launch.getKernel(), launch.getInputs(), launch.getOutputs());
+    call->setDiscardableAttrs(launch->getDiscardableAttrDictionary());
+  }
   for (unsigned tensor : kernel.zeroedTensors)
     plan::ZeroOp::create(builder, loc, launch->getOperand(tensor));
   SmallVector<Value> outputs(launch.getOutputs());
@@ -203,8 +338,48 @@ LogicalResult KernelSelector::replace(plan::LaunchOp launch) {
   return success();
 }
 
+/// The commands that read averaged gradients, or what is computed from those.
+static DenseSet<Operation *> findUpdateCommands(func::FuncOp plan) {
+  DenseSet<Operation *> updates;
+  DenseSet<Value> averaged;
+  auto getBuffer = [](Value view) {
+    return view.getDefiningOp<plan::ViewOp>().getBuffer();
+  };
+  for (Operation &op : plan.front()) {
+    ValueRange written;
+    if (auto wait = dyn_cast<plan::WaitOp>(op)) {
+      auto start = wait.getToken().getDefiningOp<plan::StartOp>();
+      if (start.getGroup() == kGradientGroup)
+        written = start->getOperands();
+    } else if (isa<plan::LaunchOp, plan::MatmulOp>(op) &&
+               llvm::any_of(op.getOperands(), [&](Value view) {
+                 return averaged.contains(getBuffer(view));
+               })) {
+      updates.insert(&op);
+      written = op.getOperands();
+    }
+    averaged.insert_range(llvm::map_range(written, getBuffer));
+  }
+  return updates;
+}
+
+LogicalResult KernelSelector::run(func::FuncOp plan) {
+  for (Operation *update : findUpdateCommands(plan))
+    update->setAttr(plan::kUpdateAttr, builder.getUnitAttr());
+  for (Operation &op : llvm::make_early_inc_range(plan.front())) {
+    auto launch = dyn_cast<plan::LaunchOp>(op);
+    auto matmul = dyn_cast<plan::MatmulOp>(op);
+    if ((launch && failed(replace(launch))) ||
+        (matmul && matmul.getExtra() && failed(settleEpilogue(matmul))))
+      return failure();
+  }
+  return success();
+}
+
 namespace {
 struct SelectKernels : shiplap::impl::SelectKernelsBase<SelectKernels> {
+  explicit SelectKernels(Trials *trials = nullptr) : trials(trials) {}
+
   void getDependentDialects(DialectRegistry &registry) const override {
     registerKernelDialects(registry);
   }
@@ -217,14 +392,20 @@ struct SelectKernels : shiplap::impl::SelectKernelsBase<SelectKernels> {
     FailureOr<Target> target = getTarget(*plan);
     if (failed(target))
       return signalPassFailure();
-    KernelSelector selector(module, *target, Machine::of(*plan));
-    for (plan::LaunchOp launch :
-         llvm::to_vector(plan->getOps<plan::LaunchOp>()))
-      if (failed(selector.replace(launch)))
-        return signalPassFailure();
+    Trials unused;
+    if (failed(KernelSelector(module, *target, Machine::of(*plan),
+                              trials ? *trials : unused)
+                   .run(*plan)))
+      return signalPassFailure();
     for (func::FuncOp function : llvm::to_vector(module.getOps<func::FuncOp>()))
       if (function != *plan)
         function.erase();
   }
+
+  Trials *trials;
 };
 } // namespace
+
+std::unique_ptr<Pass> shiplap::createSelectKernels(Trials *trials) {
+  return std::make_unique<SelectKernels>(trials);
+}

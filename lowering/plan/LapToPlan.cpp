@@ -1,4 +1,3 @@
-#include "lowering/kernels/Tuning.h"
 #include "lowering/plan/Epilogues.h"
 #include "lowering/plan/KernelOutliner.h"
 #include "lowering/plan/Passes.h"
@@ -187,7 +186,7 @@ Operation *PlanBuilder::buildLaunch(Operation *op, bool isSpare) {
 }
 
 std::optional<EpilogueMatch> PlanBuilder::chooseEpilogue(MatmulOp matmul) {
-  if (!isForGpu(program) || !tuning::epilogues)
+  if (!isForGpu(program))
     return std::nullopt;
   std::optional<EpilogueMatch> match = findEpilogue(matmul);
   if (!match || absorbed.contains(match->fusion))
@@ -269,9 +268,10 @@ void PlanBuilder::run() {
     buildPort<plan::InputOp>(argument, program.getArgAttrDict(i),
                              "input" + Twine(i));
   for (Operation &op : program.front())
-    if (Operation *command = buildCommand(&op);
-        command && op.hasAttr(kBesideCollectiveAttr))
-      command->setAttr(kBesideCollectiveAttr, builder.getUnitAttr());
+    if (Operation *command = buildCommand(&op))
+      for (StringRef name : {kBesideCollectiveAttr, kKernelAttr, kCallAttr})
+        if (Attribute note = op.getAttr(name))
+          command->setAttr(name, note);
   for (auto [i, result] :
        llvm::enumerate(program.front().getTerminator()->getOperands()))
     buildPort<plan::OutputOp>(result, program.getResultAttrDict(i),

@@ -1,6 +1,7 @@
 #include "passes/analysis/CostModel.h"
 
 #include "dialects/lap/Lap.h"
+#include "runtime/format/Targets.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -51,12 +52,9 @@ int64_t CostModel::getBytes(ValueRange values) const {
 }
 
 Machine Machine::of(Operation *function) {
-  StringRef target = lap::getTargetName(function);
-  // About what an H100 and an A100 reach in published benchmarks.
-  if (target == "sm_90a")
-    return {50e12, 700e12, 3.0e12, 1.5e-6};
-  if (target == "sm_80")
-    return {18e12, 250e12, 1.6e12, 1.5e-6};
+  constexpr double kGpuLaunchSeconds = 1.5e-6;
+  if (const GpuTarget *gpu = findGpuTarget(lap::getTargetName(function)))
+    return {gpu->flops, gpu->halfFlops, gpu->bandwidth, kGpuLaunchSeconds};
   return {};
 }
 

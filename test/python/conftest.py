@@ -11,6 +11,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH")
 # Each of the many processes would compile Shiplap and the tests again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+# A test must see a wrong kernel, not its replacement. Those of the check itself turn it on.
+os.environ.setdefault("SHIPLAP_CHECK_KERNELS", "0")
 # Tests run side by side, so a thread that spins takes another test's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

@@ -6,6 +6,7 @@
 #include "tools/compiler/Tools.h"
 #include "tools/files/Files.h"
 
+#include "mlir/AsmParser/AsmParser.h"
 #include "mlir/Parser/Parser.h"
 #include "mlir/Support/Timing.h"
 #include "mlir/Support/ToolUtilities.h"
@@ -21,15 +22,15 @@ namespace cl = llvm::cl;
 namespace {
 struct Options {
   cl::OptionCategory category{"Options"};
+  std::string targetHelp = listTargets() +
+                           ". The default is the IR's lap.target, or else cpu, "
+                           "which is this machine's";
   cl::opt<std::string> input{cl::Positional, cl::desc("<IR file>"),
                              cl::init("-"), cl::cat(category)};
   cl::opt<std::string> output{"o", cl::desc("The module file to write"),
                               cl::value_desc("file"), cl::cat(category)};
-  cl::opt<std::string> target{
-      "target",
-      cl::desc("cpu (this machine's), cpu-avx2, cpu-avx512, sm_80 or sm_90a. "
-               "The default is the IR's lap.target, or else cpu"),
-      cl::init("cpu"), cl::cat(category)};
+  cl::opt<std::string> target{"target", cl::desc(targetHelp), cl::init("cpu"),
+                              cl::cat(category)};
   cl::opt<std::string> report{
       "report", cl::desc("Also write the schedule and the buckets, as JSON"),
       cl::value_desc("file"), cl::cat(category)};
@@ -52,8 +53,11 @@ struct Options {
       cl::desc("Rename a module's source lines. This file lists each old name "
                "and its new one, and each name ends in a NUL"),
       cl::cat(category)};
-  cl::opt<bool> printTarget{
-      "print-target", cl::desc("Print what the target means here, and exit"),
+  // For the Python package too, which chooses kernels on the user's card.
+  cl::list<std::string> kernels{
+      "kernel", cl::Hidden,
+      cl::desc("N=#lap.kernel<...> for the report's trial N, or the attribute "
+               "alone for each trial that has it as a candidate"),
       cl::cat(category)};
 };
 } // namespace
@@ -71,6 +75,20 @@ static std::string print(ModuleOp module) {
   return text;
 }
 
+static LogicalResult readChoices(MLIRContext *context, const Options &options,
+                                 Trials &trials) {
+  for (StringRef text : options.kernels) {
+    int64_t number;
+    bool isForOne = !text.consumeInteger(10, number) && text.consume_front("=");
+    auto choice =
+        dyn_cast_if_present<lap::KernelAttr>(parseAttribute(text, context));
+    if (!choice)
+      return failure(reportError("--kernel needs a #lap.kernel<...>"));
+    (isForOne ? trials.choices[number] : trials.preferred) = choice;
+  }
+  return success();
+}
+
 static int compile(ModuleOp module, const Options &options) {
   DefaultTimingManager timing;
   applyDefaultTimingManagerCLOptions(timing);
@@ -85,11 +103,13 @@ static int compile(ModuleOp module, const Options &options) {
         lap::TargetAttr::get(module.getContext(), options.target));
   }
   FailureOr<Target> target = getTarget(*program);
-  if (failed(target))
+  Trials trials;
+  if (failed(target) ||
+      failed(readChoices(module.getContext(), options, trials)))
     return 1;
 
   std::string scheduled;
-  for (const Stage &stage : getStages()) {
+  for (const Stage &stage : getStages(&trials)) {
     PassManager passes(module.getContext());
     passes.enableTiming(total);
     stage.build(passes);
@@ -97,7 +117,7 @@ static int compile(ModuleOp module, const Options &options) {
       return 1;
     if (stage.name == options.emit)
       return writeFile(options.output, print(module));
-    if (stage.build == buildSchedulingPipeline && !options.report.empty())
+    if (stage.name == "scheduled" && !options.report.empty())
       scheduled = print(module);
   }
 
@@ -113,6 +133,7 @@ static int compile(ModuleOp module, const Options &options) {
   func::FuncOp plan = *findProgram(module);
   llvm::json::Object report = describePlan(plan);
   report["target"] = target->getName();
+  report["trials"] = std::move(trials.descriptions);
   report["ir"] = std::move(scheduled);
   std::string json;
   if (!options.report.empty())
@@ -175,11 +196,6 @@ int shiplap::runCompile(int argc, char **argv) {
   llvm::Expected<Target> target = Target::parse(options.target);
   if (!target)
     return reportError(llvm::toString(target.takeError()));
-  if (options.printTarget) {
-    llvm::outs() << target->getName() << ' ' << target->processor << ' '
-                 << llvm::join(target->cpuFeatures, ",") << '\n';
-    return 0;
-  }
   if (!options.emit.empty()) {
     auto names = llvm::map_to_vector(
         getStages(), [](const Stage &stage) { return stage.name; });

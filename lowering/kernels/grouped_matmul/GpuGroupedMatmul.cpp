@@ -1,4 +1,6 @@
 // Plans the launch of a grouped matmul, which is made of attention's tiles.
+#include "lowering/kernels/grouped_matmul/GpuGroupedMatmul.h"
+
 #include "dialects/lap/Lap.h"
 #include "lowering/kernels/tiles/Interface.h"
 #include "lowering/kernels/tiles/Specializer.h"
@@ -86,6 +88,7 @@ FailureOr<Kernel> shiplap::emitGpuGroupedMatmul(const KernelRequest &request) {
 
   Kernel kernel;
   kernel.variant = "grouped, mma";
+  kernel.candidates = {lap::KernelAttr::get(op.getContext(), "mma.sync")};
   Specializer specializer(request,
                           std::make_unique<llvm::Module>("", request.context));
   kernel.launches.push_back(planLaunch(request, groupsDepth));

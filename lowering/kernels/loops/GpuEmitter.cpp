@@ -481,6 +481,8 @@ void emitForGpu(LoopNest nest, KernelDraft &draft) {
     draft.kernel.variant = nest.isScatter()     ? "scatter"
                            : !nest.getReduced() ? "pointwise"
                            : nest.columnTotals ? "row reduction and column sums"
+                           : draft.kernel.candidates.size() > 1
+                               ? "long row reduction"
                            : schedule.isAlongRows() ? "row reduction"
                                                     : "column reduction";
   GpuEmitter(nest, schedule, draft).run();

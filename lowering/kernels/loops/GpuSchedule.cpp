@@ -1,7 +1,6 @@
 #include "lowering/kernels/loops/GpuSchedule.h"
 
 #include "dialects/lap/Lap.h"
-#include "lowering/kernels/Tuning.h"
 #include "lowering/kernels/loops/Scope.h"
 
 using namespace mlir;
@@ -20,8 +19,6 @@ static constexpr int64_t kSharedBytes = 32 << 10;
 
 /// A row of more vectors does not stay in the L1 cache, which many rows share.
 static constexpr int64_t kLongRowVectors = 1024, kLongRowThreads = 512;
-/// The cache of such a row leaves room for two blocks on an A100's SM.
-static constexpr int64_t kSm80RowKiB = 80;
 /// The running column sums of one thread.
 static constexpr int64_t kMostHeldSums = 72;
 
@@ -141,8 +138,16 @@ static void splitReduction(LoopNest &nest, GpuSchedule &schedule,
   schedule.group = chooseGroup(nest, schedule);
 }
 
-static void planColumnSums(const LoopNest &nest, GpuSchedule &schedule,
-                           Kernel &kernel) {
+/// The request's value for a setting. The `others` become candidates.
+static int offer(const KernelRequest &request, Kernel &kernel, StringRef name,
+                 int usual, ArrayRef<int> others) {
+  for (int other : others)
+    kernel.candidates.push_back(kernel.candidates[0].with(name, other));
+  return request.getSetting(name, usual);
+}
+
+static void planColumnSums(const LoopNest &nest, const KernelRequest &request,
+                           GpuSchedule &schedule, Kernel &kernel) {
   int64_t sums = llvm::count_if(nest.stores, std::mem_fn(&Store::sumsRows));
   int64_t vectors = nest.countSteps(nest.getReduced()) / schedule.lanes;
   while (schedule.group < kBlockThreads &&
@@ -154,13 +159,14 @@ static void planColumnSums(const LoopNest &nest, GpuSchedule &schedule,
   for (const Loop &loop : nest.loops)
     if (!loop.reduced)
       rows *= loop.size;
-  schedule.parts = rows.ceilDiv(kBlockThreads / schedule.group)
-                       .min(std::max<int>(tuning::columnSumParts, 1));
+  int parts = offer(request, kernel, "parts", 256, {512, 128, 1024});
+  schedule.parts =
+      rows.ceilDiv(kBlockThreads / schedule.group).min(std::max(parts, 1));
   schedule.rest = nest.finishColumnSums(schedule.parts, kernel);
 }
 
 static void planRowCache(const LoopNest &nest, const KernelRequest &request,
-                         GpuSchedule &schedule) {
+                         GpuSchedule &schedule, Kernel &kernel) {
   unsigned fast = schedule.fastLoop;
   int64_t vectors = nest.countSteps(only(fast)) / schedule.lanes;
   if (nest.getReduced() != only(fast) || vectors <= kLongRowVectors)
@@ -178,13 +184,14 @@ static void planRowCache(const LoopNest &nest, const KernelRequest &request,
                        schedule.getAnchor()) == schedule.lanes)
         schedule.cachedLoads.push_back(id);
     }
-  int64_t room = tuning::rowCacheKiB;
-  if (request.target.kind != Target::Kind::Sm90a)
-    room = std::min(room, kSm80RowKiB);
-  if (room <= 0)
-    schedule.cachedLoads.clear();
   if (schedule.cachedLoads.empty())
     return;
+  // Two blocks fit an SM, with what each needs beside the row.
+  int most = request.target.gpu->sharedKiB / 2 - 2;
+  int64_t room = std::min(
+      most, offer(request, kernel, "row_cache_kib", most, {0, most / 2}));
+  if (room == 0)
+    return schedule.cachedLoads.clear();
   schedule.cachedVectors = std::min(
       vectors, (room << 10) / kVectorBytes / std::ssize(schedule.cachedLoads));
   schedule.group = schedule.threads = kLongRowThreads;
@@ -211,9 +218,9 @@ GpuSchedule scheduleForGpu(LoopNest &nest, bool ordered,
   if (schedule.hasEdges)
     chooseAnchor(nest, schedule);
   if (nest.columnTotals)
-    planColumnSums(nest, schedule, kernel);
+    planColumnSums(nest, request, schedule, kernel);
   else
-    planRowCache(nest, request, schedule);
+    planRowCache(nest, request, schedule, kernel);
   return schedule;
 }
 

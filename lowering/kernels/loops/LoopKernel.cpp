@@ -1,3 +1,5 @@
+#include "lowering/kernels/loops/LoopKernel.h"
+
 #include "lowering/kernels/loops/Targets.h"
 
 using namespace mlir;
@@ -9,6 +11,9 @@ FailureOr<Kernel> shiplap::emitLoopKernel(const KernelRequest &request) {
   if (failed(nest))
     return failure();
   KernelDraft draft{request, ModuleOp::create(request.op->getLoc())};
+  if (request.target.isGpu())
+    draft.kernel.candidates = {
+        lap::KernelAttr::get(request.op->getContext(), "loops")};
   // With no rows, a column sum must still be written.
   if (nest->stores.empty() ||
       (!nest->columnTotals && llvm::any_of(nest->loops, [](const Loop &loop) {

@@ -51,10 +51,26 @@ class Kernel:
     flops: int = 0
     seconds: float = 0.0  # modelled
     module: str = ""  # such as "layers.3.mlp"
+    choice: str = ""  # on a GPU, the candidate that runs and why, if there were several
 
     @classmethod
-    def _of(cls, program: Program, command: dict[str, Any]) -> Kernel:
-        return cls(program.name, *(command[key] for key in _KERNEL_FIELDS))
+    def _of(cls, program: Program, command: dict[str, Any]) -> Kernel | None:
+        """None for a command that is no kernel."""
+        choice = program.choices.get(command.get("trial", -1))
+        reason = f"{choice.candidate}: {choice.reason}" if choice and choice.had_rivals else ""
+        if command["kind"] == "call" and choice:
+            name, variant = command["name"], f"fused, {choice.candidate}"
+            return cls(
+                program.name,
+                name,
+                variant,
+                command["source"],
+                module=command["module"],
+                choice=reason,
+            )
+        if command["kind"] not in ("launch", "matmul"):
+            return None
+        return cls(program.name, **{key: command[key] for key in _KERNEL_FIELDS}, choice=reason)
 
 
 @dataclass(frozen=True)
@@ -101,8 +117,8 @@ class Report:
             if program in step.started_by:
                 starts += [len(kernels)] * (step.started_before - len(starts))
             for command in program.report["commands"]:
-                if command["kind"] in ("launch", "matmul"):
-                    kernels.append(Kernel._of(program, command))
+                if kernel := Kernel._of(program, command):
+                    kernels.append(kernel)
                 elif command["kind"] == "start" and command["group"] == GROUP:
                     starts.append(len(kernels))
             starts += [len(kernels)] * (step.started_by.get(program, 0) - len(starts))
@@ -144,6 +160,7 @@ class Report:
             _table(("Fallback", "Source", "Reason"), fallbacks),
             _table(("Graph break", "Reason"), breaks),
             _table(("Sent after its graph", "Reason"), late if self.buckets else []),
+            _table(("Chosen on this GPU", "Choice"), _choices(self.kernels)),
             _table(("Module", "Modelled time"), _time_by_module(self.kernels)),
             _table(("Bucket", "Size", "Parameters", "Overlaps"), buckets),
             _table(
@@ -179,6 +196,12 @@ def _grouped(kernels: Sequence[Kernel]) -> list[tuple[str, ...]]:
         (row[0], str(runs[row]), f"{share:.1%}", *row[1:])
         for row, share in _shares(kernels, key).items()
     ]
+
+
+def _choices(kernels: Sequence[Kernel]) -> list[tuple[str, ...]]:
+    """The launches of one op share a line."""
+    first = {kernel.choice: kernel for kernel in reversed(kernels) if kernel.choice}
+    return [(kernel.name, choice) for choice, kernel in reversed(first.items())]
 
 
 def _plainly(reason: str) -> str:

@@ -40,8 +40,8 @@ def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
     spans: dict[str, list[int]] = {}
     for variant in variants:
         for command in variant.program.report["commands"]:
-            if command["kind"] in ("launch", "matmul"):
-                kernels.append(Kernel._of(variant.program, command))
+            if kernel := Kernel._of(variant.program, command):
+                kernels.append(kernel)
             elif command["kind"] in ("start", "wait"):
                 spans.setdefault(command["name"], []).append(len(kernels))
     report = variants[-1].program.report

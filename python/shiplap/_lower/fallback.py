@@ -26,6 +26,8 @@ class _Operand:
 class Call:
     """Runs one op on the module's buffers."""
 
+    can_be_captured = False  # in a CUDA graph
+
     def __init__(self, node: fx.Node, arguments: Any) -> None:
         self._target = node.target
         self._arguments = arguments

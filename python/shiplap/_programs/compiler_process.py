@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -31,14 +32,12 @@ _PLACE = re.compile(r'"([^"\n]*)":(\d+):0\)')
 class Stats:
     """What this process has done so far."""
 
-    compiles: int = 0  # runs of the compiler
+    compiles: int = 0  # modules that the compiler has made
     cache_hits: int = 0
     compile_seconds: float = 0.0
 
 
 STATS = Stats()
-# Options from lowering/kernels/Tuning.cpp, for the benchmark that sweeps them.
-tuning: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -79,9 +78,12 @@ class Compiled:
             return Compiled(new.read_bytes(), zlib.compress(json.dumps(self.report).encode(), 1))
 
 
-def compile_ir(ir: str, target: str, label: str = "graph") -> Compiled:
-    """The module and the report for `ir`. `label` says what it is in progress and errors."""
-    return _cached(ir, target, label)
+def compile_ir(ir: str, target: str, label: str = "graph", kernels: Sequence[str] = ()) -> Compiled:
+    """The module and the report for `ir`. `label` says what it is in progress and errors.
+
+    `kernels` are values of the compiler's `--kernel`. They vary a module that `STATS` has counted.
+    """
+    return _cached(ir, target, label, [f"--kernel={kernel}" for kernel in kernels])
 
 
 def lay_out_buckets(graphs: Sequence[str]) -> dict[str, Any]:
@@ -89,20 +91,20 @@ def lay_out_buckets(graphs: Sequence[str]) -> dict[str, Any]:
     return json.loads(_cached("\n// -----\n".join(graphs), "", "buckets").module)
 
 
-def _cached(ir: str, target: str, label: str) -> Compiled:
+def _cached(ir: str, target: str, label: str, choices: Sequence[str] = ()) -> Compiled:
     """Without a target, the answer is the layout of the buckets."""
     numbered, lines = _without_lines(ir)
     lines = lines if target else []
-    key = hashlib.sha256(f"{_identity(target)}{tuning}\0{numbered}".encode()).hexdigest()
+    key = hashlib.sha256(f"{identity(target)}{list(choices)}\0{numbered}".encode()).hexdigest()
     stored = cache.read(key)
     if stored is None:
         with progress.stage(f"waiting for another process's {label}"), cache.turn(key):
             stored = cache.read(key)
             if stored is None:
-                compiled = _run(ir, target, label, key)
+                compiled = _run(ir, target, label, choices)
                 cache.write(key, compiled.to_bytes(lines))
                 return compiled
-    STATS.cache_hits += 1
+    STATS.cache_hits += not choices
     return Compiled.from_bytes(stored, lines)
 
 
@@ -121,7 +123,7 @@ def _compiler() -> Path:
 
 
 @functools.cache
-def _identity(target: str) -> str:
+def identity(target: str) -> str:
     """All that decides the module besides the IR, found without running the compiler."""
     with _compiler().open("rb") as file:
         # A rebuilt compiler may keep its version number. Its size and its first pages, which hold
@@ -143,19 +145,19 @@ def _mode(target: str) -> str:
     return f"--target={target}" if target else "--buckets-only"
 
 
-def _run(ir: str, target: str, label: str, key: str) -> Compiled:
+def _run(ir: str, target: str, label: str, choices: Sequence[str]) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="shiplap-") as name:
         source, module, report = (Path(name) / f"graph.{end}" for end in ("mlir", "slap", "json"))
         source.write_text(ir, encoding="utf-8")
-        options = ["-o", str(module), _mode(target), f"--report={report}", *tuning]
+        options = ["-o", str(module), _mode(target), f"--report={report}", *choices]
         report.touch()
         started = time.monotonic()
         with progress.stage(f"compiling the {label}"):
             status, diagnostics = _wait_for([str(_compiler()), str(source), *options])
-        STATS.compiles += 1
+        STATS.compiles += not choices
         STATS.compile_seconds += time.monotonic() - started
         if status != 0:
-            raise CompileError(_failure(ir, target, label, key, status, diagnostics))
+            raise CompileError(_failure(ir, target, label, status, diagnostics))
         return Compiled(module.read_bytes(), zlib.compress(report.read_bytes(), 1))
 
 
@@ -177,15 +179,13 @@ def _first_line(ir: str) -> str:
     return f", which has code from {unquote(place[1]).decode()}:{place[2]}" if place else ""
 
 
-def _failure(ir: str, target: str, label: str, key: str, status: int, diagnostics: str) -> str:
+def _failure(ir: str, target: str, label: str, status: int, diagnostics: str) -> str:
     verb = f"was stopped by {signal.strsignal(-status)!r} on" if status < 0 else "refused"
     message = (
         f"Shiplap's compiler {verb} the {label}{_first_line(ir)}:\n"
         f"{diagnostics[:_DIAGNOSTIC_CHARACTERS].rstrip()}\n{WAY_ROUND}."
     )
-    try:
-        path = _save(ir, f"shiplap-{key[:16]}.mlir")
-    except OSError:
+    if not (path := save_for_report(ir)):
         return message
     passes = [str(_TOOLS / "shiplap-opt"), str(path), "--lap-compile"]
     passes += [] if target else ["--split-input-file"]
@@ -196,13 +196,17 @@ def _failure(ir: str, target: str, label: str, key: str, status: int, diagnostic
     )
 
 
-def _save(ir: str, name: str) -> Path:
-    """In the cache's folder, or if that cannot be written, in a new temporary one."""
-    path = settings.cache_folder().absolute() / "failures" / name
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole({path: ir.encode()})
-    except OSError:
-        path = Path(tempfile.mkdtemp(prefix="shiplap-"), name)
-        write_whole({path: ir.encode()})
-    return path
+def save_for_report(ir: str) -> Path | None:
+    """In the cache's folder, or else in a new temporary one. None if neither can be written."""
+    name = f"shiplap-{hashlib.sha256(ir.encode()).hexdigest()[:16]}.mlir"
+    folders = (
+        lambda: settings.cache_folder().absolute() / "failures",
+        lambda: Path(tempfile.mkdtemp(prefix="shiplap-")),
+    )
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            path = folder() / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole({path: ir.encode()})
+            return path
+    return None

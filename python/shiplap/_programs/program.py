@@ -20,8 +20,10 @@ from .._lower.boundary import (
     send_to,
     to_carried,
 )
+from .._support import settings
 from .._torch import core
-from .compiler_process import compile_ir
+from .compiler_process import Compiled, compile_ir
+from .trials import Choice, choose_kernels
 
 _MAX_SHAPES = 256
 
@@ -45,9 +47,10 @@ class Program:
         self.target = target
         self.device = lowered.device
         self.fallbacks: list[Fallback] = lowered.fallbacks
-        self._compiled = compile_ir(lowered.text(), target, f"{self.name} graph")
+        self.choices: dict[int, Choice] = {}  # by the report's number of each trial
         self._lowered = lowered
         self._sources = lowered.function.builder.symbols.sources
+        self._compiled = self._compile(lowered.text())
         lowered.function.builder.lines.clear()
         self._inputs = [(slot.kind, slot.index) for slot in lowered.inputs]
         kept = [output.slot for output in lowered.outputs]
@@ -57,6 +60,20 @@ class Program:
         self._constants: dict[int, torch.Tensor] = {}  # inputs that needed converting only once
         self._bound: dict[tuple[Any, ...], _Bound] = {}
         self._ends_first_step = self.name in ("backward", "step") and self.device.type == "cpu"
+
+    def _compile(self, ir: str) -> Compiled:
+        """For a card that is at hand, with the kernels that are right and fastest on it."""
+        label, device = f"{self.name} graph", self.device
+        compiled = compile_ir(ir, self.target, label)
+        has_card = device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
+        if not (
+            has_card and settings.checks_kernels() and _runtime.target_for(device) == self.target
+        ):
+            return compiled
+        symbols = list(map(self._lowered.symbols.hint, self._sources))
+        self.choices = choose_kernels(compiled.report, device, symbols, self._lowered.calls)
+        others = [f"{n}={c.candidate.text}" for n, c in self.choices.items() if not c.is_default]
+        return compile_ir(ir, self.target, label, others) if others else compiled
 
     @property
     def report(self) -> dict[str, Any]:

@@ -108,7 +108,15 @@ class Binding:
             view.sizes, view.strides = _integers(tensor.shape), _integers(tensor.stride())
         handle = ctypes.c_void_p()
         values = None if symbols is None else _integers(known)
-        arguments = (module, values, len(known), views, len(inputs), flags, ctypes.byref(handle))
+        arguments = (
+            module,
+            values,
+            len(known),
+            views or None,
+            len(inputs),
+            flags,
+            ctypes.byref(handle),
+        )
         if runtime.shiplap_bind(*arguments):
             # Other strides are no error here: the run copies such an input.
             for view in views:

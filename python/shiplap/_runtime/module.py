@@ -147,6 +147,10 @@ class Module:
             in_flight[1].append(run)
         return outputs
 
+    def describe(self, symbols: Sequence[int]) -> Binding:
+        """The layout for these values of the symbols."""
+        return Binding(self._handle, symbols, [], 0)
+
     def synchronize(self) -> None:
         """Waits for the current stream, and raises any error that a GPU has yet to report."""
         stream = devices.current_stream(self._ordinal) if self.device.type == "cuda" else None

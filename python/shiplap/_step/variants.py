@@ -111,7 +111,8 @@ class StepGraph:
             ports = {i: positions[port] for i, port in step.ports.items()}
             program, names = self._graph.compile(lowered), [port.name for port in arguments]
             groups = {c["group"] for c in program.report["commands"] if c["kind"] == "start"}
-            fresh = None if lowered.calls or groups - {GROUP} else self._fresh_inputs(lowered)
+            needs_host = not all(call.can_be_captured for call in lowered.calls)
+            fresh = None if needs_host or groups - {GROUP} else self._fresh_inputs(lowered)
             if fresh is not None and self._read_sizes is None:
                 self._read_sizes, self._lasting = (
                     lowered.symbols.read,

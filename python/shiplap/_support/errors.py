@@ -23,6 +23,14 @@ class FallbackError(ShiplapError):
     """Strict mode met something that only PyTorch can run."""
 
 
+class KernelError(ShiplapError):
+    """No kernel for some op passed its check on this GPU."""
+
+
+class KernelWarning(UserWarning):
+    """A kernel failed its check on this GPU, and another runs in its place."""
+
+
 class FallbackWarning(UserWarning):
     """Part of a model runs on PyTorch's kernels."""
 

@@ -18,6 +18,10 @@ def strict() -> bool:
     return bool(flag("SHIPLAP_STRICT"))
 
 
+def checks_kernels() -> bool:
+    return flag("SHIPLAP_CHECK_KERNELS") is not False
+
+
 def cache_folder() -> Path:
     """No shell expands a `~` that comes from a Dockerfile, a job's file or `os.environ`."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shiplap")

@@ -1,8 +1,10 @@
 """The sm_90a kernels, and what ptxas and the emulator's counters say of every GPU kernel."""
 
 import itertools
+import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import dense
@@ -165,10 +167,45 @@ def test_attention_assembles_without_spills(name, width, target, tmp_path, monke
     assert "Performance Loss" not in log and "setmaxnreg" not in log, log
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("target", ["sm_86", "sm_89", "sm_100", "sm_120"])
+def test_attention_assembles_for_the_other_targets(target, tmp_path, monkeypatch):
+    inputs = dense.inputs("cpu", 2, 2, 512, 128, dtype=torch.bfloat16)
+    ptx, log = assemble(attend("alibi", "cpu", 512), inputs, target, tmp_path, monkeypatch)
+    assert f".target {target}\n" in ptx and set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+
+
+@pytest.mark.needs_gpu
+@pytest.mark.needs_emulator
+@pytest.mark.starts_program
+@pytest.mark.parametrize(
+    "target, shared_kib",
+    [("sm_120", 99), *sweeps.every(4, [("sm_100", 227), ("sm_86", 99), ("sm_89", 99)])],
+)
+def test_the_other_targets_run_within_their_shared_memory(target, shared_kib):
+    script = """
+import dense, shiplap, torch
+from compare import check
+from torch.nn import functional as F
+print(shiplap._runtime.target_for("cuda"), torch.cuda.get_device_properties().shared_memory_per_block_optin >> 10)
+def model(q, k, v, x):
+    y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return F.gelu(F.layer_norm(y, [256])), x.log_softmax(-1)
+x = torch.randn(2, 50257, device="cuda", requires_grad=True)
+check(model, *dense.inputs("cuda", 1, 2, 70, 256, dtype=torch.bfloat16), x, tolerance=3e-2)
+"""
+    path = f"{os.environ['PYTHONPATH']}:{Path(dense.__file__).parent}"
+    environment = {**os.environ, "SHIPLAP_EMULATOR_ARCH": target[3:], "PYTHONPATH": path}
+    environment.pop("SHIPLAP_TARGET", None)
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.split() == [target, str(shared_kib)]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"])
 def test_a_whole_model_assembles(target, tmp_path, monkeypatch):
     tokens = torch.zeros(2, 64, dtype=torch.long)
     inputs = tokens, tokens + 1, gpt.causal_mask(64, "cpu")
     ptx, _ = assemble(gpt.Gpt(100, 1, 64, 2), inputs, target, tmp_path, monkeypatch)
-    assert ".version 8.0" in ptx  # Driver 525 takes no later one.
+    assert (".version 8.0" in ptx) == (
+        len(target.strip("a")) == 5
+    )  # Driver 525 takes no later one.
     assert all(text in ptx for text in ("tf32", "shfl.sync", ".add.f32"))

@@ -114,21 +114,25 @@ def run_demo(*options, **environment):
     """What it prints, and the losses in that."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
     launches = [(["--standalone", "--nproc-per-node", "2"], environment)]
-    if torch.cuda.device_count() == 1 and not environment:  # Two nodes then share the card.
+    if torch.cuda.device_count() == 1 and "CUDA_VISIBLE_DEVICES" not in environment:
+        # Two nodes then share the card.
         with socket.create_server(("127.0.0.1", 0)) as probe:
             nodes = ["--nnodes", "2", "--master-port", str(probe.getsockname()[1]), "--node-rank"]
-        launches = [([*nodes, str(rank)], ranks.sharing_gpus(rank)) for rank in range(2)]
+        launches = [
+            ([*nodes, str(rank)], environment | ranks.sharing_gpus(rank)) for rank in range(2)
+        ]
     processes = [
         subprocess.Popen(
             [*torchrun, *flags, ROOT / "examples/train_gpt.py", *options],
             env=os.environ | variables,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             text=True,
         )
         for flags, variables in launches
     ]
     text = "".join(process.communicate()[0] for process in processes)
-    assert not any(process.returncode for process in processes)
+    assert not any(process.returncode for process in processes), text
     return text, list(map(float, re.findall(r"loss (\S+)", text)))
 
 
@@ -142,7 +146,8 @@ def test_the_demo_prints_buckets_and_a_falling_loss():
 def test_the_demo_on_gpus_follows_the_cpu(tmp_path):
     sizes = {"steps": 12, "batch": 2, "length": 48, "layers": 2, "width": 64, "heads": 1}
     options = [f"--{name}={size}" for name, size in sizes.items()] + ["--log-every=1"]
-    text, losses = run_demo(*options, "--save", tmp_path / "{rank}.pt")
+    checked = {"SHIPLAP_CHECK_KERNELS": "1", "SHIPLAP_CACHE_DIR": str(tmp_path / "cache")}
+    text, losses = run_demo(*options, "--save", tmp_path / "{rank}.pt", **checked)
     _, wanted = run_demo(*options, CUDA_VISIBLE_DEVICES="")
     target = _runtime.target_for("cuda")
     assert f"kernels for {target}" in text and ("wgmma" in text) == (target == "sm_90a")
@@ -152,3 +157,16 @@ def test_the_demo_on_gpus_follows_the_cpu(tmp_path):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert all(weight.is_cuda for state in (first, second) for weight in state.values())
     assert all(torch.equal(first[name].cpu(), second[name].cpu()) for name in first)
+
+
+@pytest.mark.slow
+@pytest.mark.needs_gpu
+@pytest.mark.needs_emulator
+@pytest.mark.starts_program
+def test_the_demo_survives_a_broken_wgmma(tmp_path):
+    sizes = {"steps": 12, "batch": 2, "length": 48, "layers": 2, "width": 64, "heads": 1}
+    options = [f"--{name}={size}" for name, size in sizes.items()] + ["--log-every=1"]
+    checked = {"SHIPLAP_CHECK_KERNELS": "1", "SHIPLAP_CACHE_DIR": str(tmp_path)}
+    text, losses = run_demo(*options, **checked, SHIPLAP_EMULATOR_BREAKS="wgmma")
+    assert text.count("KernelWarning") == 2 and "Attention: fused, mma.sync" in text
+    assert losses == pytest.approx(run_demo(*options)[1], rel=2**-8)

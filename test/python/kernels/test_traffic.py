@@ -1,10 +1,13 @@
 """How much memory the kernels of transformers move, and that they are right."""
 
+import functools
+
 import pytest
 import shiplap
 import torch
 import torch.nn.functional as F
 from compare import check, outputs_and_gradients
+from shiplap._programs import program
 
 pytestmark = pytest.mark.gpu
 
@@ -108,6 +111,8 @@ def test_epilogues_where_the_function_is_the_same(
         )
 
     monkeypatch.setenv("SHIPLAP_EMULATOR_MATMUL_REFUSES", refuses)
+    with_epilogues = functools.partial(program.compile_ir, kernels=['#lap.kernel<"epilogue">'])
+    monkeypatch.setattr(program, "compile_ir", with_epilogues)
     args = [leaf(*shape, device=device) for shape in ((3, 9, 16), (64, 16), (64, 24), (64,), (24,))]
     with torch.autocast("cuda", torch.bfloat16):
         check(layers, *args, tolerance=2e-2)

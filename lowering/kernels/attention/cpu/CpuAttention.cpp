@@ -1,4 +1,6 @@
 // Specialises the CPU skeleton for one op, and plans its launches.
+#include "lowering/kernels/attention/cpu/CpuAttention.h"
+
 #include "lowering/codegen/SharedObject.h"
 #include "lowering/kernels/Dropout.h"
 #include "lowering/kernels/Skeleton.h"

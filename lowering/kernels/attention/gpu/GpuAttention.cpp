@@ -1,12 +1,15 @@
 // Plans the launches of one attention op on a GPU.
+#include "lowering/kernels/attention/gpu/GpuAttention.h"
+
 #include "lowering/kernels/Dropout.h"
-#include "lowering/kernels/Tuning.h"
 #include "lowering/kernels/attention/gpu/Regions.h"
 #include "lowering/kernels/attention/gpu/ScoreArithmetic.h"
 #include "lowering/kernels/attention/gpu/Tiling.h"
 #include "lowering/kernels/tiles/Specializer.h"
 #include "runtime/format/KernelAbi.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "llvm/IR/InstIterator.h"
 
 using namespace mlir;
@@ -16,6 +19,7 @@ using Kind = LaunchArgument::Kind;
 
 /// A block this large covers any length, and its size still fits an int.
 static constexpr int64_t kMaxBlockSize = int64_t{1} << 30;
+static constexpr StringLiteral kWgmma = "wgmma", kMmaSync = "mma.sync";
 
 namespace {
 
@@ -31,6 +35,16 @@ struct Step {
   double bytes = 0, flops = 0;
 };
 
+/// All that a `#lap.kernel` decides.
+struct Tuning {
+  bool usesWgmma;
+  Tiling tiling;
+  bool drawsTickets;
+  int sectionMiB;
+
+  bool operator==(const Tuning &) const = default;
+};
+
 class Planner {
 public:
   Planner(const KernelRequest &request, RowSums rowSums,
@@ -42,7 +56,9 @@ public:
 
 private:
   int64_t getAlignment(ArrayRef<unsigned> tensors) const;
-  std::optional<Tiling> tryGroups() const;
+  bool suitsTma() const;
+  std::optional<Tuning> tune(lap::KernelAttr choice) const;
+  LogicalResult chooseTuning();
   Size countTasks(const Step &step) const;
   void countWork(Step &prepare, Step &keys, Step &queries,
                  const Size &statisticBytes, const Size &sumBytes) const;
@@ -72,7 +88,7 @@ private:
   Specializer &specializer;
   Sizes q, k;
   Problem problem;
-  bool drawsTickets = false;
+  Tuning tuning{};
   /// The tensors of [batch, head, row, width] that are read, and written.
   SmallVector<unsigned> inputs = {0, 1, 2}, results;
   /// All launches take these, and then the environment.
@@ -121,20 +137,74 @@ int64_t Planner::getAlignment(ArrayRef<unsigned> tensors) const {
   return alignment;
 }
 
-/// The tiling of the sm_90a kernels, if they take this op and TMA its inputs.
-std::optional<Tiling> Planner::tryGroups() const {
+bool Planner::suitsTma() const {
   auto repeats = [&](unsigned index) {
     const KernelTensor &tensor = request.tensors[index];
     return llvm::any_of(llvm::zip(tensor.sizes, tensor.strides), [](auto dim) {
       return std::get<0>(dim) != 1 && std::get<1>(dim) == 0;
     });
   };
-  if (request.target.kind != Target::Kind::Sm90a ||
-      getAlignment(inputs) < abi::kGpuBufferAlignment ||
-      llvm::any_of(inputs, repeats) || q[2] == 0 || k[2] == 0 ||
+  return request.target.gpu->hasWgmma &&
+         getAlignment(inputs) >= abi::kGpuBufferAlignment &&
+         llvm::none_of(inputs, repeats) && q[2] != 0 && k[2] != 0;
+}
+
+/// Nothing if that family does not take the op.
+std::optional<Tuning> Planner::tune(lap::KernelAttr choice) const {
+  int sectionMiB = choice.lookup("section_mib", 16);
+  if (choice.getFamily() == kMmaSync)
+    return Tuning{
+        false,
+        tileForWarps(problem, choice, request.target.gpu->getBlockSharedKiB()),
+        false, sectionMiB};
+  std::optional<Tiling> tiling = tileForGroups(problem, choice);
+  if (choice.getFamily() != kWgmma || !tiling || !suitsTma() ||
       problem.isRepeatable)
     return std::nullopt;
-  return tileForGroups(problem);
+  // Without a mask all tasks are equally long.
+  lap::AttentionOpInterface op = this->op;
+  bool drawsTickets = !problem.isBackward && choice.lookup("tickets", 1) &&
+                      (!op.getMask().empty() || op.getBlockMap());
+  return Tuning{true, *tiling, drawsTickets, sectionMiB};
+}
+
+/// Also lists the candidates: each family as it is, and with one other setting.
+LogicalResult Planner::chooseTuning() {
+  const std::pair<StringRef, int> others[] = {
+      {"columns", 64},
+      {"columns", 32},
+      {"stages", 2},
+      {"warps", 8},
+      {"tickets", 0},
+      {"five_matmuls", 0},
+      {"split_tiles", 0},
+      {"shared_kib", request.target.gpu->getBlockSharedKiB()},
+      {"section_mib", 4},
+      {"section_mib", 64},
+      {"warps", 2}};
+  SmallVector<Tuning> seen;
+  auto offer = [&](lap::KernelAttr candidate) {
+    std::optional<Tuning> made = tune(candidate);
+    if (made && !llvm::is_contained(seen, *made)) {
+      seen.push_back(*made);
+      kernel.candidates.push_back(candidate);
+    }
+  };
+  for (StringRef family : {kWgmma, kMmaSync}) {
+    auto plain = lap::KernelAttr::get(op.getContext(), family);
+    offer(plain);
+    for (auto [name, value] : others)
+      offer(plain.with(name, value));
+  }
+  std::optional<Tuning> chosen =
+      tune(request.choice ? request.choice : kernel.candidates[0]);
+  if (!chosen)
+    return op.emitOpError("has no kernel ")
+           << request.choice << " for these types and strides on "
+           << request.target.getName();
+  tuning = *chosen;
+  kernel.variant = ("fused, " + (tuning.usesWgmma ? kWgmma : kMmaSync)).str();
+  return success();
 }
 
 Size Planner::countTasks(const Step &step) const {
@@ -150,7 +220,7 @@ void Planner::describeOp(Skeleton &skeleton) const {
   skeleton.setInteger("shiplap_value_width", problem.valueWidth);
   skeleton.setFloat("shiplap_scale", op.getScaleAttr().getValueAsDouble());
   skeleton.setFloat("shiplap_score_unit", getScoreUnit(op));
-  skeleton.setInteger("shiplap_draws_tickets", drawsTickets);
+  skeleton.setInteger("shiplap_draws_tickets", tuning.drawsTickets);
   skeleton.setInteger("shiplap_input_alignment", getAlignment(inputs));
   skeleton.setInteger("shiplap_result_alignment", getAlignment(results));
   skeleton.setInteger("shiplap_has_score", !op.getScore().empty());
@@ -287,7 +357,7 @@ void Planner::addCommon(Op concrete, unsigned output) {
   int64_t rowBytes =
       (problem.width + problem.valueWidth) * problem.getElementBytes() +
       (problem.isBackward ? 4 * problem.width : 0);
-  add(Size(int64_t{tuning::sectionMiB} << 20)
+  add(Size(int64_t{tuning.sectionMiB} << 20)
           .floorDiv(q[2].max(k[2]) * rowBytes)
           .min(q[0] * k[1])
           .max(1));
@@ -298,21 +368,18 @@ void Planner::addCommon(Op concrete, unsigned output) {
   addBlockMap(concrete.getBlockMapMutable());
   addOptional(concrete.getSeedMutable());
   arguments.push_back({Kind::Fault});
-  addScratch(drawsTickets, sizeof(uint32_t), true);
+  addScratch(tuning.drawsTickets, sizeof(uint32_t), true);
 }
 
 LogicalResult Planner::planForward(lap::AttentionOp forward) {
   results = {getTensorIndex(forward->getOpResult(0))};
-  kernel.variant = "fused, mma.sync";
-  Step step{"forward", "forward", tileForWarps(problem)};
-  if (std::optional<Tiling> tiling = tryGroups()) {
-    kernel.variant = "fused, wgmma";
-    step = {"group_forward", "forward", *tiling};
-    step.sheets = {
-        {0, tiling->rows}, {1, tiling->columns}, {2, tiling->columns}};
-    // Without a mask all tasks are equally long.
-    drawsTickets =
-        tuning::tickets && (!op.getMask().empty() || op.getBlockMap());
+  if (failed(chooseTuning()))
+    return failure();
+  const Tiling &tiling = tuning.tiling;
+  Step step{"forward", "forward", tiling};
+  if (tuning.usesWgmma) {
+    step.function = "group_forward";
+    step.sheets = {{0, tiling.rows}, {1, tiling.columns}, {2, tiling.columns}};
   }
   addCommon(forward, results[0]);
   assert(arguments.size() * sizeof(int64_t) == sizeof(Arguments));
@@ -359,24 +426,24 @@ LogicalResult Planner::planBackward() {
   for (OpResult gradient : backward->getOpResults().take_front(3))
     results.push_back(getTensorIndex(gradient));
 
+  if (failed(chooseTuning()))
+    return failure();
+  const Tiling &tiling = tuning.tiling;
+
   bool learns = !backward.getLearned().empty();
   bool fixed = learns && problem.isRepeatable;
-  Step keys{"backward", "keys", tileForWarps(problem), /*rowsAreKeys=*/true};
-  Step queries{"backward", "queries", tileForWarps(problem)};
+  Step keys{"backward", "keys", tiling, /*rowsAreKeys=*/true};
+  Step queries{"backward", "queries", tiling};
   if (learns)
     keys.captureMode = fixed ? CaptureMode::Measure : CaptureMode::Add;
   if (fixed)
     queries.captureMode = CaptureMode::AddFixed;
-  kernel.variant = "fused, mma.sync";
-  std::optional<Tiling> groups = tryGroups();
-  if (groups) {
-    kernel.variant = "fused, wgmma";
+  if (tuning.usesWgmma) {
     keys.function = "group_backward";
-    keys.tiling = *groups;
-    keys.sheets = {{0, groups->columns},
-                   {1, groups->rows},
-                   {2, groups->rows},
-                   {outputGrad, groups->columns}};
+    keys.sheets = {{0, tiling.columns},
+                   {1, tiling.rows},
+                   {2, tiling.rows},
+                   {outputGrad, tiling.columns}};
   }
   QuerySums sums = keys.tiling.querySums;
   int sumWidth = keys.tiling.slices * keys.tiling.slice;
@@ -427,6 +494,23 @@ LogicalResult Planner::planBackward() {
                                   mostElements.ceilDiv(kHelperThreads)))));
 }
 
+/// Whether a quotient is rounded or compared, as in T5's buckets of distances.
+/// The least error in it could then give a very different score.
+static bool needsExactDivisions(Operation *op) {
+  DenseSet<Operation *> follows;
+  auto isStep = llvm::IsaPred<arith::FPToSIOp, arith::FPToUIOp, arith::CmpFOp,
+                              math::FloorOp, math::CeilOp, math::TruncOp,
+                              math::RoundOp, math::RoundEvenOp>;
+  op->walk([&](Operation *inner) {
+    if (isa<arith::DivFOp>(inner) ||
+        llvm::any_of(inner->getOperands(), [&](Value operand) {
+          return follows.contains(operand.getDefiningOp());
+        }))
+      follows.insert(inner);
+  });
+  return llvm::any_of(follows, isStep);
+}
+
 /// An exact division is a call, and takes longer than the rest of a score. This
 /// one is off by at most two units in the last place.
 static void approximateDivisions(llvm::Module &module) {
@@ -449,7 +533,8 @@ FailureOr<Kernel> shiplap::emitGpuAttention(const KernelRequest &request) {
   if (failed(regions))
     return failure();
 
-  approximateDivisions(**regions);
+  if (!needsExactDivisions(request.op))
+    approximateDivisions(**regions);
   Specializer specializer(request, std::move(*regions));
   Planner planner(request, *rowSums, functions.getEnvironment(), specializer);
   auto forward = dyn_cast<lap::AttentionOp>(request.op);

@@ -1,6 +1,6 @@
 #include "lowering/kernels/attention/gpu/Tiling.h"
 
-#include "lowering/kernels/Tuning.h"
+#include "runtime/format/Targets.h"
 
 #include "llvm/Support/MathExtras.h"
 
@@ -10,8 +10,6 @@
 using namespace shiplap;
 using namespace shiplap::gpu;
 
-/// What a block may have on the smallest GPUs that run sm_80 code.
-static constexpr int kPortableSharedBytes = 99 * 1024;
 static constexpr int kMaxWarps = 8;
 
 /// The widest slice whose sums leave a thread enough registers for the rest.
@@ -35,7 +33,8 @@ static int getQuerySlice(const Tiling &tiling) {
   return slice;
 }
 
-Tiling shiplap::gpu::tileForWarps(const Problem &problem) {
+Tiling shiplap::gpu::tileForWarps(const Problem &problem,
+                                  lap::KernelAttr settings, int mostSharedKiB) {
   bool isHalf = problem.getElementBytes() == 2;
   int widest = problem.isBackward ? std::max(problem.width, problem.valueWidth)
                                   : problem.valueWidth;
@@ -61,14 +60,17 @@ Tiling shiplap::gpu::tileForWarps(const Problem &problem) {
     tiling.columns = 16;
   tiling.stages = 2;
   bool addsQueries = problem.isBackward && !problem.isRepeatable &&
-                     tiling.slices == 1 && tuning::fiveMatmuls;
+                     tiling.slices == 1 && settings.lookup("five_matmuls", 1);
   // Wider tiles leave no room for a second copy.
   tiling.splitsTiles = problem.precision == Precision::F32 &&
                        std::max(problem.width, problem.valueWidth) <= 64 &&
-                       tuning::splitTiles;
-  tiling.columns = limit(tiling.columns, tuning::sm80Columns, kStrip);
+                       settings.lookup("split_tiles", 1);
+  tiling.columns =
+      limit(tiling.columns, settings.lookup("columns", 64), kStrip);
 
-  int groups = limit(kMaxWarps / tiling.slices, tuning::sm80Warps, 1);
+  int groups = limit(kMaxWarps / tiling.slices, settings.lookup("warps", 4), 1);
+  int sharedKiB = std::clamp(settings.lookup("shared_kib", 0),
+                             kPortableSharedKiB, mostSharedKiB);
   while (true) {
     tiling.rows = groups * tiling.strips * kStrip;
     tiling.sharedBytes =
@@ -77,7 +79,7 @@ Tiling shiplap::gpu::tileForWarps(const Problem &problem) {
                     problem.getElementBytes(), tiling.stages,
                     problem.isBackward, tiling.splitsTiles, addsQueries})
             .bytes;
-    if (tiling.sharedBytes <= kPortableSharedBytes)
+    if (tiling.sharedBytes <= sharedKiB << 10)
       break;
     if (tiling.columns > 16)
       tiling.columns /= 2;
@@ -97,7 +99,8 @@ Tiling shiplap::gpu::tileForWarps(const Problem &problem) {
   return tiling;
 }
 
-std::optional<Tiling> shiplap::gpu::tileForGroups(const Problem &problem) {
+std::optional<Tiling> shiplap::gpu::tileForGroups(const Problem &problem,
+                                                  lap::KernelAttr settings) {
   auto [narrowest, widest] = std::minmax(problem.width, problem.valueWidth);
   if (problem.getElementBytes() != 2 || narrowest <= kSheetColumns / 2 ||
       widest > 4 * kSheetColumns)
@@ -114,9 +117,10 @@ std::optional<Tiling> shiplap::gpu::tileForGroups(const Problem &problem) {
   };
   tiling.slice = cut(problem.width);
   tiling.valueSlice = cut(problem.valueWidth);
-  tiling.step = tiling.columns =
-      limit(problem.isBackward || isWide ? 64 : 128, tuning::sm90Columns, 64);
-  tiling.stages = limit(widest <= kSheetColumns ? 4 : 2, tuning::sm90Stages, 2);
+  tiling.step = tiling.columns = limit(problem.isBackward || isWide ? 64 : 128,
+                                       settings.lookup("columns", 128), 64);
+  tiling.stages =
+      limit(widest <= kSheetColumns ? 4 : 2, settings.lookup("stages", 4), 2);
   if (problem.isBackward)
     tiling.querySums = isWide ? QuerySums::Atomic : QuerySums::Bulk;
   tiling.sharedBytes =

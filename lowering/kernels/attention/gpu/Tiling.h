@@ -2,6 +2,7 @@
 #ifndef SHIPLAP_LOWERING_KERNELS_ATTENTION_GPU_TILING_H
 #define SHIPLAP_LOWERING_KERNELS_ATTENTION_GPU_TILING_H
 
+#include "dialects/lap/Lap.h"
 #include "lowering/kernels/tiles/Interface.h"
 
 #include <optional>
@@ -31,13 +32,17 @@ struct Tiling {
   int querySlice = 0;
   bool splitsTiles = false;
   int sharedBytes = 0;
+
+  bool operator==(const Tiling &) const = default;
 };
 
-/// For the sm_80 kernels.
-Tiling tileForWarps(const Problem &problem);
+/// For the mma.sync kernels. A block may have up to `mostSharedKiB`.
+Tiling tileForWarps(const Problem &problem, lap::KernelAttr settings,
+                    int mostSharedKiB);
 
-/// For the sm_90a kernels; nothing if they do not take the type or the widths.
-std::optional<Tiling> tileForGroups(const Problem &problem);
+/// For the wgmma kernels; nothing if they do not take the type or the widths.
+std::optional<Tiling> tileForGroups(const Problem &problem,
+                                    lap::KernelAttr settings);
 
 } // namespace shiplap::gpu
 

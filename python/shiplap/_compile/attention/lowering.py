@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..._ir import INDEX, Location, Region, Size, TensorType, Value, i32_array, i64_array, size_of
 from ..._lower import Context, Scalar, lowers
+from ..._torch.fused_attention import METHODS, FusedAttention
 from . import op
 from .regions import TracedRegion
 
@@ -26,6 +28,26 @@ def _region(
         builder.location = location
         builder.op("lap.yield", [ctx.scalar(result, torch.float32 if scores else torch.bool).value])
     return region
+
+
+@dataclasses.dataclass(frozen=True)
+class _StockCall:
+    """Among a module's calls. It runs only if the card shows it to be the fastest."""
+
+    attention: FusedAttention
+    method: int
+    slots = ()
+    can_be_captured = True
+
+    def bind(self, evaluate: Any) -> Callable[..., None]:
+        return lambda inputs, outputs, slots=None: self.attention.run(self.method, inputs, outputs)
+
+
+def _offer(calls: list[Any], attention: FusedAttention) -> int:
+    """The number of its first method's call."""
+    if _StockCall(attention, 0) not in calls:
+        calls += [_StockCall(attention, method) for method in range(len(METHODS))]
+    return calls.index(_StockCall(attention, 0))
 
 
 def _emit(
@@ -68,6 +90,9 @@ def _emit(
         block_size=block_map and variant.block_size and i64_array(variant.block_size),
         allow_tf32=ctx.allow_tf32 and q.dtype == torch.float32,
     )
+    if variant.stock_is_causal is not None and ctx.device.type == "cuda":
+        stock = FusedAttention(variant.scale, variant.stock_is_causal, bool(captures), bool(saved))
+        attributes["lap.call"] = _offer(ctx.lowered.calls, stock)
     operands = [value for group in groups for value in group]
     name = "lap.attention_backward" if saved else "lap.attention"
     return ctx.builder.op(name, operands, results, attributes, regions)

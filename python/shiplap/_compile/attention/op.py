@@ -42,6 +42,8 @@ class Variant:
     score: Region | None = None
     mask: Region | None = None
     block_size: tuple[int, int] | None = None
+    # If one of PyTorch's own GPU kernels could compute it: whether it is causal.
+    stock_is_causal: bool | None = None
 
 
 VARIANTS: list[Variant] = []
