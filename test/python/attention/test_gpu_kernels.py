@@ -186,7 +186,8 @@ def test_the_other_targets_run_within_their_shared_memory(target, shared_kib):
 import dense, shiplap, torch
 from compare import check
 from torch.nn import functional as F
-print(shiplap._runtime.target_for("cuda"), torch.cuda.get_device_properties().shared_memory_per_block_optin >> 10)
+shared = torch.cuda.get_device_properties().shared_memory_per_block_optin
+print(shiplap._runtime.target_for("cuda"), shared >> 10)
 def model(q, k, v, x):
     y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     return F.gelu(F.layer_norm(y, [256])), x.log_softmax(-1)
