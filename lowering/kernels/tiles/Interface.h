@@ -77,7 +77,7 @@ struct BackwardArguments : Arguments {
   Matrices outputGrad, queryGrad, keyGrad, valueGrad;
   Address lseGrad;
   /// What `prepare` leaves: the row statistics, and a byte for each
-  /// kPreparedRows queries that says whether one has huge scores.
+  /// kPreparedRows queries that says whether one has huge scores, or no key.
   Address statistics, hugeRows;
   /// The five-matmul kernel's f32 sums of the query's gradient.
   Address querySums;

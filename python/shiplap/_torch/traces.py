@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import io
 import json
 import math
 import operator
@@ -58,6 +59,20 @@ def recording_wrappers() -> Iterator[list[bytes | None]]:
         yield recorded
 
 
+class Pickler(pickle.Pickler):
+    """Pickle would name PyTorch's constants by way of the first module that has imported torch,
+    which may be one that another program lacks."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.memory_format | torch.dtype | torch.layout):
+            return _constant_named, (str(value).removeprefix("torch."),)
+        return NotImplemented
+
+
+def _constant_named(name: str) -> Any:
+    return getattr(torch, name)
+
+
 def _pack(given: Any) -> bytes | None:
     if given["maybe_subclass_meta"] or given["fw_metadata"].tokens:
         return None
@@ -73,7 +88,9 @@ def _pack(given: Any) -> bytes | None:
         ),
     }
     with contextlib.suppress(*UNPICKLABLE), core.real_tensors():
-        return pickle.dumps((parts, given["aot_config"].to_cacheable()))
+        file = io.BytesIO()
+        Pickler(file).dump((parts, given["aot_config"].to_cacheable()))
+        return file.getvalue()
     return None
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 import time
 from unittest import mock
 
@@ -152,4 +153,16 @@ def test_a_patched_pytorch_shares_no_trace(owner, name, patch):
         with mock.patch.object(owner, name, patch):
             start(run)
         start(run)
+    assert start(run) == (0, 0)
+
+
+def test_a_trace_needs_no_module_of_the_program_that_stored_it(monkeypatch):
+    function = lambda x: x.sin().contiguous(memory_format=torch.channels_last)
+    run = lambda: check(function, torch.randn(2, 3, 4, 5, requires_grad=True))
+    users = [
+        module for module in sys.modules.values() if getattr(module, "__dict__", {}).get("torch")
+    ]
+    first = next(module for module in users if module.__name__ != "__main__")
+    assert start(run)[0] == 1
+    monkeypatch.delattr(first, "torch")
     assert start(run) == (0, 0)

@@ -224,6 +224,9 @@ void Planner::describeOp(Skeleton &skeleton) const {
   skeleton.setInteger("shiplap_input_alignment", getAlignment(inputs));
   skeleton.setInteger("shiplap_result_alignment", getAlignment(results));
   skeleton.setInteger("shiplap_has_score", !op.getScore().empty());
+  skeleton.setInteger("shiplap_drops_pairs", !op.getScore().empty() ||
+                                                 !op.getMask().empty() ||
+                                                 op.getBlockMap());
   // Its first four arguments are a position.
   skeleton.setInteger(
       "shiplap_mask_reads_memory",

@@ -140,7 +140,10 @@ private:
     bool active = probability != 0;
     float result = head.differentiate(grad, product, pair.row, pair.column,
                                       active, captures, pair.heldRow);
-    grad = active || shiplap_derivative_is_identity ? result : 0;
+    // Nor may the value, unless it is among the block's rows, which are
+    // cleared.
+    bool isFinite = shiplap_derivative_is_identity && shiplap_rows_are_keys;
+    grad = active || isFinite ? result : 0;
   }
 
   const Head &head;

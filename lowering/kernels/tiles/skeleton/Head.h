@@ -44,6 +44,9 @@ struct Task {
   }
 };
 
+/// What the backward pass knows of each kPreparedRows queries.
+enum RowFlag { kHasHugeRow = 1, kHasEmptyRow = 2 };
+
 /// A tile of columns in which some pair may be kept.
 struct Visit {
   /// Negative if there is no tile left.
@@ -52,6 +55,8 @@ struct Visit {
   bool masked;
   /// It is masked, overhangs an end, or has a row of huge scores.
   bool irregular;
+  /// In the backward pass: no pair may keep some of its columns.
+  bool padded = false;
 
   explicit operator bool() const { return firstColumn >= 0; }
 };
@@ -140,8 +145,23 @@ public:
     // Queries past the end do no harm unless a score function sees them.
     bool overhangs = keyEnd > int(op.keys) ||
                      (shiplap_has_score && queryEnd > int(op.queries));
+    int flags = getRowFlags(firstQuery, lastQuery);
+    bool padded =
+        shiplap_is_backward && shiplap_drops_pairs &&
+        (shiplap_rows_are_keys ? flags & kHasEmptyRow
+                               : !all && !keepsKeys(firstKey, lastKey));
     return {some ? firstColumn : -1, !all,
-            !all || overhangs || hasHugeRows(firstQuery, lastQuery)};
+            !all || overhangs || (isHalf() && flags & kHasHugeRow), padded};
+  }
+
+  /// In the backward pass: whether no pair may keep some of the block's rows.
+  bool hasPaddedRows(int firstRow) const {
+    if (!shiplap_drops_pairs)
+      return false;
+    int lastRow = min(firstRow + shiplap_rows, getRowCount(op)) - 1;
+    return shiplap_rows_are_keys
+               ? shiplap_has_score || !keepsKeys(firstRow, lastRow)
+               : getRowFlags(firstRow, lastRow) & kHasEmptyRow;
   }
 
   const Arguments &op;
@@ -198,9 +218,22 @@ private:
         meet(getMark(i, j));
   }
 
-  bool hasHugeRows(uint32_t firstQuery, uint32_t lastQuery) const {
-    if (!shiplap_is_backward || !isHalf())
-      return false;
+  /// Whether the last query is sure to keep them all, as under a causal mask.
+  bool keepsKeys(int firstKey, int lastKey) const {
+    int query = op.queries - 1;
+    if (query < 0)
+      return true;
+    int verdict = shiplap_tiles(getEnvironment(), fault, batch, head, query,
+                                query, firstKey, lastKey);
+    bool some = verdict & 1, all = verdict & 2;
+    if (shiplap_block_queries)
+      applyMap(query, query, firstKey, lastKey, some, all);
+    return all;
+  }
+
+  int getRowFlags(uint32_t firstQuery, uint32_t lastQuery) const {
+    if (!shiplap_is_backward || !(isHalf() || shiplap_drops_pairs))
+      return 0;
     Address flags =
         static_cast<const BackwardArguments &>(op).hugeRows +
         getNumber() * (roundUp(op.queries, kStatisticsPadding) / kPreparedRows);
@@ -262,15 +295,16 @@ public:
       if (judged + ptx::getLane() < tiles)
         if (Visit visit =
                 head.classify(firstRow, place(judged + ptx::getLane())))
-          verdict =
-              kPending | visit.masked * kMasked | visit.irregular * kIrregular;
+          verdict = kPending | visit.masked * kMasked |
+                    visit.irregular * kIrregular | visit.padded * kPadded;
       judged += kWarp;
     }
     int lane = __builtin_ctz(pending);
     uint32_t found = ptx::shuffle(verdict, lane);
     verdict = lane == ptx::getLane() ? 0 : verdict;
     return {place(judged - kWarp + lane), bool(found & kMasked),
-            bool(found & kIrregular)};
+            bool(found & kIrregular),
+            shiplap_is_backward && shiplap_drops_pairs && found & kPadded};
   }
 
 private:
@@ -280,7 +314,7 @@ private:
 
   const Head &head;
   int firstRow, tiles, judged = 0;
-  enum { kPending = 1, kMasked = 2, kIrregular = 4 };
+  enum { kPending = 1, kMasked = 2, kIrregular = 4, kPadded = 8 };
   /// Of the lane's tile among the last 32, until that is visited.
   uint32_t verdict = 0;
 };

@@ -87,6 +87,20 @@ struct PaddedSharedTile {
     });
   }
 
+  /// Calls `visit(address)` for the thread's share of the 16-byte pieces.
+  template <typename Visit>
+  void forEachSixteenBytes(int rows, Visit visit) const {
+    uint32_t perRow = getRowBytes() / 16;
+#pragma nounroll
+    for (uint32_t i = ptx::rereadThread(); i < rows * perRow;
+         i += shiplap_threads) {
+      ptx::Shared piece = locate(i / perRow, i % perRow * 16);
+      visit(piece);
+      if (rest)
+        visit(piece + rest);
+    }
+  }
+
   /// `read(words, bytes)` loads the operand that lies that much further on.
   template <typename Read>
   Operand<4> load(Read read) const {

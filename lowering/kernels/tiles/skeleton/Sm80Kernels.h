@@ -5,6 +5,7 @@
 
 #include "lowering/kernels/tiles/skeleton/Gradients.h"
 #include "lowering/kernels/tiles/skeleton/PaddedSharedTile.h"
+#include "lowering/kernels/tiles/skeleton/Padding.h"
 #include "lowering/kernels/tiles/skeleton/QuerySums.h"
 
 namespace shiplap::gpu {
@@ -39,6 +40,14 @@ public:
     getResident().round(shiplap_rows);
     if (shiplap_is_backward)
       getResidentValues().round(shiplap_rows);
+  }
+
+  /// All threads call it, once the two tiles have landed.
+  static void clearPadding(PaddedSharedTile first, PaddedSharedTile second,
+                           int rows) {
+    first.forEachSixteenBytes(rows, clearNonFinite);
+    second.forEachSixteenBytes(rows, clearNonFinite);
+    ptx::syncBlock();
   }
 
   struct Stage {
@@ -133,10 +142,12 @@ inline void runWarpForward(const Arguments &op) {
       });
   // Finding the task again spares the main loop the registers that held it.
   task = Task::get(op, ptx::rereadBlock());
-  softmax.finish(output, task, block.slice == 0);
+  uint32_t spoilt = softmax.finish(output, task, block.slice == 0);
   output.store(
       {op.output, task.batch, task.head, int(op.queries), shiplap_value_width},
       firstQuery, firstColumn);
+  mendRows(spoilt, Head(op, fault, task.batch, task.head), firstQuery,
+           firstColumn);
 }
 
 /// The fifth product. The warps exchange the scores' gradients, and each then
@@ -188,6 +199,8 @@ inline void runWarpBackward(const BackwardArguments &op) {
     valueGrads.clear();
 
   int heads = byKey ? getGroup(op) : 1;
+  bool hasPaddedRows = Head(op, fault, task.batch, task.head * heads)
+                           .hasPaddedRows(task.firstRow);
   for (int i = 0; i < heads; ++i) {
     Head head(op, fault, task.batch, task.head * heads + i);
     auto getColumns = [&](const Matrices &all, int width) {
@@ -202,6 +215,13 @@ inline void runWarpBackward(const BackwardArguments &op) {
         getColumns(byKey ? op.outputGrad : op.value, shiplap_value_width),
         locateStatistics(op, head.getNumber(), 0),
         [&](const Visit &visit, const WarpBlock::Stage &stage) {
+          if (hasPaddedRows)
+            WarpBlock::clearPadding(block.getResident(),
+                                    block.getResidentValues(), shiplap_rows);
+          hasPaddedRows = false;
+          if (visit.padded)
+            WarpBlock::clearPadding(stage.columns, stage.values,
+                                    shiplap_columns);
           Scores weights, grads;
           multiplyRows(weights, block.getResident().from(block.row),
                        stage.columns, shiplap_width);

@@ -3,6 +3,7 @@
 #define SHIPLAP_LOWERING_KERNELS_TILES_SKELETON_SM90BACKWARD_H
 
 #include "lowering/kernels/tiles/skeleton/Gradients.h"
+#include "lowering/kernels/tiles/skeleton/Padding.h"
 #include "lowering/kernels/tiles/skeleton/QuerySums.h"
 #include "lowering/kernels/tiles/skeleton/Sm90Block.h"
 
@@ -140,6 +141,20 @@ private:
   int turn = 0;
 };
 
+/// Both groups call it, once the two tiles have landed.
+inline void clearPadding(SwizzledSharedTile first, SwizzledSharedTile second) {
+  auto clear = [](SwizzledSharedTile tile) {
+#pragma nounroll
+    for (int byte = 16 * (ptx::rereadThread() % kComputingThreads);
+         byte < tile.getBytes(); byte += 16 * kComputingThreads)
+      clearNonFinite(tile.start + byte);
+  };
+  clear(first);
+  clear(second);
+  ptx::fenceProxy();
+  ptx::syncAt(2, kComputingThreads);
+}
+
 inline void computeBackward(GroupBlock &block, const BackwardArguments &op,
                             const Task &task) {
   Fault fault(op);
@@ -156,11 +171,17 @@ inline void computeBackward(GroupBlock &block, const BackwardArguments &op,
   keyGrads.clear();
   valueGrads.clear();
 
+  bool hasPaddedRows = Head(op, fault, task.batch, task.head * getGroup(op))
+                           .hasPaddedRows(task.firstRow);
   block.residents.await();
+  if (hasPaddedRows)
+    clearPadding(block.getResident(), block.getResidentValues());
   for (int i = 0, heads = getGroup(op); i < heads; ++i) {
     Head head(op, fault, task.batch, task.head * heads + i);
     Gradients gradients(head, firstKey, captures);
     while (Visit visit = block.columns.awaitVisit()) {
+      if (visit.padded)
+        clearPadding(block.getColumns(), block.getValues());
       Scores scores, grads;
       // Wide rows have more descriptors than registers are left. This zero,
       // which ptxas cannot see through, keeps it from hoisting them.

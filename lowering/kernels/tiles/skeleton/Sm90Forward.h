@@ -2,6 +2,7 @@
 #ifndef SHIPLAP_LOWERING_KERNELS_TILES_SKELETON_SM90FORWARD_H
 #define SHIPLAP_LOWERING_KERNELS_TILES_SKELETON_SM90FORWARD_H
 
+#include "lowering/kernels/tiles/skeleton/Padding.h"
 #include "lowering/kernels/tiles/skeleton/Sm90Block.h"
 #include "lowering/kernels/tiles/skeleton/Softmax.h"
 
@@ -17,7 +18,7 @@ inline void loadForward(GroupBlock &block, const TensorMaps &maps,
     });
   };
   // The queries' note tells the others which task this is.
-  load(block.residents, {4 * number, false, false}, block.getResident(),
+  load(block.residents, {8 * number, false, false}, block.getResident(),
        maps.query, task.head, task.firstRow);
   // Each tile's keys are needed one step before its values.
   Walk walk(head, task.firstRow);
@@ -42,8 +43,10 @@ inline void computeForward(GroupBlock &block, const Head &head,
                            const Task &task) {
   const Arguments &op = head.op;
   int firstQuery = task.firstRow + block.warp * kStrip;
+  // This zero keeps the queries' descriptors from living through all tasks.
+  int zero = hide(task.firstRow) % kStrip;
   SwizzledSharedTile queries =
-      block.getResident().from(block.group * kGroupRows);
+      block.getResident().from(block.group * kGroupRows + zero);
   Softmax softmax(head, firstQuery);
   ValueSlice output;
   Scores scores;
@@ -85,11 +88,15 @@ inline void computeForward(GroupBlock &block, const Head &head,
     finishProducts<0>(output, weights);
     block.values.release();
   }
-  softmax.finish(output, task, true);
+  uint32_t spoilt = softmax.finish(output, task, true);
   storeStaged(
       output, block.getStaging(),
       {op.output, task.batch, task.head, int(op.queries), shiplap_value_width},
       firstQuery);
+  // What it shared with the main loop would hold registers there.
+  Fault fault(op);
+  mendRows(spoilt, Head(op, fault, hide(task.batch), hide(task.head)),
+           hide(firstQuery), 0);
 }
 
 /// Each block starts with the task of its own number. Under a mask tasks differ
@@ -121,7 +128,7 @@ inline void runGroupForward(const Arguments &op, const TensorMaps &maps) {
         if (block.group == 1)
           ptx::arriveAt(1, kComputingThreads);
         while (Visit note = block.residents.awaitVisit()) {
-          Task task = Task::get(op, note.firstColumn / 4);
+          Task task = Task::get(op, note.firstColumn / 8);
           computeForward(block, Head(op, fault, task.batch, task.head), task);
         }
         if (block.group == 0)

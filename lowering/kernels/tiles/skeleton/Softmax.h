@@ -43,11 +43,20 @@ public:
   /// Brings the sum over earlier tiles to the scale of the last weights.
   void rescale(ValueSlice &output) const { output.scaleRows(decay); }
 
-  /// Normalises the output. One warp of those that share rows `writes`.
-  void finish(ValueSlice &output, const Task &task, bool writes) {
+  /// Normalises the output. One warp of those that share rows `writes`. Gives a
+  /// bit for each of the thread's rows that is not finite though its scores
+  /// are.
+  uint32_t finish(ValueSlice &output, const Task &task, bool writes) {
     float factors[kMaxRows];
+    // A value spoils its column in every row, so one row tells.
+    float probe = 0;
+    UNROLLED_FOR (int column = 0; column < ValueSlice::getHeldColumns();
+                  ++column)
+      probe = __builtin_fmaf(output.at(0, column), 0, probe);
+    uint32_t spoilt = 0;
     UNROLLED_FOR (int row = 0; row < getHeldRows(); ++row) {
       float total = sumAlongRow(sum[row]);
+      spoilt |= uint32_t{probe != 0 && total >= 0} << row;
       factors[row] = total == 0 ? 0 : rate.getKeptScale() / total;
       if (!writes || ptx::getLane() % 4 || getQuery(row) >= head.op.queries)
         continue;
@@ -58,6 +67,7 @@ public:
           total == 0 ? 0 : ptx::log2(total) * (1 / kLog2E);
     }
     output.scaleRows(factors);
+    return spoilt;
   }
 
 private:

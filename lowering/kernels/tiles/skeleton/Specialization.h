@@ -22,6 +22,8 @@ extern const float shiplap_score_unit;
 /// The size of the block map's blocks; 0 if there is none.
 extern const int shiplap_block_queries, shiplap_block_keys;
 extern const bool shiplap_has_score, shiplap_has_dropout;
+/// It has a mask, a block map or a score function.
+extern const bool shiplap_drops_pairs;
 extern const bool shiplap_has_lse_grad, shiplap_mask_reads_memory;
 extern const bool shiplap_derivative_reads_score;
 /// The score function only adds to the score.

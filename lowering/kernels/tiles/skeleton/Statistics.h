@@ -87,8 +87,10 @@ inline void prepareStatistics(const BackwardArguments &op) {
 
   bool empty = rowMax == -kInfinity && logSum == 0;
   bool huge = !empty && isHuge(rowMax);
-  float offset =
-      empty ? -kInfinity : (huge ? logSum : rowMax + logSum) * -kLog2E;
+  float offset = (huge ? logSum : rowMax + logSum) * -kLog2E;
+  // A delta that is not finite spoils all the row's gradients, though the
+  // element behind it may be cleared as padding.
+  offset = empty ? -kInfinity : __builtin_fmaf(delta, 0, offset);
   uint32_t hash = 0;
   if (shiplap_has_dropout)
     hash = hashQuery(
@@ -102,9 +104,11 @@ inline void prepareStatistics(const BackwardArguments &op) {
       : statistic == kShift ? asBits(huge ? rowMax : 0)
                             : hash;
 
-  bool anyHuge = ptx::syncBlockAny(huge);
+  int flags = ptx::syncBlockAny(huge) ? kHasHugeRow : 0;
+  if (shiplap_drops_pairs && ptx::syncBlockAny(empty && query < op.queries))
+    flags |= kHasEmptyRow;
   if (ptx::getThread() == 0)
-    ptx::global<uint8_t>(op.hugeRows + block) = anyHuge;
+    ptx::global<uint8_t>(op.hugeRows + block) = flags;
 }
 
 } // namespace shiplap::gpu

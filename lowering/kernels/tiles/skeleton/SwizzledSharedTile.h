@@ -160,10 +160,11 @@ public:
   void push(const Visit &visit, int bytes, Load load) {
     getEmpty(getStage()).wait(getParity() ^ 1);
     if (ptx::getLane() == 0) {
-      // A tile's first column is a multiple of 4.
-      ptx::storeWord(getNote(), !visit ? ~0U
-                                       : visit.firstColumn | visit.masked << 1 |
-                                             visit.irregular);
+      // A tile's first column is a multiple of 8.
+      ptx::storeWord(getNote(), !visit
+                                    ? ~0U
+                                    : visit.firstColumn | visit.padded << 2 |
+                                          visit.masked << 1 | visit.irregular);
       getFull(getStage()).arriveExpecting(visit ? bytes : 0);
       if (visit)
         load(getFull(getStage()));
@@ -176,7 +177,8 @@ public:
   Visit awaitVisit() const {
     await();
     int note = ptx::shuffle(ptx::loadWord(getNote()), 0);
-    return {note & -4, bool(note & 2), bool(note & 1)};
+    return {note & -8, bool(note & 2), bool(note & 1),
+            shiplap_drops_pairs && note & 4};
   }
   void release() {
     ptx::syncWarp();

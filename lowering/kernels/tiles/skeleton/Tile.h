@@ -63,6 +63,13 @@ struct Matrix {
   }
 };
 
+inline void storeElement(Address address, float value) {
+  if (isHalf())
+    ptx::global<uint16_t>(address) = ptx::pack(value, 0);
+  else
+    ptx::global<float>(address) = value;
+}
+
 /// A warp's strips of `Width` f32 columns.
 template <const int &Width>
 struct Tile {
@@ -130,15 +137,9 @@ private:
         ptx::global<ptx::Floats2>(address) = ptx::Floats2{first, second};
       return;
     }
-    storeOne(address, first);
+    storeElement(address, first);
     if (room > 1)
-      storeOne(address + getElementBytes(), second);
-  }
-  static void storeOne(Address address, float value) {
-    if (isHalf())
-      ptx::global<uint16_t>(address) = ptx::pack(value, 0);
-    else
-      ptx::global<float>(address) = value;
+      storeElement(address + getElementBytes(), second);
   }
 };
 

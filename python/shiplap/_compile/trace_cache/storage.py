@@ -52,7 +52,7 @@ def _call(reader: _Reader, method: str, *args: Any) -> Any:
     return getattr(reader, method)(*args)
 
 
-class _Writer(pickle.Pickler):
+class _Writer(traces.Pickler):
     """Each kind of object that pickle lacks becomes a call of one of `_Reader`'s methods."""
 
     def __init__(self, file: io.BytesIO, lines: Sequence[Line]) -> None:
@@ -77,7 +77,7 @@ class _Writer(pickle.Pickler):
             return traces.op_named, (str(value),)
         if core.is_higher_order(value):
             raise pickle.PicklingError(f"{value} may hold any code")
-        return NotImplemented
+        return super().reducer_override(value)
 
     def _tensor(self, x: torch.Tensor) -> tuple[Any, ...]:
         if x.layout != torch.strided:

@@ -145,11 +145,34 @@ private:
     packColumns(getPanel(layout.keyColumns, i), rows, variant.scale);
     packColumns(getValuePanel(layout.valueColumns, i),
                 getKeyRows(arguments.value, variant.valueWidth, i));
+    // This hides no element that a pair keeps: the query's statistics, or its
+    // delta, are then NaN too.
+    if (!variant.dropsPairs())
+      return;
+    clearNonFinite(getPanel(layout.keys, i), rows.count, variant.width);
+    clearNonFinite(getValuePanel(layout.valueColumns, i), variant.valueWidth,
+                   rows.count);
+  }
+
+  /// Calls `visit(row)` for each of the queries that keeps no key.
+  template <typename Visit>
+  void forEachEmptyRow(Range queries, Visit visit) const {
+    const float *rowMax = arguments.rowMax + locate(queries.begin);
+    int64_t count = 0;
+#pragma clang loop vectorize(enable)
+    for (int64_t row = 0; row < queries.size(); ++row)
+      count += rowMax[row] == -kInfinity;
+    for (int64_t row = 0; count && row < queries.size(); ++row)
+      if (rowMax[row] == -kInfinity)
+        visit(row);
   }
 
   void packQueries(Range queries) {
     packRows(scratch + layout.queries,
              getQueryRows(arguments.query, variant.width, queries));
+    forEachEmptyRow(queries, [&](int64_t row) {
+      clear(scratch + layout.queries + row * kPitch, 1, variant.width);
+    });
     hashQueries(head, getWords(layout.queryDraws), queries);
   }
 
@@ -163,6 +186,10 @@ private:
     if (arguments.lseGrad)
       for (int64_t row = 0; row < queries.size(); ++row)
         deltas[row] -= arguments.lseGrad[locate(queries.begin + row)];
+    forEachEmptyRow(queries, [&](int64_t row) {
+      clear(scratch + layout.outputGrads + row * kPitch, 1, variant.valueWidth);
+      deltas[row] = 0;
+    });
     clear(scratch + layout.queryGrads, queries.size(), variant.width);
   }
 

@@ -18,6 +18,17 @@ public:
         keyTiles(roundUp(arguments.keys, kTile) / kTile) {}
 
   void run() {
+    sweep();
+    if (variant.dropsPairs() && !isOutputFinite()) {
+      isCareful = true;
+      sweep();
+    }
+    for (int64_t i = 0; i < tiles; ++i)
+      finish(i);
+  }
+
+private:
+  void sweep() {
     for (int64_t i = 0; i < tiles; ++i)
       start(i);
     for (int64_t step = findStep(0), next; step < keyTiles; step = next) {
@@ -29,11 +40,16 @@ public:
       }
       visitKeys(getKeys(step));
     }
-    for (int64_t i = 0; i < tiles; ++i)
-      finish(i);
   }
 
-private:
+  bool isOutputFinite() const {
+    for (int64_t i = 0; i < tiles; ++i)
+      if (!isFinite(getOutputPanel(i), getQueries(i).size(),
+                    variant.valueWidth))
+        return false;
+    return true;
+  }
+
   /// Scores are often largest near the diagonal. Going outwards from there, the
   /// maximum soon settles, and far tiles can be seen to weigh nothing.
   Range getKeys(int64_t step) const {
@@ -94,7 +110,7 @@ private:
     float *keyColumns = scratch + layout.keyColumns;
     float *factors = scratch + layout.factors;
     uint32_t *keyDraws = getWords(layout.keyDraws);
-    bool hasKeys = false, hasValues = false;
+    bool hasKeys = false, hasValues = false, skipsZeros = false;
     for (int64_t i = 0; i < tiles; ++i) {
       if (!tile.find(head, getQueries(i).begin, keys.begin))
         continue;
@@ -114,10 +130,27 @@ private:
       if (!hasValues) {
         packRows(values, getValueRows(keys));
         hasValues = true;
+        skipsZeros =
+            isCareful && !isFinite(values, keys.size(), variant.valueWidth);
       }
+      if (skipsZeros) {
+        sumOverNonzeroKeys(tile, getOutputPanel(i), factors, scores, values,
+                           variant.valueWidth);
+        continue;
+      }
+      if (isCareful)
+        clearOutweighedRows(i, factors);
       sumOverKeys(tile, getOutputPanel(i), factors, scores, values,
                   variant.valueWidth, {inBf16}, prefetcher);
     }
+  }
+
+  /// Keys under a very negative score may have had weight until now.
+  void clearOutweighedRows(int64_t i, const float *factors) {
+    for (const Piece &piece : tile.byQueries)
+      for (int64_t row = piece.queries.begin; row < piece.queries.end; ++row)
+        if (factors[row] == 0)
+          clear(getOutputPanel(i) + row * kPitch, 1, variant.valueWidth);
   }
 
   void finish(int64_t i) {
@@ -141,6 +174,8 @@ private:
   Range queries;
   int64_t tiles, keyTiles;
   bool inBf16 = prefersBf16(variant.element);
+  /// A product has spoilt the output, perhaps with a value that has no weight.
+  bool isCareful = false;
   Tile tile;
   Prefetcher prefetcher;
 };

@@ -26,6 +26,10 @@ enum class Verdict { None, Some, All, Mixed };
 
 /// What is fixed for one op. A function is null if it would do nothing.
 struct Variant {
+  /// Whether a key may be one that no query keeps. Its row, and that of a query
+  /// that keeps no key, must then reach no result, even if it is not finite.
+  bool dropsPairs() const { return blockQueries || applyMask || applyScore; }
+
   Element element;
   int64_t width, valueWidth;
   float scale;

@@ -157,6 +157,22 @@ void sumOverKeys(const Tile &tile, float *sums, const float *factors,
                       arithmetic, prefetcher);
 }
 
+void sumOverNonzeroKeys(const Tile &tile, float *sums, const float *factors,
+                        const float *pairs, const float *keyRows,
+                        int64_t width) {
+  for (const Piece &piece : tile.byQueries)
+    for (int64_t q = piece.queries.begin; q < piece.queries.end; ++q)
+      for (int64_t column = 0; column < width; column += kLanes) {
+        int64_t offset = column / kTile * kBlock + column % kTile;
+        Floats sum = 0;
+        for (int64_t k = piece.keys.begin; k < piece.keys.end; ++k)
+          if (float weight = pairs[q * kPitch + k]; weight != 0)
+            sum = fma(Floats(weight), load(keyRows + k * kPitch + offset), sum);
+        float *old = sums + q * kPitch + offset;
+        store(old, factors[q] == 0 ? sum : load(old) * factors[q] + sum);
+      }
+}
+
 void sumOverQueries(const Tile &tile, float *sums, const float *pairs,
                     const float *queryRows, int64_t width,
                     Arithmetic arithmetic, Prefetcher &prefetcher) {

@@ -33,6 +33,12 @@ void sumOverKeys(const Tile &tile, float *sums, const float *factors,
                  const float *pairs, const float *keyRows, int64_t width,
                  Arithmetic arithmetic, Prefetcher &prefetcher);
 
+/// The same, but a zero in `pairs` or `factors` gives zero whatever it meets.
+/// It is several times slower.
+void sumOverNonzeroKeys(const Tile &tile, float *sums, const float *factors,
+                        const float *pairs, const float *keyRows,
+                        int64_t width);
+
 /// sums[k] += pairs[q][k] * queryRows[q], for all q
 void sumOverQueries(const Tile &tile, float *sums, const float *pairs,
                     const float *queryRows, int64_t width,

@@ -111,6 +111,24 @@ void clear(float *panel, int64_t rows, int64_t width) {
         width, [&](Span, int64_t offset) { store(panel + offset, Floats(0)); });
 }
 
+bool isFinite(const float *panel, int64_t rows, int64_t width) {
+  Words largest = 0;
+  for (int64_t row = 0; row < rows; ++row, panel += kPitch)
+    forEachVector(width, [&](Span, int64_t offset) {
+      largest = max(largest, load<Words>(panel + offset) << 1);
+    });
+  return !any(largest >= 0xff000000);
+}
+
+void clearNonFinite(float *panel, int64_t rows, int64_t width) {
+  for (int64_t row = 0; row < rows; ++row, panel += kPitch)
+    forEachVector(width, [&](Span, int64_t offset) {
+      Floats value = load(panel + offset);
+      store(panel + offset,
+            __builtin_elementwise_abs(value) < kInfinity ? value : Floats(0));
+    });
+}
+
 void packRows(float *panel, const Rows &source, float scale) {
   withElement(source, [&](auto type, Rows rows) {
     for (int64_t row = 0; row < rows.count; ++row, panel += kPitch)

@@ -33,6 +33,9 @@ inline Range getTileRows(int64_t first, int64_t length) {
 }
 
 void clear(float *panel, int64_t rows, int64_t width);
+bool isFinite(const float *panel, int64_t rows, int64_t width);
+/// Makes zeros of the infinities and NaNs.
+void clearNonFinite(float *panel, int64_t rows, int64_t width);
 void packRows(float *panel, const Rows &source, float scale = 1);
 /// Packs the transpose, whose rows lie kPitch apart with no blocks.
 void packColumns(float *panel, const Rows &source, float scale = 1);
