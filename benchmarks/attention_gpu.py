@@ -1,77 +1,81 @@
 """Attention on a GPU in bf16, forward and backward, beside PyTorch's kernels."""
 
-import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import gpu_timing
 import shiplap
 import torch
-from timing import RatioTable
+from gpu_timing import OURS, Case, Setting
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-DEVICE, CALLS = "cuda", 5
+FLEX = "flex_attention"
+SDPA = {"SDPA, cuDNN": SDPBackend.CUDNN_ATTENTION, "SDPA, flash": SDPBackend.FLASH_ATTENTION}
+VARIANTS = "causal", "ALiBi", "window", "document", "softcap", "plain", "shared keys"
+LENGTHS = 4096, 16384, 1024
 
 
-def variants(heads: int, length: int) -> dict[str, tuple[Any, Any]]:
-    slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device=DEVICE) / heads)
-    document = torch.arange(length, device=DEVICE) * 6 // length
+def mods_of(variant: str, heads: int, length: int) -> tuple[Any, Any]:
+    slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device="cuda") / heads)
+    document = torch.arange(length, device="cuda") * 6 // length
     causal = lambda b, h, i, j: i >= j
     return {
         "causal": (None, causal),
-        "plain": (None, None),
         "ALiBi": (lambda s, b, h, i, j: s + (j - i) * slopes[h], causal),
         "window": (None, lambda b, h, i, j: (i >= j) & (i - j < 512)),
         "document": (None, lambda b, h, i, j: (i >= j) & (document[i] == document[j])),
         "softcap": (lambda s, b, h, i, j: 30 * torch.tanh(s / 30), causal),
-    }
+        "plain": (None, None),
+        "shared keys": (None, causal),
+    }[variant]
 
 
-def sdpa(backend: SDPBackend, is_causal: bool, *qkv: torch.Tensor) -> torch.Tensor:
+def sdpa(backend: SDPBackend, *qkv: torch.Tensor, **options: bool) -> torch.Tensor:
     with sdpa_kernel(backend):
-        return torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=is_causal)
+        return torch.nn.functional.scaled_dot_product_attention(*qkv, **options)
 
 
-def contenders(name: str, shape: tuple[int, ...]) -> dict[str, Callable[[], None]]:
-    options: dict[str, Any] = {"device": DEVICE, "dtype": torch.bfloat16, "requires_grad": True}
-    *qkv, gradient = (torch.randn(shape, **options) for _ in range(4))
-    _, heads, length, _ = shape
-    score_mod, mask_mod = variants(heads, length)[name]
-    blocks = mask_mod and create_block_mask(mask_mod, None, None, length, length, DEVICE)
-    mods = {"score_mod": score_mod, "block_mask": blocks}
-    functions: dict[str, Any] = {
-        "Shiplap": functools.partial(shiplap.flex_attention, **mods),
-        "flex_attention": functools.partial(torch.compile(flex_attention, dynamic=False), **mods),
-    }
-    if name in ("plain", "causal"):
-        backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
-        for label, backend in backends.items():
-            functions[f"SDPA, {label}"] = functools.partial(sdpa, backend, name == "causal")
+def make(setting: Setting, variant: str, width: int, length: int, system: str) -> Callable[[], Any]:
+    # Each case has 16,384 tokens, and heads that are 2,048 wide together.
+    batch, heads = 16384 // length, 2048 // width
+    if setting.is_rehearsal:
+        batch, heads, length = 1, 4, 64
+    shared = variant == "shared keys"
+    key_heads = heads // 4 if shared else heads
+    *qkv, gradient = (
+        torch.randn(batch, count, length, width, device="cuda", dtype=torch.bfloat16)
+        for count in (heads, key_heads, key_heads, heads)
+    )
+    score_mod, mask_mod = mods_of(variant, heads, length)
+    attend: Any
+    if system in SDPA:
+        backend = SDPBackend.MATH if setting.is_rehearsal else SDPA[system]
+        attend = functools.partial(sdpa, backend, is_causal=bool(mask_mod), enable_gqa=shared)
+    else:
+        blocks = mask_mod and create_block_mask(mask_mod, None, None, length, length, "cuda")
+        flex = shiplap.flex_attention if system == OURS else setting.inductor(flex_attention)
+        attend = functools.partial(flex, score_mod=score_mod, block_mask=blocks, enable_gqa=shared)
+    return gpu_timing.forward_and_backward(attend, qkv, gradient)
 
-    def steps(attend: Callable[..., torch.Tensor]) -> None:
-        for _ in range(CALLS):
-            torch.autograd.grad(attend(*qkv), qkv, gradient)
 
-    return {key: functools.partial(steps, function) for key, function in functions.items()}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="tiny sizes and no peers, to rehearse")
-    small = parser.parse_args().small
-    # Each case has this many tokens, and heads that are this wide together.
-    tokens, hidden, lengths = (64, 128, [64]) if small else (16384, 2048, [4096, 16384, 1024])
-    torch._dynamo.config.recompile_limit = 256
-    table = RatioTable(["Variant", "Width", "Length"], rounds=1 if small else 5, calls=CALLS)
-    for length in lengths:
-        for width in (128, 64):
-            for name in variants(1, 1):
-                peers = contenders(name, (tokens // length, hidden // width, length, width))
-                ours = peers.pop("Shiplap")
-                table.compare([name, width, length], ours, {} if small else peers)
-    table.finish()
+def cases(
+    setting: Setting, lengths: Sequence[int] = LENGTHS, variants: Sequence[str] = VARIANTS
+) -> list[Case]:
+    return [
+        Case(
+            f"{variant}, width {width}, length {length}",
+            functools.partial(make, setting, variant, width, length),
+            [OURS, FLEX, *(SDPA if variant in ("causal", "plain", "shared keys") else ())],
+            1.5 if length <= 4096 else 4.0,
+            setting,
+        )
+        for length in lengths
+        for variant in variants
+        for width in (128, 64)
+    ]
 
 
 if __name__ == "__main__":
-    main()
+    gpu_timing.main(__doc__, cases)

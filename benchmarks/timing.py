@@ -2,7 +2,6 @@
 
 import statistics
 import time
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -24,36 +23,6 @@ def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int) -> 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     lines = [heading, ["---"] * len(heading), *rows]
     print("", *("| " + " | ".join(map(str, line)) + " |" for line in lines), sep="\n", flush=True)
-
-
-class RatioTable:
-    """Prints each figure as soon as it is taken, since time on a GPU may run out."""
-
-    def __init__(self, heading: Sequence[str], rounds: int, calls: int = 1) -> None:
-        """Each contender makes `calls` calls of what is timed."""
-        self._rounds, self._calls, self._failures = rounds, calls, 0
-        print_table([*heading, "System", "Time", "Shiplap is faster by"], [])
-
-    def compare(
-        self,
-        case: Sequence[object],
-        ours: Callable[[], object],
-        peers: Mapping[str, Callable[[], object]],
-    ) -> None:
-        """Shiplap alone, and then in turns with each peer. One that fails costs only its row."""
-        for name, run in {"Shiplap": ours, **peers}.items():
-            try:
-                times = interleaved({"Shiplap": ours, name: run}, self._rounds)
-                ratio = f"{times[name] / times['Shiplap']:.2f}x" if name in peers else ""
-                cells = [milliseconds(times[name] / self._calls), ratio]
-            except Exception:
-                traceback.print_exc()
-                self._failures, cells = self._failures + 1, ["failed", ""]
-            print("|", " | ".join(map(str, [*case, name, *cells])), "|", flush=True)
-
-    def finish(self) -> None:
-        if self._failures:
-            raise SystemExit(f"{self._failures} of the figures could not be taken")
 
 
 def milliseconds(seconds: float) -> str:

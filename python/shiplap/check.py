@@ -34,8 +34,8 @@ def _main() -> None:
         figures = (row.get(heading, "") for heading in ("Error", "Allowed"))
         print("|", " | ".join([result.name, *figures, result.outcome]), "|", flush=True)
 
-    workers = min(4, len(_os.sched_getaffinity(0)))
-    results = runner.run(_jobs.comparisons(device), workers=workers, on_result=show)
+    workers, gib = min(4, len(_os.sched_getaffinity(0))), _jobs.usable_gib(runner.first.log)
+    results = runner.run(_jobs.comparisons(device), workers=workers, gib=gib, on_result=show)
     results += runner.run([_jobs.timing(device)])
     print("", *_isolation.table_lines(results[-1].log), sep="\n")
     bad = [result for result in results if result.outcome != "passed"]

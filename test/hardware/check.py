@@ -1,199 +1,210 @@
 """Tests and times Shiplap on this machine's GPU, writes a JSON report and prints a summary.
 
-It fails unless everything that was asked for has run and passed.
+Its exit status is 1 if anything failed, and otherwise 3 if anything has yet to run.
 """
 
 import argparse
-import collections
 import dataclasses
-import itertools
-import json
 import os
-import runpy
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from shiplap._api.check import jobs
-from shiplap._api.check.isolation import Job, Result, Runner
-
 ROOT = Path(__file__).resolve().parents[2]
+STARTED = time.monotonic()
+sys.path.append(str(ROOT / "benchmarks"))
 
-# The share of the time for each part, in the order they run. What one leaves goes to the rest.
-SHARES = {"kernels": 10, "gpt2": 20, "attention": 20, "tuning": 15, "tests": 35}
-SCRIPTS = {
-    "gpt2": "benchmarks/gpt2_gpu.py",
-    "attention": "benchmarks/attention_gpu.py",
-    "tuning": "benchmarks/tune_gpu.py",
-}
-PYTEST = ["-q", "--tb=short", "-p", "no:cacheprovider", "-W", "ignore"]
-# These have no test for a card, and import what the bundle lacks.
-PYTEST += ["--ignore=test/python/emulator", "--ignore=test/python/frontend/test_opinfo.py"]
+import attention_gpu  # noqa: E402
+import gpt2_gpu  # noqa: E402
+import gpu_timing  # noqa: E402
+import layers_gpu  # noqa: E402
+import sanitizer  # noqa: E402
+import suite  # noqa: E402
+from report import COMPILING, GOOD, UNFINISHED, Report  # noqa: E402
+from shiplap._api.check import jobs  # noqa: E402
+from shiplap._api.check.isolation import Job, Result, Runner  # noqa: E402
 
-
-class _Observer:
-    """A pytest plugin."""
-
-    def __init__(self):
-        self.names, self.skipped = [], False
-
-    def pytest_collection_finish(self, session):
-        self.names = [item.nodeid for item in session.items]
-
-    def pytest_runtest_logreport(self, report):
-        self.skipped |= report.skipped
+PARTS = "kernels", "gpt2", "attention", "sanitizer", "tests", "models", "layers"
+# The ranks' NCCL kernels spin through their turns on a card that they share.
+TESTS_WITH_RANKS_AT_ONCE = 2
 
 
-def list_tests(selection, path):
-    import pytest
+@dataclasses.dataclass
+class Round:
+    """Each entry is a part, and a job or a case of it.
 
-    observer = _Observer()
-    options = ["-q", "--collect-only", "--continue-on-collection-errors", "-m", "gpu"]
-    status = pytest.main([*PYTEST, *options, "-k", selection, "test/python"], [observer])
-    Path(path).write_text(json.dumps(observer.names))
-    return "failed" if status else "passed"
+    together: jobs that share the card. The cases of `timed` compile beside them.
+    timed: cases that then have the card to themselves, in turn.
+    """
 
+    together: list = dataclasses.field(default_factory=list)
+    timed: list = dataclasses.field(default_factory=list)
+    workers: int | None = None
 
-def run_test(name):
-    import pytest
-    import torch
-
-    torch.set_num_threads(1)
-    observer = _Observer()
-    if pytest.main([*PYTEST, "-rs", name], [observer]):
-        return "failed"
-    return "skipped" if observer.skipped else "passed"
+    def only(self, keeps):
+        pick = lambda entries: [(part, each) for part, each in entries if keeps(part, each.name)]
+        return Round(pick(self.together), pick(self.timed), self.workers)
 
 
-def run_script(path, *arguments):
-    sys.argv = [path, *arguments]
-    sys.path[:0] = [str(ROOT / "benchmarks"), str(ROOT / "examples")]
-    try:
-        runpy.run_path(path, run_name="__main__")
-    except SystemExit as stop:
-        if stop.code:
-            raise
+def of(part, entries):
+    return [(part, entry) for entry in entries]
 
 
-def interleave(names):
-    """One case of each test function in turn, so that a run cut short has tried them all."""
-    functions = collections.defaultdict(list)
-    for name in names:
-        functions[name.partition("[")[0]].append(name)
-    return [name for turn in itertools.zip_longest(*functions.values()) for name in turn if name]
-
-
-class Report:
-    """It is written at every change, since the whole run may be stopped from outside."""
-
-    def __init__(self, path, machine, resumes):
-        revision = ROOT / "REVISION"
-        self.path, self.started = path, time.monotonic()
-        self.machine = machine
-        self.revision = revision.read_text().strip() if revision.exists() else None
-        self.parts = collections.defaultdict(dict)
-        if resumes and path.exists():
-            earlier = json.loads(path.read_text())
-            if earlier["revision"] != self.revision:
-                sys.exit(f"{path} is of revision {earlier['revision']}, not {self.revision}")
-            for part, results in earlier["parts"].items():
-                self.parts[part] = {result["name"]: Result(**result) for result in results}
-
-    def record(self, part, *results):
-        for result in results:
-            is_plain_pass = result.outcome == "passed" and not result.rows
-            self.parts[part][result.name] = (
-                dataclasses.replace(result, log="") if is_plain_pass else result
-            )
-        parts = {p: list(map(dataclasses.asdict, r.values())) for p, r in self.parts.items()}
-        content = {"machine": self.machine, "revision": self.revision, "parts": parts}
-        draft = self.path.with_suffix(".draft")
-        draft.write_text(json.dumps(content, indent=1))
-        draft.replace(self.path)
-
-    def pending(self, part, planned):
-        """Those that have yet to pass. They count as not run until they have."""
-        passed = {name for name, r in self.parts[part].items() if r.outcome == "passed"}
-        left = [job for job in planned if job.name not in passed]
-        self.record(part, *(Result(job.name, "not run") for job in left))
-        return left
-
-    def summarise(self):
-        """Prints it, and gives whether all has passed."""
-        print(f"\n{self.machine}\n\n| Part | Outcome |\n|---|---|")
-        for part, results in self.parts.items():
-            counts = collections.Counter(result.outcome for result in results.values())
-            print(f"| {part} | {', '.join(f'{n} {outcome}' for outcome, n in counts.items())} |")
-        results = [result for results in self.parts.values() for result in results.values()]
-        rows = [row for result in results for row in result.rows]
-        for headings, table in itertools.groupby(rows, list):
-            lines = [headings, ["---"] * len(headings), *(row.values() for row in table)]
-            print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
-        bad = [result for result in results if result.outcome != "passed"]
-        print("", *(f"{result.outcome}: {result.name}" for result in bad[:10]), sep="\n")
-        return not bad
-
-
-def plan(part, options, runner, report):
-    if part == "kernels":
-        return jobs.comparisons("cuda")
-    if part in SCRIPTS:
-        arguments = (SCRIPTS[part], *["--small"] * options.small)
-        return [Job(part, run_script, arguments, options.seconds)]
-    with tempfile.NamedTemporaryFile("r") as listing:
-        report.record(
-            part, *runner.run([Job("collection", list_tests, (options.k, listing.name), 300)])
+def compiling_jobs(cases, limit):
+    """Inductor's steps take longest, so they start first. SDPA has nothing to compile."""
+    pairs = [(c, system) for c in cases for system in c.systems if system not in attention_gpu.SDPA]
+    pairs.sort(key=lambda pair: (pair[1].startswith(gpu_timing.OURS), -pair[0].gib))
+    return [
+        Job(
+            f"{c.name}: {system}", gpu_timing.fill_caches, (c, system), limit, c.gib, jobs.UNCHECKED
         )
-        names = interleave(json.loads(listing.read() or "[]"))
-    return [Job(name, run_test, (name,), options.limit) for name in names]
+        for c, system in pairs
+    ]
+
+
+class Check:
+    def __init__(self, options, runner, report):
+        self.options, self.runner, self.report = options, runner, report
+        self.gib = jobs.usable_gib(runner.first.log)
+        self.setting = gpu_timing.Setting(report.is_rehearsal, self.gib)
+
+    def seconds_left(self):
+        return self.options.seconds - (time.monotonic() - STARTED)
+
+    def is_asked_for(self, part, name):
+        """pytest applies `-k` to the tests itself."""
+        return part in self.options.only and (part == "tests" or self.options.k in name)
+
+    def plan(self, round):
+        """Its entries count as not run until they have."""
+        round = round.only(self.is_asked_for)
+        entries = round.together + round.timed
+        for part in dict.fromkeys(part for part, _ in entries):
+            self.report.record(part, *(Result(e.name, "not run") for p, e in entries if p == part))
+        return round
+
+    def rounds(self):
+        """In the order of their importance. The tests are listed only when their turn comes."""
+        setting, (usual, *others) = self.setting, attention_gpu.LENGTHS
+        gpt2, alibi, *models = gpt2_gpu.cases(setting)
+        attention = of("attention", attention_gpu.cases(setting, [usual]))
+        timed = [("gpt2", gpt2), *attention[:4], ("gpt2", alibi), *attention[4:]]
+        first = self.plan(Round(of("kernels", jobs.comparisons("cuda")), timed))
+        sanitized = self.plan(Round(of("sanitizer", sanitizer.all_jobs(self.options.limit))))
+        timed = of("models", models) + of("layers", layers_gpu.cases(setting))
+        timed += of("attention", attention_gpu.cases(setting, others))
+        more = self.plan(Round(timed=timed))
+        if has_tests := "tests" in self.options.only:
+            self.report.record("tests", Result(suite.COLLECTION, "not run"))
+        yield first
+        yield sanitized
+        alone, with_ranks = self.list_tests() if has_tests else ([], [])
+        last = self.plan(Round(of("tests", with_ranks), workers=TESTS_WITH_RANKS_AT_ONCE))
+        yield self.plan(Round(of("tests", alone)))
+        yield more
+        yield last
+
+    def list_tests(self):
+        options = self.options
+        listed, *tests = suite.collect(self.runner, options.k, options.limit, self.seconds_left())
+        self.report.record("tests", listed)
+        return tests
+
+    def run(self):
+        """What failed in an earlier run comes last, so that a hang cannot take every run's time."""
+        outcome, retries = self.report.outcome, []
+        for round in self.rounds():
+            retries.append(round.only(lambda *key: outcome(*key) not in (*GOOD, *UNFINISHED)))
+            self.run_round(round.only(lambda *key: outcome(*key) in UNFINISHED))
+        for round in retries:
+            self.run_round(round)
+
+    def run_round(self, round):
+        options, cases = self.options, [case for _, case in round.timed]
+        together = round.together + of(COMPILING, compiling_jobs(cases, options.limit))
+        # A case that has not compiled by then does so in its own turn.
+        seconds = self.seconds_left() / (2 if cases else 1)
+        self.run_jobs(together, seconds, min(round.workers or options.workers, options.workers))
+        timed = [(p, Job(c.name, gpu_timing.measure, (c,), options.limit)) for p, c in round.timed]
+        self.run_jobs(timed, self.seconds_left(), 1)
+
+    def run_jobs(self, entries, seconds, workers):
+        if not entries or seconds <= 0:
+            return
+        part_of = {job.name: part for part, job in entries}
+        parts = ", ".join(dict.fromkeys(part_of.values()))
+        print(f"{parts}: {len(entries)} jobs, {workers} at a time, in {seconds:.0f} s", flush=True)
+        record = lambda result: self.report.record(part_of[result.name], result)
+        self.runner.run(
+            [job for _, job in entries],
+            seconds=seconds,
+            workers=workers,
+            gib=self.gib,
+            on_result=record,
+            on_rows=record,
+        )
 
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
+    add, cores = parser.add_argument, len(os.sched_getaffinity(0))
     add("--report", type=Path, default=Path("gpu-report.json"), help="where to write the report")
-    add("--resume", action="store_true", help="keep what has passed in that report")
-    add("--seconds", type=float, default=1800, help="for the whole run (1800)")
-    add("--limit", type=float, default=240, help="seconds for one test (240)")
-    add("--workers", type=int, default=min(12, os.cpu_count()), help="tests at a time")
-    add("--only", nargs="+", choices=SHARES, default=list(SHARES), help="the parts to run")
-    add("--small", action="store_true", help="time tiny sizes and no peers, as in the emulator")
-    add("-k", default="", metavar="EXPRESSION", help="selects tests, as in pytest")
-    return parser.parse_args()
+    add(
+        "--resume",
+        nargs="?",
+        const=True,
+        type=Path,
+        metavar="REPORT",
+        help="go on from that report, or from this one",
+    )
+    add("--seconds", type=float, default=560, help="for the whole run (560)")
+    add("--limit", type=float, default=240, help="seconds for one job (240)")
+    add("--workers", type=int, default=min(16, cores), help="jobs at a time")
+    add("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
+    add("--small", action="store_true", help="tiny sizes and eager peers, as in the emulator")
+    add(
+        "-k",
+        default="",
+        metavar="TEXT",
+        help="selects cases by their names, and tests as pytest does",
+    )
+    options = parser.parse_args()
+    if options.workers < 1:
+        parser.error("--workers must be at least 1")
+    options.report = options.report.resolve()
+    if options.resume is True:
+        options.resume = options.report if options.report.exists() else None
+    elif options.resume:
+        if not options.resume.is_file():
+            parser.error(f"there is no report {options.resume}")
+        options.resume = options.resume.resolve()
+    return options
 
 
 def main():
-    options, started = parse_options(), time.monotonic()
-    path = options.report.resolve()
+    options = parse_options()
     os.chdir(ROOT)
     runner = Runner.that_passes(jobs.describe_machine, "cuda")
+    machine, stamp = runner.first.log.strip(), ROOT / "REVISION"
     if runner.first.outcome != "passed":
-        sys.exit(f"{runner.first.log}\nThere is no GPU to use. scripts/on-emulator rehearses this.")
-    options.small |= runner.first.log.startswith("Shiplap emulator")
-
-    report = Report(path, runner.first.log.strip(), options.resume)
-    parts = [part for part in SHARES if part in options.only]
-    pending = {part: report.pending(part, plan(part, options, runner, report)) for part in parts}
-    parts = [part for part in parts if pending[part]]
-    for index, part in enumerate(parts):
-        left = options.seconds - (time.monotonic() - started)
-        seconds = left * SHARES[part] / sum(SHARES[later] for later in parts[index:])
-        print(f"{part}: at most {seconds:.0f} s", flush=True)
-        record = lambda result, part=part: report.record(part, result)
-        runner.run(
-            pending[part],
-            seconds=seconds,
-            workers=options.workers,
-            on_result=record,
-            on_rows=record,
-        )
-    has_passed = report.summarise()
-    print(f"The report is {path}")
-    sys.exit(not has_passed)
+        sys.exit(f"{machine}\nThere is no GPU to use. scripts/on-emulator rehearses this.")
+    revision = stamp.read_text().strip() if stamp.exists() else None
+    is_rehearsal = options.small or machine.startswith("Shiplap emulator")
+    options.report.parent.mkdir(parents=True, exist_ok=True)
+    report = Report(options.report, machine, revision, is_rehearsal)
+    if options.resume:
+        report.resume(options.resume)
+    Check(options, runner, report).run()
+    if not report.parts:
+        sys.exit(f"No case has {options.k!r} in its name.")
+    sys.exit(report.summarise())
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
-        os.environ.setdefault("SHIPLAP_CACHE_DIR", cache)
+        os.environ.setdefault("SHIPLAP_CACHE_DIR", f"{cache}/shiplap")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/inductor"  # Importing torch has set it.
+        # Each job would otherwise start a process for every core.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
         main()

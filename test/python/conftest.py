@@ -41,14 +41,14 @@ def can_run(config, mark):
         return torch.cuda.is_available()
     if mark.name == "needs_emulator":
         return "emulated_torch" in sys.modules
-    is_slow = mark.name == "slow" or (mark.kwargs.get("slow") and torch.cuda.is_available())
+    is_slow = mark.name == "slow" or (mark.kwargs.get("slow") and "emulated_torch" in sys.modules)
     return not is_slow or config.getoption("--slow")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: run only with --slow")
     config.addinivalue_line(
-        "markers", "gpu(slow=False): runs on CUDA tensors and NCCL where there is a GPU"
+        "markers", "gpu(slow=False): runs on a GPU too; if slow, the emulator needs --slow"
     )
     config.addinivalue_line(
         "markers", "needs_gpu(count=1): a gpu test that has no form for the CPU"

@@ -14,5 +14,6 @@ def every(count, cases):
 
 
 def on_gpus_every(count, cases):
-    """All are `gpu` tests. By default all run on the CPU, and one in `count` on a GPU."""
+    """All are `gpu` tests. By default all run on the CPU and on a card, and one in `count` in
+    the emulator."""
     return [_marked(case, pytest.mark.gpu(slow=i % count > 0)) for i, case in enumerate(cases)]

@@ -1,15 +1,13 @@
-"""`python -m shiplap.check`, and the bundle's command, must get a true verdict on every job."""
+"""`python -m shiplap.check` must get a true verdict on every job."""
 
 import json
+import math
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from shiplap._api.check import kernels
-
-ROOT = Path(__file__).parents[3]
+from shiplap._api.check import jobs, kernels, large, speed
 
 SCRIPT = """
 import dataclasses, json, os, subprocess, time
@@ -20,6 +18,11 @@ def hang():
     print(f"| pid |\\n|---|\\nnoise\\n| {child.pid} |")
     time.sleep(600)
 
+def span():
+    begin = time.monotonic()
+    time.sleep(1)
+    print(json.dumps([begin, time.monotonic(), os.getenv("SETTING")]))
+
 if __name__ == "__main__":
     jobs = [
         Job("passes", print, ("| a | b |\\n|---|---|\\n| 1 | 2 |",)),
@@ -29,13 +32,17 @@ if __name__ == "__main__":
     ]
     runner, early = Runner(), []
     results = runner.run(jobs, workers=2, on_rows=early.append) + runner.run(jobs[:1], seconds=0)
-    print(json.dumps([list(map(dataclasses.asdict, each)) for each in (results, early)]))
+    sized = [Job("", span, gib=gib, environment={"SETTING": str(gib)}) for gib in (6, 20, 3)]
+    spans = runner.run(sized, workers=3, gib=10)
+    print(json.dumps([list(map(dataclasses.asdict, each)) for each in (results, early, spans)]))
 """
 
 
 def test_a_job_that_hangs_or_crashes_costs_only_itself(tmp_path):
     (tmp_path / "jobs.py").write_text(SCRIPT)
-    results, early = json.loads(subprocess.check_output([sys.executable, tmp_path / "jobs.py"]))
+    results, early, spans = json.loads(
+        subprocess.check_output([sys.executable, tmp_path / "jobs.py"])
+    )
     outcomes = [result["outcome"] for result in results]
     assert outcomes == ["passed", "timed out", "crashed", "failed", "not run"]
     assert results[0]["rows"] == [{"a": "1", "b": "2"}]
@@ -44,6 +51,8 @@ def test_a_job_that_hangs_or_crashes_costs_only_itself(tmp_path):
     assert [row] in [result["rows"] for result in early if result["outcome"] == "running"]
     state = subprocess.run(["cat", f"/proc/{row['pid']}/stat"], capture_output=True).stdout
     assert not state or b") Z " in state
+    first, too_large, small = (json.loads(result["log"]) for result in spans)
+    assert max(first[1], small[1]) < too_large[0] and [first[2], small[2]] == ["6", "3"]
 
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
@@ -52,8 +61,36 @@ def test_a_wrong_gradient_is_noticed(factor, monkeypatch):
         return lambda x: function(x * factor - x.detach() * (factor - 1))
 
     monkeypatch.setattr(kernels, "compile", spoiled)
-    error, allowed = kernels.compare("embedding, with atomics", torch.device("cpu"))
+    error, allowed = kernels.compare(kernels.CASES["embedding, with atomics"], torch.device("cpu"))
     assert error > allowed
+
+
+def test_a_result_that_is_wrong_in_one_run_of_several_is_noticed():
+    factors = iter([1, 1.01, 1])
+    case = kernels.Case(lambda x: x * next(factors), [(8,)], reference=torch.clone, runs=3)
+    error, allowed = kernels.compare(case, torch.device("cpu"))
+    assert error > allowed
+
+
+@pytest.mark.parametrize("spoiled", [0.0, math.nan])
+def test_one_wrong_tile_among_thousands_is_noticed(spoiled):
+    wanted = torch.randn(4096, 128, 4)
+    got = wanted.bfloat16()
+    assert speed.difference([got], [wanted]) < speed.ALLOWED_DIFFERENCE
+    got[77, 16:32] = spoiled
+    assert speed.difference([got], [wanted]) > speed.ALLOWED_DIFFERENCE
+
+
+@pytest.mark.parametrize("processors", [4, 28, 108, 132, 148])
+def test_each_sm_gets_four_tasks_of_attention(processors):
+    for make in large.ATTENTION.values():
+        _, heads, length, _ = make(processors).shapes[1]
+        assert heads * math.ceil(length / 128) >= 4 * processors
+
+
+def test_no_wrong_kernel_is_replaced_before_the_check_sees_it():
+    every = [*jobs.comparisons(""), jobs.timing("")]
+    assert {job.environment["SHIPLAP_CHECK_KERNELS"] for job in every} == {"0"}
 
 
 @pytest.mark.needs_gpu
@@ -62,7 +99,7 @@ def test_the_check_passes_and_says_on_what():
     result = subprocess.run([sys.executable, "-m", "shiplap.check"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.startswith(torch.cuda.get_device_name())
-    assert result.stdout.count("| passed |") == len(kernels.CASES) + 1
+    assert result.stdout.count("| passed |") == len(jobs.comparisons(""))
     assert "| Causal attention | Shiplap | SDPA |" in result.stdout
 
 
@@ -70,17 +107,3 @@ def test_a_device_that_is_absent_is_an_error():
     command = [sys.executable, "-m", "shiplap.check", "--device", "cuda:99"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1 and "cannot use the device cuda:99" in result.stderr
-
-
-@pytest.mark.gpu
-@pytest.mark.needs_emulator
-@pytest.mark.starts_program
-def test_the_bundles_command_fails_until_every_test_has_run(tmp_path):
-    path = tmp_path / "report.json"
-    command = [sys.executable, ROOT / "test/hardware/check.py", "--report", path, "--resume"]
-    command += ["--only", "tests", "-k", "test_a_wait_is_noticed"]
-    for options, outcome in ((["--seconds", "0"], "not run"), ([], "passed")):
-        status = subprocess.run(command + options).returncode
-        results = json.loads(path.read_text())["parts"]["tests"]
-        assert [result["outcome"] for result in results] == ["passed", outcome]
-        assert status == (outcome != "passed")

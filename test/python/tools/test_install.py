@@ -7,6 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from shiplap._api import tools
 from tool_runs import build_c_example
 
 ROOT = Path(__file__).parents[3]
@@ -50,6 +51,15 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path, monkeypatch, folder):
     assert b"LLVM" not in subprocess.check_output(
         ["ldd", site / "shiplap/_native/bin/shiplap-compile"]
     )
+
+
+def test_the_wheels_commands_find_the_cuda_libraries_that_pip_installed(monkeypatch):
+    load = "import ctypes; ctypes.CDLL('libnccl.so.2'); ctypes.CDLL('libcublasLt.so.13')"
+    run = lambda *call: subprocess.run([sys.executable, "-c", load], env=call[2], check=True)
+    monkeypatch.setattr(os, "execve", run)
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/the/users/own")
+    assert tools.with_pips_cuda()["LD_LIBRARY_PATH"].startswith("/the/users/own:")
+    tools.main()
 
 
 def test_packing_refuses_a_binary_that_rhel_9_cannot_load(tmp_path):

@@ -17,7 +17,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,14 @@ class Job:
     function: Callable[..., str | None]  # gives an outcome, or None for "passed"
     arguments: tuple[Any, ...] = ()
     limit: float = 60.0  # seconds
+    gib: float = 1.0  # about the most that it takes of a GPU's memory
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
 class Result:
     name: str
-    outcome: str  # passed, skipped, failed, crashed, timed out, running, or not run
+    outcome: str  # passed, unavailable, skipped, failed, crashed, timed out, running, or not run
     seconds: float = 0.0
     log: str = ""  # the end of what it printed
     # The rows of the Markdown tables that it printed, each keyed by its table's headings.
@@ -60,6 +62,7 @@ def _rows(log: str) -> list[dict[str, str]]:
 
 def _work(job: Job, log: str, pipe: Any) -> None:
     os.setsid()
+    os.environ.update(job.environment)
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -136,21 +139,25 @@ class Runner:
         *,
         seconds: float = math.inf,
         workers: int = 1,
+        gib: float = math.inf,
         on_result: Callable[[Result], None] = lambda result: None,
         on_rows: Callable[[Result], None] = lambda result: None,
     ) -> list[Result]:
         """One result for each job, in order. What `seconds` leave no time for is "not run".
 
+        Jobs that run together need at most `gib` of memory. One that does not fit yet is overtaken.
         `on_rows` gets a running job's result so far, whenever that has a new row.
         """
         deadline = time.monotonic() + seconds
         results = [Result(job.name, "not run") for job in jobs]
-        waiting, running = list(enumerate(jobs))[::-1], dict[int, _Running]()
+        waiting, running = dict(enumerate(jobs)), dict[int, _Running]()
         try:
             while running or (waiting and time.monotonic() < deadline):
-                while waiting and len(running) < workers and time.monotonic() < deadline:
-                    index, job = waiting.pop()
-                    running[index] = _Running(job, self._context, deadline)
+                for index, job in list(waiting.items()):
+                    if len(running) >= workers or time.monotonic() >= deadline:
+                        break
+                    if not running or job.gib + sum(e.job.gib for e in running.values()) <= gib:
+                        running[index] = _Running(waiting.pop(index), self._context, deadline)
                 multiprocessing.connection.wait([entry.pipe for entry in running.values()], 0.2)
                 for index, entry in list(running.items()):
                     if entry.is_over():
