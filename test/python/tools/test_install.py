@@ -24,6 +24,13 @@ assert model(x)[..., 0].sum() < loss and shiplap.stats().compiles == 2
 assert sys.prefix in next(line for line in open("/proc/self/maps") if "shiplap_runtime" in line)
 """
 
+LOAD = """
+import ctypes
+for name in ("libnccl.so.2", "libcublasLt.so.13"):
+    ctypes.CDLL(name)
+    assert "site-packages/nvidia/" in next(line for line in open("/proc/self/maps") if name in line)
+"""
+
 
 @pytest.mark.parametrize("folder", ["build", pytest.param("build-wheel", marks=pytest.mark.slow)])
 def test_the_wheel_trains_outside_the_checkout(tmp_path, monkeypatch, folder):
@@ -54,8 +61,7 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path, monkeypatch, folder):
 
 
 def test_the_wheels_commands_find_the_cuda_libraries_that_pip_installed(monkeypatch):
-    load = "import ctypes; ctypes.CDLL('libnccl.so.2'); ctypes.CDLL('libcublasLt.so.13')"
-    run = lambda *call: subprocess.run([sys.executable, "-c", load], env=call[2], check=True)
+    run = lambda *call: subprocess.run([sys.executable, "-c", LOAD], env=call[2], check=True)
     monkeypatch.setattr(os, "execve", run)
     monkeypatch.setenv("LD_LIBRARY_PATH", "/the/users/own")
     assert tools.with_pips_cuda()["LD_LIBRARY_PATH"].startswith("/the/users/own:")
