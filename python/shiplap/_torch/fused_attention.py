@@ -64,6 +64,15 @@ class FusedAttention:
                 return
             mask = inputs[7 if self.is_backward else 3] if self.has_mask else None
             bias = None if mask is None else _as_bias(mask, q, k)
+            saved = list(inputs[3:7])
+            # These kernels would multiply the padding by zero, and it may be NaN.
+            if mask is not None:
+                q, k, v = _where_kept(mask, q), _where_kept(mask.mT, k), _where_kept(mask.mT, v)
+                if self.is_backward:
+                    saved[3] = _where_kept(mask, saved[3])
+            elif self.is_causal and k.shape[2] > q.shape[2]:
+                seen = torch.arange(k.shape[2], device=k.device)[:, None] < q.shape[2]
+                k, v = torch.where(seen, k, 0), torch.where(seen, v, 0)
             if not self._takes(method, q, k, v, bias):
                 if strict:
                     raise NotImplementedError("it does not take these tensors")
@@ -72,7 +81,7 @@ class FusedAttention:
             if method == _EFFICIENT and groups != q.shape[1]:
                 k, v = (x.repeat_interleave(q.shape[1] // groups, 1) for x in (k, v))
             if self.is_backward:
-                gradients = self._backward(method, q, k, v, bias, *inputs[3:7])
+                gradients = self._backward(method, q, k, v, bias, *saved)
                 for output, gradient in zip(outputs, gradients):
                     is_repeated = gradient.shape != output.shape
                     output.copy_(
@@ -124,6 +133,14 @@ class FusedAttention:
         wanted = [True, True, True, False]
         arguments = grad, q, k, v, bias, output, lse, seed, offset, 0.0, wanted, self.is_causal
         return aten._scaled_dot_product_efficient_attention_backward(*arguments, scale=self.scale)
+
+
+def _where_kept(mask: Tensor, rows: Tensor) -> Tensor:
+    """Zeros in each row for which the mask keeps nothing, in any of the heads that share it."""
+    kept = mask.any(-1, keepdim=True)
+    if kept.shape[1] > rows.shape[1]:
+        kept = kept.unflatten(1, (rows.shape[1], -1)).any(2)
+    return rows.clone().masked_fill_(~kept, 0)
 
 
 def _as_bias(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:

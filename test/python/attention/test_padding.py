@@ -9,6 +9,7 @@ import shiplap
 import sweeps
 import torch
 from compare import assert_near
+from shiplap._torch.fused_attention import FusedAttention
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.attention.varlen import varlen_attn
 
@@ -109,3 +110,25 @@ def test_a_nan_that_is_kept_is_never_hidden(dtype, device):
         inputs[position][0, 0, 10, 5] = math.nan
         for name, result in zip("oqkv", results(attend, *inputs)):
             assert result.isnan().any() or name not in reached, (position, name)
+
+
+@pytest.mark.needs_gpu
+@pytest.mark.parametrize("kind", ["boolean", "causal"])
+def test_pytorchs_kernels_never_meet_the_padding(kind, device):
+    _, keys, queries = masking(kind, device)
+    masks = [(~keys & ~queries[:, None]).expand(1, 2, -1, -1)] if kind == "boolean" else []
+    options = 0.125, kind == "causal", bool(masks)
+
+    def run(q, k, v, gradient):
+        forward = [torch.empty_like(q), *q.new_empty(2, *q.shape[:3], dtype=torch.float32)]
+        backward = [torch.empty_like(x) for x in (q, k, v)]
+        FusedAttention(*options, False).run(2, [q, k, v, *masks], forward)
+        FusedAttention(*options, True).run(2, [q, k, v, *forward, gradient, *masks], backward)
+        return forward[0], *backward
+
+    q, k, v = dense.inputs(device, 1, 2, QUERIES, 64, keys=KEYS, groups=1, dtype=torch.bfloat16)
+    clean = q, k, v, torch.randn_like(q)
+    padded = [spoilt(*pair) for pair in zip(clean, (queries, keys, keys, queries))]
+    for got, wanted in zip(run(*padded), run(*clean)):
+        assert wanted.isfinite().all()
+        assert_near(got, wanted, 2e-2)

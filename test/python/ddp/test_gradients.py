@@ -136,6 +136,21 @@ def kept_gradients_hold_their_own_bytes(rank, size):
         assert len({p.grad.untyped_storage().data_ptr() for p in module.parameters()}) == 1
 
 
+def one_rank_runs_in_pytorch_for_a_changing_number(rank, size):
+    pair = Replicas(nn.Sequential(mlp(), nn.LayerNorm(3)))
+
+    def loss(model, rank, cast):
+        getattr(model, "module", model)[1].eps = 0.1 + rank * step
+        return squares(model, rank, cast)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(8):  # noqa: B007
+            pair.zero_grad()
+            pair.backward(loss)
+    assert ["`model.1.eps`" in str(warning.message) for warning in caught] == [True] * rank
+
+
 SCENARIOS = [
     float32_gradients_of_bfloat16_parameters,
     tied_and_untied_between_steps,
@@ -143,6 +158,7 @@ SCENARIOS = [
     parameters_that_overlap,
     a_backward_that_is_not_linear,
     compressed_float32_gradients,
+    one_rank_runs_in_pytorch_for_a_changing_number,
 ]
 
 

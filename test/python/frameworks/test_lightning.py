@@ -11,6 +11,8 @@ import torch
 from replicas import assert_identical
 from torch import nn
 
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
 
 def mlp():
     return nn.Sequential(nn.Linear(6, 16), nn.GELU(), nn.Linear(16, 6))
@@ -68,9 +70,8 @@ def fit(strategy, is_manual, folder, resume=None, epochs=2, **options):
 
     module = make_module(is_manual)
     loader = torch.utils.data.DataLoader(torch.randn(32, 6), batch_size=4)
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     where = {"accelerator": ranks.device.type, "devices": 2, "default_root_dir": folder}
-    trainer = lightning.Trainer(strategy=strategy, max_epochs=epochs, **where, **quiet, **options)
+    trainer = lightning.Trainer(strategy=strategy, max_epochs=epochs, **where, **QUIET, **options)
     if strategy == "shiplap":
         trainer.validate(module, loader, verbose=False)
     trainer.fit(module, loader, loader, ckpt_path=resume)
@@ -94,9 +95,13 @@ def stock_strategy():
     return Ordered(find_unused_parameters=True)
 
 
-def strategies(rank, size, folder, is_manual, options):
+def launched(rank, size):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GROUP_RANK="0")
     os.environ.update(LOCAL_WORLD_SIZE=str(size), TORCHELASTIC_RUN_ID="test", SHIPLAP_STRICT="1")
+
+
+def strategies(rank, size, folder, is_manual, options):
+    launched(rank, size)
     import shiplap.lightning
 
     warnings.simplefilter("error", shiplap._support.errors.OverlapWarning)
@@ -126,3 +131,40 @@ def test_importing_shiplap_imports_no_framework():
     names = {"lightning", "transformers", "accelerate"}
     code = f"import shiplap, sys; assert not {names} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def warming_up(rank, size, folder):
+    launched(rank, size)
+    import lightning
+    import shiplap.lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = mlp()
+
+        def training_step(self, x, index):
+            weight = min(1.0, (self.global_step + 1) / 100) + self.current_epoch
+            return nn.functional.dropout(self.layers(x), 1e-9 * weight).square().mean() * weight
+
+        def on_train_batch_end(self, *_):
+            compiles.append(shiplap.stats().compiles)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    modules = []
+    for strategy in (stock_strategy(), "shiplap"):
+        torch.manual_seed(0)
+        compiles, module = [], Module()
+        loader = torch.utils.data.DataLoader(torch.randn(160, 6), batch_size=4)
+        where = {"accelerator": "cpu", "devices": 2, "default_root_dir": folder}
+        lightning.Trainer(strategy=strategy, max_epochs=1, **where, **QUIET).fit(module, loader)
+        modules.append(list(module.parameters()))
+    assert len(compiles) == 20 and compiles[3] == compiles[-1]
+    torch.testing.assert_close(*modules)
+    assert_identical(module.parameters())
+
+
+def test_global_step_takes_few_compiles(tmp_path):
+    ranks.run(warming_up, 2, tmp_path)

@@ -83,6 +83,21 @@ def test_a_schedule_for_every_layer_of_a_transformer(graphs):
     assert len(graphs) == 2
 
 
+def test_equal_layers_each_read_their_own_changing_float(graphs):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            for _ in range(6):
+                x = super().forward(x).tanh() * self.gain
+            return x
+
+    model, compiled = nn.Sequential(*(Layer(3, 3) for _ in range(4))), None
+    for rate in RATES[:4]:
+        for depth, layer in enumerate(model):
+            layer.gain = 1 + rate * (depth + 1)
+        compiled = check(model, torch.randn(2, 3), compiled=compiled)
+    assert len(graphs) == 2
+
+
 LABELS = torch.tensor([1, 0, -100, 3, 2, 2])
 FUNCTIONS = {
     "smoothing": lambda x, p: F.cross_entropy(x, LABELS, label_smoothing=p),

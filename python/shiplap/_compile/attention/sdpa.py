@@ -206,7 +206,7 @@ def fused(
     numbers = batches if mask is not None and mask.dim() > 4 else []
     # PyTorch would draw other dropout, and loses a row's sum under a bias as large as -1e30.
     has_plain_mask = mask is None or (block_map is not None and not is_causal)
-    if has_plain_mask and not dropout_p and not lower_right:
+    if has_plain_mask and dropout_p == 0 and not lower_right:
         variant = dataclasses.replace(variant, stock_is_causal=bool(is_causal))
     if lower_right:
         variant = dataclasses.replace(variant, mask=_keeps_lower_right)
