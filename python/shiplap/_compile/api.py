@@ -192,7 +192,8 @@ class Captured:
             stack.enter_context(symbolic((args, kwargs)))
             # Watching slows PyTorch's ops, so a warning is looked for only until tracing settles.
             graphs = self._backend.graphs
-            if announcer and (announcer.is_strict or graphs != self._graphs_watched):
+            is_unsettled = announcer and (announcer.is_strict or graphs != self._graphs_watched)
+            if is_unsettled and not frames.is_dynamo_off():
                 stack.enter_context(eager_ops.watch(self._announce_eager))
             try:
                 result = self._run(model, *args, **kwargs)

@@ -13,9 +13,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.attention.bias import CausalBias
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
-from .._support.errors import ShiplapError
 from .._torch import core, dynamo, frames
-from .attention import flex, sdpa
+from .attention import flex, mods, plain, sdpa
 from .backend import Backend
 from .changing_numbers import tracing_context
 from .fallbacks import Announcer
@@ -100,15 +99,17 @@ def lift(
     dropout: float,
     wanted: tuple[bool, bool],
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    if not torch.compiler.is_dynamo_compiling():
-        raise ShiplapError("flex_attention needs Dynamo to trace its functions, but it is disabled")
-    # Dynamo makes the functions' arguments like the first operand. So that is a plain tensor, and
-    # needs a gradient if the score does: otherwise a custom backward would be dropped.
-    model = q if q.requires_grad else k
-    if isinstance(model, DTensor):
-        model = model.to_local()
-    blocks = block_map, sizes[0], sizes[1], dropout, q, mask_mod
-    output, lse, row_max = flex.LIFT(model, k, v, score_mod, blocks, scale, {})
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo makes the functions' arguments like the first operand. So that is a plain tensor,
+        # and needs a gradient if the score does: otherwise a custom backward would be dropped.
+        model = q if q.requires_grad else k
+        if isinstance(model, DTensor):
+            model = model.to_local()
+        blocks = block_map, sizes[0], sizes[1], dropout, q, mask_mod
+        output, lse, row_max = flex.LIFT(model, k, v, score_mod, blocks, scale, {})
+    else:
+        options = block_map, sizes, scale, dropout
+        output, lse, row_max = plain.flex((q, k, v), score_mod, mask_mod, *options)
     return output, lse if wanted[0] else None, row_max if wanted[1] else None
 
 
@@ -126,10 +127,6 @@ def _compiled(function: Callable[..., Any], *kind: Any) -> Callable[..., Any]:
 def _kind_of(options: tuple[Any, ...]) -> tuple[Any, ...]:
     """Without the values of the rate and the scale, which become inputs once they change."""
     return tuple([bool(x) if type(x) is float else x for x in options])
-
-
-def _code_of(function: Any) -> Any:
-    return getattr(getattr(function, "func", function), "__code__", type(function))
 
 
 def _describe(*tensors: Tensor | None) -> tuple[Any, ...]:
@@ -178,7 +175,7 @@ def _run_flex(
     block_map, sizes = None, (1, 1)
     if mask is not None and flex.has_blocks(mask):
         block_map, sizes = _block_map(mask), (mask.BLOCK_SIZE[0], mask.BLOCK_SIZE[1])
-    kind = _code_of(score_mod), _code_of(mask_mod), sizes, *_kind_of(rest)
+    kind = mods.code_of(score_mod), mods.code_of(mask_mod), sizes, *_kind_of(rest)
     arguments = q, k, v, block_map, score_mod, mask_mod, sizes, *rest
     learning = torch.is_grad_enabled(), q.requires_grad, k.requires_grad
     key = _describe(q, k, v, block_map), kind, learning

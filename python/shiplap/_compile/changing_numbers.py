@@ -19,6 +19,7 @@ from .._ir import Location
 from .._lower.boundary import Fallback
 from .._support.errors import FallbackError
 from .._torch import frames, tracing
+from .attention import errors
 from .fallbacks import Announcer
 from .rewrites import symbolic_floats
 
@@ -136,6 +137,7 @@ def tracing_context(symbolic_integers: bool) -> Iterator[None]:
         tracing.any_integer_may_be_symbolic() if symbolic_integers else contextlib.nullcontext(),
         tracing.calls_with_symbolic_floats(symbolic_floats.replacement_for),
         tracing.fresh_python_draws(),
+        tracing.errors_in_score_functions(errors.of_tracing, errors.check_result),
         tracing.collectives_unseen_by_autograd(),
     ):
         yield

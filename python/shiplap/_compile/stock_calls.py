@@ -13,11 +13,13 @@ import torch
 from torch.nn.attention import flex_attention as stock
 from torch.nn.attention import varlen as stock_varlen
 
-from .._torch import attention, dynamo
+from .._torch import attention, dynamo, frames
 from .attention import block_masks, routing
 from .attention_functions import flex_attention
 from .rewrites import loss_head
 from .varlen import varlen_attn
+
+_STOCK_CODE = stock.flex_attention.__code__
 
 
 def _trust_causal_hint(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
@@ -57,17 +59,29 @@ def _substitute() -> None:
 def stock_calls() -> Iterator[None]:
     """Stock attention that this thread traces becomes Shiplap's. Other threads see no change."""
     _substitute()
+    redirects = frames.is_dynamo_off() and not routing.is_active()
+    if redirects:
+        stock.flex_attention.__code__ = _redirected.__code__
     try:
         with routing.to_shiplap():
             yield
     except Exception as error:
         _explain_stock_refusal(error)
         raise
+    finally:
+        if redirects:
+            stock.flex_attention.__code__ = _STOCK_CODE
+
+
+def _redirected(*args: Any, **kwargs: Any) -> Any:
+    """With Dynamo off, nothing else can replace a function that a model has imported by name. This
+    code runs with the stock function's globals."""
+    return __import__("shiplap").flex_attention(*args, **kwargs)
 
 
 def _explain_stock_refusal(error: Exception) -> None:
     """When tracing our function fails, Dynamo calls the stock one, whose error hides the cause."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code is stock.flex_attention.__code__:
+        if frame.f_code is _STOCK_CODE:
             names = inspect.signature(stock.flex_attention).parameters
             flex_attention(**{name: frame.f_locals[name] for name in names})

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import inspect
 import itertools
+import os
 import re
 import types
 import weakref
@@ -43,6 +44,11 @@ class Gate(Protocol):
     ) -> contextlib.AbstractContextManager[Any] | None:
         """Is asked about each frame that no graph fits. It gives a context in which to compile
         the frame, and in which no other thread compiles; or None to run it in PyTorch this time."""
+
+
+def is_dynamo_off() -> bool:
+    """Whether the user has asked that nothing be compiled."""
+    return eval_frame._stance.stance == "force_eager" or os.getenv("TORCHDYNAMO_DISABLE") == "1"
 
 
 def capture(

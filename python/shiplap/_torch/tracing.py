@@ -14,9 +14,11 @@ from unittest import mock
 
 import torch
 from torch._dynamo import config, exc, output_graph, utils
-from torch._dynamo.variables import builder, functions, misc, user_defined
+from torch._dynamo.variables import builder, functions, higher_order_ops, misc, user_defined
 from torch._dynamo.variables.ctx_manager import GradModeVariable
+from torch._guards import TracingContext
 
+from .._support.errors import ShiplapError
 from . import core
 
 # Since then, a draw from a `random.Random` object is repeated on that object at each call.
@@ -126,3 +128,53 @@ def collectives_unseen_by_autograd() -> Any:
             mode.exit(tx)
 
     return mock.patch.object(variable, "call_function", call)
+
+
+class _Stop(BaseException):
+    """Passes Dynamo, which would wrap an error or break the graph at it."""
+
+
+@contextlib.contextmanager
+def errors_in_score_functions(
+    describe: Callable[[tuple[str, int], str], Exception],
+    check: Callable[[tuple[str, int], Any], None],
+) -> Iterator[None]:
+    """Raises `describe(line, message)` for whatever stops the tracing of a score or mask function.
+    `check` gets the function's first line and an example of its result."""
+    variable = higher_order_ops.FlexAttentionHigherOrderVariable
+    stock = variable.create_wrapped_node
+
+    def trace(op: Any, tx: Any, query: Any, function: Any, *rest: Any, **options: Any) -> Any:
+        code = function.get_code() if hasattr(function, "get_code") else None
+        outer = TracingContext.extract_stack()
+        stack = [(frame.filename, frame.lineno or 0) for frame in outer]
+        line = (code.co_filename, code.co_firstlineno) if code else core.innermost_user_line(stack)
+        try:
+            traced = stock(op, tx, query, function, *rest, **options)
+        except exc.RestartAnalysis:
+            raise
+        except Exception as error:
+            inner = (getattr(error, "real_stack", None) or [])[len(outer) :]
+            line = core.innermost_user_line([line, *((f.filename, f.lineno) for f in inner)])
+            message = str(error)
+            if isinstance(error, exc.ObservedException):
+                raised = tx.exn_vt_stack._current_exception
+                words = (str(part.as_python_constant()) for part in raised.args)
+                message = f"{raised.exc_type.__name__}: {' '.join(words)}"
+            raise _Stop(describe(line, message)) from error
+        results = tx.output.nn_modules[traced[0].node.target].graph.output_node().args[0]
+        try:
+            check(line, torch.fx.node.map_arg(results, lambda node: node.meta["example_value"]))
+        except Exception as error:
+            raise _Stop(error) from None
+        return traced
+
+    try:
+        with mock.patch.object(variable, "create_wrapped_node", trace):
+            yield
+    except _Stop as stop:
+        raise stop.args[0] from None
+    except exc.BackendCompilerFailed as failure:
+        if type(failure.inner_exception) is not ShiplapError:
+            raise
+        raise failure.inner_exception from None

@@ -97,7 +97,9 @@ def operands(device):
 
 @pytest.mark.parametrize("name", sweeps.on_gpus_every(2, SCORES))
 def test_gradients_are_those_of_autograd(device, name):
-    check(SCORES[name], operands(device))
+    for stance in ("default", "force_eager"):
+        with torch.compiler.set_stance(stance):
+            check(SCORES[name], operands(device))
 
 
 @pytest.mark.parametrize("frozen", [(0,), (0, 1), (1, 2, 3)])

@@ -39,12 +39,14 @@ SCORES = {
 @pytest.mark.parametrize("name", sweeps.on_gpus_every(2, SCORES))
 def test_a_score_function(device, name):
     score_of = lambda table: lambda s, b, h, i, j: SCORES[name](s, i, j, table)
-    dense.check(
-        lambda q, k, v, table: shiplap.flex_attention(q, k, v, score_of(table)),
-        lambda q, k, v, table: dense.attention(q, k, v, score_of(table))[0],
-        *dense.inputs(device, 1, 2, 13, 16),
-        torch.randn(13, 3).to(device).requires_grad_(),
-    )
+    for stance in ("default", "force_eager"):
+        with torch.compiler.set_stance(stance):
+            dense.check(
+                lambda q, k, v, table: shiplap.flex_attention(q, k, v, score_of(table)),
+                lambda q, k, v, table: dense.attention(q, k, v, score_of(table))[0],
+                *dense.inputs(device, 1, 2, 13, 16),
+                torch.randn(13, 3).to(device).requires_grad_(),
+            )
 
 
 # Not every PyTorch differentiates these, so the reference takes differences.

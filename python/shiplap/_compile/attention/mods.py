@@ -15,7 +15,7 @@ from ..._ir import Location
 from ..._lower.decompositions import decompositions
 from ..._support.errors import ShiplapError
 from ..._torch import attention, core, dynamo
-from . import gradients
+from . import errors, gradients
 
 aten = torch.ops.aten
 
@@ -40,6 +40,12 @@ def trace(module: fx.GraphModule, scores: bool, captures: Sequence[Any], model: 
         gradients.check_custom_backwards(whole.graph)
         run = (gradients.WithTorchSlopes if scores else fx.Interpreter)(whole).run
         return _retrace(run, fakes, {**decompositions(), **_AS_INDEXING_AND_SUMS, **table}).graph
+
+
+def code_of(function: Any) -> Any:
+    """That of a function, a partial, a module or another callable object, if it has any."""
+    function = getattr(function, "func", getattr(function, "forward", function))
+    return getattr(function, "__code__", getattr(function.__call__, "__code__", None))
 
 
 def _retrace(run: Any, fakes: Sequence[Any], table: dict[Any, Any]) -> fx.GraphModule:
@@ -121,18 +127,26 @@ class _Interpreter(fx.Interpreter):
 
     has_gradients = True
 
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
     def run_node(self, node: fx.Node) -> Any:
         if node.target is attention.SET_GRAD_ENABLED:
             self.has_gradients = bool(node.args[0])
             return None
         self.node = node
         if self.has_gradients or not node.op.startswith("call"):
-            return super().run_node(node)
+            try:
+                return super().run_node(node)
+            except IndexError as error:
+                raise errors.at(core.source_line(node), str(error)) from None
         learning = [self.env[n] for n in node.all_input_nodes if _requires_grad(n)]
         versions = [core.version_of(x) for x in learning]
         result = super().run_node(node)
         if versions != [core.version_of(x) for x in learning]:
-            raise ShiplapError("under no_grad, a score function changes a tensor with a gradient")
+            reason = "under no_grad, it changes a tensor with a gradient"
+            raise errors.at(core.source_line(node), reason)
         return fx.node.map_aggregate(result, gradients.detached)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -142,8 +156,8 @@ class _Interpreter(fx.Interpreter):
             return gradients.through_custom_backward(apply, args, varying)
         if target is attention.GET_DATA:
             return gradients.detached(*args)
-        if target in (operator.getitem, *attention.INDEXERS) and torch.is_tensor(args[0]):
-            return _subscript(*args)
+        if target is operator.getitem and torch.is_tensor(args[0]):
+            return subscript(*args)
         if any(map(torch.is_tensor, args)):
             if target is torch.sym_float:
                 return args[0].float()
@@ -157,7 +171,7 @@ class _Interpreter(fx.Interpreter):
         if target == "item":
             return gradients.detached(args[0].float() if args[0].is_floating_point() else args[0])
         if target == "detach_":
-            raise ShiplapError("a score function cannot use detach_; use detach")
+            raise errors.at(core.source_line(self.node), "it cannot use detach_; use detach")
         return super().call_method(target, args, kwargs)
 
 
@@ -165,7 +179,7 @@ def _requires_grad(node: Any) -> bool:
     return isinstance(node, fx.Node) and getattr(dynamo.example_of(node), "requires_grad", False)
 
 
-def _subscript(table: torch.Tensor, subscripts: Any) -> torch.Tensor:
+def subscript(table: torch.Tensor, subscripts: Any) -> torch.Tensor:
     subscripts = list(subscripts) if isinstance(subscripts, list | tuple) else [subscripts]
     if not any(isinstance(s, torch.Tensor | torch.SymInt) for s in subscripts):
         return table[tuple(subscripts)]

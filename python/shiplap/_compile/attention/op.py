@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..._ir import Builder, Size, Value
 from ..._lower import random
-from ..._support.errors import ShiplapError
 from ..._torch import core
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -102,16 +101,8 @@ def _fake_map(mask: Tensor, queries: Any, keys: Any, block: int) -> Tensor:
     return mask.new_empty((*mask.shape[:2], *counts), dtype=torch.int8)
 
 
-def _refuse_to_run(*_: Any) -> None:
-    raise ShiplapError(
-        "attention shares a graph with an op that sends all of it to PyTorch, which the warning "
-        "names. Move that op out of the graph with torch.compiler.disable"
-    )
-
-
 for _op, _fake in ((FORWARD, _fake_forward), (BACKWARD, _fake_backward), (MAP_BLOCKS, _fake_map)):
     torch.library.register_fake(_op, _fake, lib=_LIBRARY)
-    _LIBRARY.impl(_op, _refuse_to_run, "CompositeExplicitAutograd")
 
 
 class _Attention(torch.autograd.Function):

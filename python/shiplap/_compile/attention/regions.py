@@ -86,9 +86,6 @@ class _Lowering:
             return scalar(self.builder, result).value
         if not isinstance(core.fake_of(result), torch.Tensor):
             return scalar(self.builder, self._of(result)).value
-        if any(size != 1 for size in _shape(result)):
-            name = "score_mod" if scope.score else "mask_mod"
-            raise ShiplapError(f"{name} must give one number, not a tensor of {_shape(result)}")
         return self._of(result)((0,) * len(_shape(result)))
 
     def _integer(self, number: Any) -> Scalar:

@@ -13,8 +13,8 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from ..._ir import Value
 from ..._lower import Scalar, scalar
 from ..._support.errors import ShiplapError
-from ..._torch import dtensor
-from . import op
+from ..._torch import core, dtensor, frames
+from . import op, plain
 from .shards import Shards
 
 # The side of the blocks in which a boolean mask is summarised. No kernel has smaller tiles.
@@ -75,8 +75,10 @@ def check_pairing(q: Tensor, k: Tensor, v: Tensor) -> None:
             f"are {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
         )
     limitation = op.limitation(q, v)
-    if limitation:
-        raise ShiplapError(limitation)
+    if limitation and (torch.compiler.is_dynamo_compiling() or not frames.is_dynamo_off()):
+        raise ShiplapError(
+            f'{limitation}. Under torch.compiler.set_stance("force_eager") it takes any, unfused'
+        )
 
 
 def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, gqa: bool) -> list[Any]:
@@ -189,7 +191,18 @@ def fused(
         mask = shards.local(mask)
     q, k, v = map(shards.local, (q, k, v))
 
+    def joined(output: Tensor) -> Tensor:
+        output = shards.joined(output)
+        return output if len(lead) == 2 else output.reshape(*lead, *output.shape[2:])
+
     is_boolean = mask is not None and mask.dtype == torch.bool
+    if not core.is_fake(q):  # Nothing is being compiled.
+        kept = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool)
+        if is_causal or lower_right:
+            kept = kept.tril(k.shape[2] - q.shape[2] if lower_right else 0)
+        dense: Any = 0 if mask is None else merged(mask, mask.shape[-3]) if mask.dim() > 4 else mask
+        kept, bias = (kept & dense, 0) if is_boolean else (kept, dense)
+        return joined(plain.attend(q, k, v, scale, dropout_p, kept, lambda s: s + bias)[0])
     block_map = None
     if is_boolean and mask is not None and mask.dim() == 4:
         block_map = op.MAP_BLOCKS(mask, q.shape[2], k.shape[2], _BLOCK)
@@ -211,7 +224,4 @@ def fused(
     if lower_right:
         variant = dataclasses.replace(variant, mask=_keeps_lower_right)
         numbers = [q.shape[2], k.shape[2]]
-    output = shards.joined(
-        op.attend(q, k, v, variant, captures, numbers, block_map, shards.origin)[0]
-    )
-    return output if len(lead) == 2 else output.reshape(*lead, *output.shape[2:])
+    return joined(op.attend(q, k, v, variant, captures, numbers, block_map, shards.origin)[0])
