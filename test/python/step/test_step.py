@@ -197,7 +197,8 @@ def test_each_update_is_one_kernel_and_need_not_wait_for_the_backward_pass():
 
 def workspace_of(model, loss, *batch):
     memory.cpu_workspace.shelf.kept = None
-    shiplap.TrainingStep(model, optim.SGD(model.parameters()), loss, strict=True)(*batch)
+    step = shiplap.TrainingStep(model, optim.SGD(model.parameters()), loss, strict=True)
+    step(*batch)  # The workspace goes when the step does.
     return len(memory.cpu_workspace.shelf.kept)
 
 
