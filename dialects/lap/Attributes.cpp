@@ -1,4 +1,4 @@
-// Verifies the lap.* attributes, and reads the spellings of format version 1.
+// Verifies the lap.* attributes.
 #include "dialects/lap/Lap.h"
 #include "runtime/format/Targets.h"
 
@@ -124,66 +124,34 @@ static bool isListOf(Attribute attr) {
   return list && llvm::all_of(list, llvm::IsaPred<Element>);
 }
 
-LogicalResult BucketsAttr::verify(ErrorEmitter emitError, ArrayAttr buckets) {
-  if (!llvm::all_of(buckets, isListOf<StringAttr>))
-    return emitError() << "lap.buckets must be a list of lists of names";
+LogicalResult MessagesAttr::verify(ErrorEmitter emitError, ArrayAttr list) {
   DenseMap<Attribute, size_t> lastCompany;
-  for (auto names : buckets.getAsRange<ArrayAttr>())
+  for (Attribute message : list) {
+    if (isa<StringAttr>(message))
+      continue;
+    if (!isListOf<StringAttr>(message))
+      return emitError() << "each entry of lap.messages must be a group's "
+                            "name, or a list of parameters' names";
+    auto names = cast<ArrayAttr>(message);
     for (Attribute name : names)
       if (auto [known, isNew] = lastCompany.try_emplace(name, names.size());
           !isNew && std::max(known->second, names.size()) > 1)
         return emitError()
-               << "lap.buckets repeats " << name
+               << "lap.messages repeats " << name
                << ", so each of its pieces needs a bucket of its own";
+  }
   return success();
 }
 
-static FailureOr<SmallVector<FloatAttr>>
-readEntries(ErrorEmitter emitError, StringRef owner, DictionaryAttr entries,
-            ArrayRef<StringRef> names) {
-  SmallVector<FloatAttr> values(names.size());
-  for (NamedAttribute entry : entries) {
-    StringRef name = entry.getName();
-    const auto *found = llvm::find(names, name);
-    if (found == names.end())
-      return emitError() << owner << " has no entry '" << name << "'";
-    if (!isa<FloatAttr>(entry.getValue()))
-      return emitError() << "'" << name << "' of " << owner
-                         << " must be a positive float";
-    values[found - names.begin()] = cast<FloatAttr>(entry.getValue());
-  }
-  return values;
-}
-
-/// Gives null after an error.
-static Attribute respell(ErrorEmitter emitError, StringRef name,
-                         Attribute value) {
-  MLIRContext *context = value.getContext();
-  auto entries = dyn_cast<DictionaryAttr>(value);
-  if (name == kLinkAttr && entries) {
-    auto read = readEntries(emitError, name, entries, {"latency", "bandwidth"});
-    return failed(read) ? nullptr
-                        : LinkAttr::getChecked(emitError, context, (*read)[0],
-                                               (*read)[1], FloatAttr());
-  }
-  if (name == kMachineAttr && entries) {
-    auto read = readEntries(emitError, name, entries,
-                            {"flops", "half_flops", "bandwidth", "launch"});
-    return failed(read)
-               ? nullptr
-               : MachineAttr::getChecked(emitError, context, (*read)[0],
-                                         (*read)[1], (*read)[2], (*read)[3]);
-  }
-  if (name == kBucketsAttr && isa<ArrayAttr>(value))
-    return BucketsAttr::getChecked(emitError, context, cast<ArrayAttr>(value));
-  if (name == kGradientAttr && isa<StringAttr>(value))
-    return GradientAttr::get(context, cast<StringAttr>(value), Reduction::Mean);
-  return value;
-}
-
-Attribute shiplap::lap::getCurrentSpelling(StringRef name, Attribute value) {
-  auto error = [&] { return emitError(UnknownLoc::get(value.getContext())); };
-  return value ? respell(error, name, value) : nullptr;
+LogicalResult GroupAttr::verify(ErrorEmitter emitError, StringAttr name,
+                                SizeAttr size, SizeAttr rank, LinkAttr) {
+  std::optional<int64_t> ranks = size.getValue().getConstant(),
+                         own = rank.getValue().getConstant();
+  if (ranks.value_or(1) < 1 || own.value_or(0) < 0 ||
+      (ranks && own && *own >= *ranks))
+    return emitError() << "the group " << name
+                       << " must have a rank from 0 to its size less 1";
+  return success();
 }
 
 template <typename Attr>
@@ -236,10 +204,10 @@ static constexpr Rule kRules[] = {
     {kRequiresAttr, Function, isListOf<RequirementAttr>,
      "a list of #lap.requirement<...>"},
     {kTargetAttr, Function, is<TargetAttr>, "#lap.target<...>"},
-    {kLinkAttr, Function, is<LinkAttr>, "a dictionary or #lap.link<...>"},
-    {kMachineAttr, Function, is<MachineAttr>,
-     "a dictionary or #lap.machine<...>"},
-    {kBucketsAttr, Function, is<BucketsAttr>, "a list of lists of names"},
+    {kLinkAttr, Function, is<LinkAttr>, "#lap.link<...>"},
+    {kMachineAttr, Function, is<MachineAttr>, "#lap.machine<...>"},
+    {kGroupsAttr, Function, isListOf<GroupAttr>, "a list of #lap.group<...>"},
+    {kMessagesAttr, Function, is<MessagesAttr>, "#lap.messages<...>"},
     {kBucketCapAttr, Function, isPositive, "a positive integer"},
     {kModelledAttr, Function, is<DictionaryAttr>, "a dictionary"},
     {kBuffersAttr, Function, isListOf<BufferAttr>,
@@ -249,15 +217,13 @@ static constexpr Rule kRules[] = {
     {kUnsignedAttr, Argument | Result, isAnything, ""},
     {kDonatedAttr, Argument, isAnything, ""},
     {kStorageAttr, Argument | Result, isStorage, "array<i64: buffer, offset>"},
-    {kGradientAttr, Result, is<GradientAttr>,
-     "a parameter's name or #lap.gradient<...>"},
+    {kGradientAttr, Result, is<GradientAttr>, "#lap.gradient<...>"},
     {kCostAttr, Inner, is<FloatAttr>, "a float"},
     {kKernelAttr, Inner, is<KernelAttr>, "#lap.kernel<...>"},
     {kCallAttr, Inner, isNatural, "an integer that is not negative"},
     {kSkippedAttr, Inner, is<FloatAttr>, "a float"},
     {kParametersAttr, Inner, isListOf<StringAttr>, "a list of names"},
     {kPieceAttr, Inner, is<IntegerAttr>, "an integer"},
-    {kReadyAttr, Inner, is<DenseI64ArrayAttr>, "array<i64: ...>"},
     {kBesideCollectiveAttr, Inner, is<UnitAttr>, "without a value"},
     {kLayoutsAttr, Inner, isListOf<LayoutAttr>, "a list of #lap.layout<...>"}};
 
@@ -280,10 +246,9 @@ static LogicalResult verifyAttribute(ErrorEmitter emitError, Place place,
                            : rule->places == Argument
                                ? "an argument"
                                : "an argument or a result");
-  Attribute value = respell(emitError, name, attr.getValue());
-  if (value && !rule->accepts(value))
+  if (!rule->accepts(attr.getValue()))
     return emitError() << name << " must be " << rule->expected;
-  return success(value != nullptr);
+  return success();
 }
 
 LogicalResult LapDialect::verifyOperationAttribute(Operation *op,

@@ -60,7 +60,7 @@ def Lap_LinkAttr : Lap_Attr<"Link", "link"> {
   let description = [{
     An all-reduce takes `latency + bytes / bandwidth` seconds. When the function
     begins, earlier ones keep the link busy for `backlog` seconds. Every entry
-    is optional. Format version 1 wrote the entries as a dictionary.
+    is optional. It holds for each group that has no link of its own.
 
     ```mlir
     lap.link = #lap.link<latency = 1.0e-4, bandwidth = 1.0e9>
@@ -78,7 +78,6 @@ def Lap_MachineAttr : Lap_Attr<"Machine", "machine"> {
   let description = [{
     The speed of matmul in `f32` and in 16 bits, that of memory in bytes a
     second, and the least time of an op in seconds. Every entry is optional.
-    Format version 1 wrote the entries as a dictionary.
 
     ```mlir
     lap.machine = #lap.machine<flops = 1.0e11, half_flops = 1.0e11,
@@ -97,8 +96,7 @@ def Lap_GradientAttr : Lap_Attr<"Gradient", "gradient"> {
   let summary = "Marks a result as a parameter's gradient";
   let description = [{
     The function gives its mean over the ranks, or with `sum` its sum: that
-    suits a gradient that is already divided. Format version 1 wrote the name
-    alone, as a string.
+    suits a gradient that is already divided.
 
     ```mlir
     lap.gradient = #lap.gradient<"fc.weight">
@@ -111,19 +109,48 @@ def Lap_GradientAttr : Lap_Attr<"Gradient", "gradient"> {
   let genVerifyDecl = 1;
 }
 
-def Lap_BucketsAttr : Lap_Attr<"Buckets", "buckets"> {
-  let summary = "Fixed buckets, in the order in which they leave";
+def Lap_GroupAttr : Lap_Attr<"Group", "group"> {
+  let summary = "A group of ranks, and this rank's place in it";
   let description = [{
-    Each lists its parameters. A name that stands alone in several buckets
-    travels in that many pieces. Format version 1 wrote the list alone.
+    A function must declare the groups that it is sharded over. Its collectives
+    may name others too. If the size and the rank are symbols, one module serves
+    all ranks of a group of any size. The link is optional.
 
     ```mlir
-    lap.buckets = #lap.buckets<[["a", "b"], ["c"], ["c"]]>
+    lap.groups = [#lap.group<"shiplap.data", size = <8>, rank = <3>>,
+                  #lap.group<"model", size = <s2>, rank = <s3>,
+                             link = <bandwidth = 2.0e11>>]
     ```
   }];
+  let parameters = (ins "::mlir::StringAttr":$name, Lap_SizeAttr:$size,
+                        Lap_SizeAttr:$rank, OptionalParameter<"LinkAttr">:$link);
+  let assemblyFormat = "`<` $name `,` struct($size, $rank, $link) `>`";
+  let genVerifyDecl = 1;
+}
+
+def Lap_MessagesAttr : Lap_Attr<"Messages", "messages"> {
+  let summary = "The order in which a function's collectives start";
+  let description = [{
+    Ranks whose sizes differ would each plan another order, and then hang. So one
+    rank plans it, and all compile with this attribute.
+
+    A list of parameters is a bucket of their gradients. A name that stands alone
+    in several buckets travels in that many pieces. A string stands for the next
+    of the other collectives, which keep their order, and names its group.
+
+    ```mlir
+    lap.messages = #lap.messages<["model", ["a", "b"], "model", ["c"], ["c"]]>
+    ```
+  }];
+  let parameters = (ins "::mlir::ArrayAttr":$list);
+  let assemblyFormat = "`<` $list `>`";
+  let genVerifyDecl = 1;
+}
+
+def Lap_BucketsAttr : Lap_Attr<"Buckets", "buckets"> {
+  let summary = "What format version 2 has in the place of `#lap.messages`";
   let parameters = (ins "::mlir::ArrayAttr":$buckets);
   let assemblyFormat = "`<` $buckets `>`";
-  let genVerifyDecl = 1;
 }
 
 def Lap_RequirementAttr : Lap_Attr<"Requirement", "requirement"> {

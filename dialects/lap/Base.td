@@ -29,7 +29,8 @@ def Lap_Dialect : Dialect {
     |---|---|---|
     | `lap.symbols = array<i64: 8, 256>` | function | Declares `s0`, `s1`, ... with a typical value for each, which guides tuning alone |
     | `lap.requires = [#lap.requirement<...>]` | function | Conditions on the symbols' values |
-    | `lap.target`, `lap.link`, `lap.machine`, `lap.buckets` | function | As the attributes of those names below |
+    | `lap.target`, `lap.link`, `lap.machine`, `lap.messages` | function | As the attributes of those names below |
+    | `lap.groups = [#lap.group<...>]` | function | Its groups of ranks |
     | `lap.bucket_cap = 1048576` | function | The most bytes in a bucket |
     | `lap.name = "x"` | argument, result | Its name in the module's signature. No two arguments share one |
     | `lap.strides = #lap.sizes<1, s0>` | argument, result | Its strides in elements; row-major if absent |
@@ -43,8 +44,17 @@ def Lap_Dialect : Dialect {
     | `lap.call = 3` | attention | The caller's callback of that number computes the same, so `#lap.kernel<"call">` may choose it |
 
     Passes leave their results in `lap.skipped`, `lap.parameters`, `lap.piece`,
-    `lap.ready`, `lap.modelled`, `lap.beside_collective`, `lap.buffers` and
-    `lap.layouts`. Each pass's description explains its own.
+    `lap.modelled`, `lap.beside_collective`, `lap.buffers` and `lap.layouts`.
+    Each pass's description explains its own.
+
+    The tools upgrade older IR as they load it:
+
+    | Format version | Has | Which becomes |
+    |---|---|---|
+    | 1 | `lap.link` and `lap.machine` as dictionaries | `#lap.link` and `#lap.machine` |
+    | 1 | `lap.gradient = "name"` | `#lap.gradient<"name">` |
+    | 1 and 2 | `lap.buckets`, with a list of buckets | `lap.messages` |
+    | 1 and 2 | `lap.ready` | Nothing |
   }];
   let hasOperationAttrVerify = 1;
   let hasRegionArgAttrVerify = 1;

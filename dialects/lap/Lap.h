@@ -20,7 +20,8 @@ inline constexpr llvm::StringLiteral kRequiresAttr = "lap.requires";
 inline constexpr llvm::StringLiteral kTargetAttr = "lap.target";
 inline constexpr llvm::StringLiteral kLinkAttr = "lap.link";
 inline constexpr llvm::StringLiteral kMachineAttr = "lap.machine";
-inline constexpr llvm::StringLiteral kBucketsAttr = "lap.buckets";
+inline constexpr llvm::StringLiteral kGroupsAttr = "lap.groups";
+inline constexpr llvm::StringLiteral kMessagesAttr = "lap.messages";
 inline constexpr llvm::StringLiteral kBucketCapAttr = "lap.bucket_cap";
 inline constexpr llvm::StringLiteral kNameAttr = "lap.name";
 inline constexpr llvm::StringLiteral kStridesAttr = "lap.strides";
@@ -34,7 +35,6 @@ inline constexpr llvm::StringLiteral kCallAttr = "lap.call";
 inline constexpr llvm::StringLiteral kSkippedAttr = "lap.skipped";
 inline constexpr llvm::StringLiteral kParametersAttr = "lap.parameters";
 inline constexpr llvm::StringLiteral kPieceAttr = "lap.piece";
-inline constexpr llvm::StringLiteral kReadyAttr = "lap.ready";
 inline constexpr llvm::StringLiteral kModelledAttr = "lap.modelled";
 inline constexpr llvm::StringLiteral kBesideCollectiveAttr =
     "lap.beside_collective";
@@ -82,19 +82,5 @@ std::string describe(llvm::ArrayRef<Size> sizes);
 
 #define GET_OP_CLASSES
 #include "dialects/lap/Ops.h.inc"
-
-namespace shiplap::lap {
-
-/// The value of a verified attribute, in today's spelling even if the IR has
-/// that of format version 1. Null gives null.
-mlir::Attribute getCurrentSpelling(llvm::StringRef name, mlir::Attribute value);
-
-template <typename Attr>
-Attr getSetting(mlir::Operation *op, llvm::StringRef name) {
-  return llvm::cast_if_present<Attr>(
-      getCurrentSpelling(name, op->getAttr(name)));
-}
-
-} // namespace shiplap::lap
 
 #endif // SHIPLAP_DIALECTS_LAP_LAP_H

@@ -33,6 +33,8 @@ void shiplap::buildSchedulingPipeline(OpPassManager &module) {
   function.addPass(createOrderUpdates());
   // Pieces are cut while the ops that make a gradient can still be sliced.
   function.addPass(createSplitGradients());
+  // Before fusion, which depends on sizes and so differs between ranks.
+  function.addPass(createOrderMessages());
   // After gradients are cut into pieces, which looks for plain shapes.
   function.addPass(createAbsorbReshapes());
   function.addPass(createSinkConcats());
@@ -59,7 +61,8 @@ static void buildPlanPipeline(OpPassManager &module) {
 
 static void buildKernelPipeline(OpPassManager &module, Trials *trials) {
   module.addPass(createSelectKernels(trials));
-  // Last, so that it sees every command that the module will have.
+  // Last, so that they see every command that the module will have.
+  module.addNestedPass<func::FuncOp>(createVerifyMessages());
   module.addNestedPass<func::FuncOp>(createVerifyHazards());
 }
 
@@ -87,11 +90,14 @@ struct Options : PassPipelineOptions<Options> {
 };
 } // namespace
 
-static void buildConfiguredSchedule(OpPassManager &module,
-                                    const Options &options) {
+/// Adds the first `count` stages.
+static void buildConfigured(OpPassManager &module, const Options &options,
+                            size_t count) {
   module.addNestedPass<func::FuncOp>(createConfigure(
       {options.latency, options.bandwidth, options.bucketCap, options.target}));
-  buildSchedulingPipeline(module);
+  std::vector<Stage> stages = getStages();
+  for (const Stage &stage : ArrayRef(stages).take_front(count))
+    stage.build(module);
 }
 
 void shiplap::registerAllPasses() {
@@ -106,14 +112,13 @@ void shiplap::registerAllPasses() {
   registerCanonicalizerPass();
   PassPipelineRegistration<Options>(
       "lap-schedule", "All passes from a program to scheduled lap IR",
-      buildConfiguredSchedule);
+      [](OpPassManager &module, const Options &options) {
+        buildConfigured(module, options, 1);
+      });
   PassPipelineRegistration<Options>(
       "lap-compile", "All passes from a program to a checked plan",
       [](OpPassManager &module, const Options &options) {
-        buildConfiguredSchedule(module, options);
-        buildLayoutPipeline(module);
-        buildPlanPipeline(module);
-        module.addNestedPass<func::FuncOp>(createVerifyHazards());
+        buildConfigured(module, options, getStages().size());
       });
 }
 

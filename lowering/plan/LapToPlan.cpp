@@ -304,10 +304,12 @@ namespace {
 struct LapToPlan : shiplap::impl::LapToPlanBase<LapToPlan> {
   void runOnOperation() override {
     FailureOr<func::FuncOp> program = findProgram(getOperation());
-    if (failed(program) ||
-        failed((*program)->hasAttr(kBuffersAttr) ? verifyInput(*program)
-                                                 : assignLayouts(*program)))
+    if (failed(program) || failed(verifyInput(*program)))
       return signalPassFailure();
+    if (!(*program)->hasAttr(kBuffersAttr)) {
+      emitError(program->getLoc(), "run -lap-assign-layouts first");
+      return signalPassFailure();
+    }
     FailureOr<Layouts> layouts = readLayouts(*program);
     if (failed(layouts))
       return signalPassFailure();

@@ -9,8 +9,7 @@ def LapToPlan : Pass<"lap-to-plan", "::mlir::ModuleOp"> {
     For a GPU, a GELU in its tanh form or a bias gradient that is a kernel by
     itself becomes the epilogue of a 16-bit matmul.
 
-    It follows the function's layouts; if it has none, `-lap-assign-layouts`
-    runs first.
+    It follows the layouts that `-lap-assign-layouts` has given the function.
   }];
   let dependentDialects = [
     "::shiplap::plan::PlanDialect", "::mlir::arith::ArithDialect",
@@ -25,4 +24,8 @@ def VerifyHazards : Pass<"plan-verify-hazards", "::mlir::func::FuncOp"> {
     `written`. Two views of a buffer count as apart only if they are so for all
     values of the symbols that the `plan.require` ops allow.
   }];
+}
+
+def VerifyMessages : Pass<"plan-verify-messages", "::mlir::func::FuncOp"> {
+  let summary = "Checks that collectives start in the order of `lap.messages`";
 }

@@ -1,6 +1,6 @@
 #include "passes/analysis/Settings.h"
 
-#include "passes/analysis/GradientSync.h"
+#include "passes/analysis/Groups.h"
 
 using namespace mlir;
 using namespace shiplap;
@@ -13,7 +13,7 @@ static void replace(double &value, FloatAttr given) {
 static Machine readMachine(func::FuncOp function) {
   Machine machine = Machine::of(function);
   if (auto given =
-          lap::getSetting<lap::MachineAttr>(function, lap::kMachineAttr)) {
+          function->getAttrOfType<lap::MachineAttr>(lap::kMachineAttr)) {
     replace(machine.flops, given.getFlops());
     replace(machine.halfFlops, given.getFlops());
     replace(machine.halfFlops, given.getHalfFlops());
@@ -23,15 +23,53 @@ static Machine readMachine(func::FuncOp function) {
   return machine;
 }
 
-static llvm::StringMap<Placement> readPlan(lap::BucketsAttr attr) {
-  llvm::StringMap<Placement> plan;
-  for (auto [bucket, names] : llvm::enumerate(attr.getBuckets()))
-    for (auto [position, name] :
-         llvm::enumerate(cast<ArrayAttr>(names).getAsRange<StringAttr>())) {
-      plan[name].buckets.push_back(bucket);
-      plan[name].position = position;
+static Link readLink(Operation *function, StringRef name) {
+  Link link;
+  lap::GroupAttr group = findGroup(function, name);
+  for (auto given : {function->getAttrOfType<lap::LinkAttr>(lap::kLinkAttr),
+                     group ? group.getLink() : nullptr})
+    if (given) {
+      replace(link.latency, given.getLatency());
+      replace(link.bandwidth, given.getBandwidth());
     }
-  return plan;
+  return link;
+}
+
+MessagePlan::MessagePlan(lap::MessagesAttr messages) {
+  unsigned others = 0;
+  for (Attribute message : messages.getList()) {
+    auto names = dyn_cast<ArrayAttr>(message);
+    if (!names) {
+      ++others;
+      continue;
+    }
+    for (auto [position, name] :
+         llvm::enumerate(names.getAsRange<StringAttr>())) {
+      placements[name].buckets.push_back(buckets.size());
+      placements[name].position = position;
+    }
+    buckets.push_back(names);
+    othersBefore.push_back(others);
+  }
+}
+
+std::optional<unsigned> MessagePlan::findBucket(Operation *start,
+                                                unsigned operand) const {
+  ArrayRef<unsigned> own = placements.at(getParameter(start, operand)).buckets;
+  auto piece = start->getAttrOfType<IntegerAttr>(lap::kPieceAttr);
+  uint64_t number = piece ? piece.getValue().getLimitedValue() : 0;
+  if (number >= own.size() || (!piece && own.size() > 1))
+    return std::nullopt;
+  return own[number];
+}
+
+double ScheduleSettings::getSeconds(lap::StartOpInterface start) const {
+  int64_t bytes = std::max(costs.getBytes(start->getOperands()),
+                           costs.getBytes(getWait(start)->getResults()));
+  // A link is measured with all-reduces, which send each byte twice.
+  if (!isa<lap::AllReduceStartOp>(start))
+    bytes /= 2;
+  return readLink(start->getParentOp(), start.getGroup()).getSeconds(bytes);
 }
 
 static LogicalResult checkGradientStart(lap::AllReduceStartOp start,
@@ -48,8 +86,8 @@ static LogicalResult checkGradientStart(lap::AllReduceStartOp start,
   if (start.getReduction() != firstReduction)
     return start.emitError("a function's gradients are all means or all sums");
   for (auto name : names.getAsRange<StringAttr>())
-    if (settings.plan && !settings.plan->contains(name))
-      return start.emitError("lap.buckets has no place for ") << name;
+    if (settings.plan && !settings.plan->placements.contains(name))
+      return start.emitError("lap.messages has no place for ") << name;
   return success();
 }
 
@@ -58,16 +96,14 @@ FailureOr<ScheduleSettings> ScheduleSettings::read(func::FuncOp function) {
     return function.emitError("a program must have exactly one block");
   ScheduleSettings settings{
       CostModel(readMachine(function), lap::getTypicalSymbols(function))};
-  if (auto link = lap::getSetting<lap::LinkAttr>(function, lap::kLinkAttr)) {
-    replace(settings.link.latency, link.getLatency());
-    replace(settings.link.bandwidth, link.getBandwidth());
+  settings.link = readLink(function, kGradientGroup);
+  if (auto link = function->getAttrOfType<lap::LinkAttr>(lap::kLinkAttr))
     replace(settings.backlog, link.getBacklog());
-  }
   if (auto cap = function->getAttrOfType<IntegerAttr>(lap::kBucketCapAttr))
     settings.cap = cap.getValue().getSExtValue();
-  if (auto buckets =
-          lap::getSetting<lap::BucketsAttr>(function, lap::kBucketsAttr))
-    settings.plan = readPlan(buckets);
+  if (auto messages =
+          function->getAttrOfType<lap::MessagesAttr>(lap::kMessagesAttr))
+    settings.plan.emplace(messages);
   SmallVector<lap::AllReduceStartOp> starts = getGradientStarts(function);
   for (lap::AllReduceStartOp start : starts)
     if (failed(checkGradientStart(start, starts[0].getReduction(), settings)))

@@ -23,9 +23,8 @@ static LogicalResult insertGradientSync(func::FuncOp function) {
   Operation *terminator = function.front().getTerminator();
   OpBuilder atEnd(terminator), builder(function.getContext());
   for (OpOperand &result : terminator->getOpOperands()) {
-    auto mark = cast_if_present<lap::GradientAttr>(lap::getCurrentSpelling(
-        lap::kGradientAttr,
-        function.getResultAttr(result.getOperandNumber(), lap::kGradientAttr)));
+    auto mark = function.getResultAttrOfType<lap::GradientAttr>(
+        result.getOperandNumber(), lap::kGradientAttr);
     if (!mark)
       continue;
     StringAttr name = mark.getParameter();

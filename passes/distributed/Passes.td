@@ -15,7 +15,7 @@ def InsertGradientSync : DistributedPass<"lap-insert-gradient-sync"> {
     on the start says whose gradients it carries. It also allows the passes
     below to regroup and reorder these collectives, as they may no others.
 
-    The function's `lap.link`, `lap.machine`, `lap.bucket_cap` and `lap.buckets`
+    The function's `lap.link`, `lap.machine`, `lap.bucket_cap` and `lap.messages`
     steer those passes.
   }];
 }

@@ -127,9 +127,10 @@ static LogicalResult splitGradients(func::FuncOp function) {
       continue;
     int64_t bytes = settings->costs.getBytes(gradient), pieces = 1;
     if (settings->plan) {
-      pieces = settings->plan->at(getParameter(start)).buckets.size();
+      pieces =
+          settings->plan->placements.at(getParameter(start)).buckets.size();
       if (pieces > std::max<int64_t>(1, type.getNumElements()))
-        return start.emitError("lap.buckets cuts ")
+        return start.emitError("lap.messages cuts ")
                << getParameter(start) << " into more pieces than elements";
     } else {
       double compute = 0;

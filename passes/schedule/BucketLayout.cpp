@@ -24,8 +24,14 @@ LogicalResult BucketLayout::append(func::FuncOp function) {
       wholes[getParameter(start, i)] += count(gradient);
 
   double sending = 0;
-  for (lap::AllReduceStartOp start : starts) {
-    Bucket bucket{getElementTypeOrSelf(start.getInputs()[0])};
+  int64_t others = 0;
+  for (auto collective : function.getOps<lap::StartOpInterface>()) {
+    if (!isGradientStart(collective)) {
+      ++others;
+      continue;
+    }
+    auto start = cast<lap::AllReduceStartOp>(*collective);
+    Bucket bucket{getElementTypeOrSelf(start.getInputs()[0]), others};
     int64_t width = lap::getElementBytes(bucket.element);
     for (auto [i, gradient] : llvm::enumerate(start.getInputs())) {
       StringAttr name = getParameter(start, i);
@@ -53,6 +59,7 @@ LogicalResult BucketLayout::append(func::FuncOp function) {
         static_cast<double>((bucket.end - last->begin) * width) <= small) {
       last->parameters.append(bucket.parameters);
       last->end = bucket.end;
+      last->othersBefore = others;
     } else {
       buckets.push_back(bucket);
     }
@@ -81,7 +88,8 @@ json::Object BucketLayout::describe() const {
     listed.push_back(json::Object{{"label", json::fixUTF8(label)},
                                   {"parameters", std::move(names)},
                                   {"begin", bucket.begin},
-                                  {"end", bucket.end}});
+                                  {"end", bucket.end},
+                                  {"others_before", bucket.othersBefore}});
   }
   json::Object places;
   for (auto [name, offset] : offsets)

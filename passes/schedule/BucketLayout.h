@@ -16,7 +16,8 @@ public:
   mlir::LogicalResult append(mlir::func::FuncOp function);
 
   /// "buckets": each has a "label", its "parameters", a "begin" and an "end".
-  /// "offsets": where each parameter's gradient begins.
+  /// Its "others_before" counts the collectives of its graph that precede it
+  /// and are no buckets. "offsets": where each parameter's gradient begins.
   /// "graphs": each one's modelled seconds of "compute" and of "sending".
   /// "finish": when the last op or transfer ends.
   llvm::json::Object describe() const;
@@ -24,6 +25,7 @@ public:
 private:
   struct Bucket {
     mlir::Type element;
+    int64_t othersBefore;
     llvm::SmallVector<mlir::StringAttr> parameters;
     int64_t begin, end;
     /// Only for a piece of a gradient.

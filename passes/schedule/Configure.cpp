@@ -29,7 +29,7 @@ struct Configure : shiplap::impl::ConfigureBase<Configure> {
       set(kBucketCapAttr, builder.getI64IntegerAttr(bucketCap));
     if (latency.empty() && bandwidth.empty())
       return;
-    auto link = getSetting<LinkAttr>(function, kLinkAttr);
+    auto link = function->getAttrOfType<LinkAttr>(kLinkAttr);
     if (!link)
       link = LinkAttr::get(&getContext(), {}, {}, {});
     auto choose = [&](StringRef given, FloatAttr otherwise) {

@@ -25,10 +25,8 @@ static void markOverlap(func::FuncOp function,
   std::vector<bool> updates = findUpdates(schedule);
   for (Operation &op : function.front().without_terminator()) {
     op.removeAttr(lap::kBesideCollectiveAttr);
-    if (isa<lap::StartOpInterface>(op)) {
-      int64_t bytes = std::max(costs.getBytes(op.getOperands()),
-                               costs.getBytes(op.user_begin()->getResults()));
-      link = std::max(link, device) + settings.link.getSeconds(bytes);
+    if (auto start = dyn_cast<lap::StartOpInterface>(op)) {
+      link = std::max(link, device) + settings.getSeconds(start);
       arrivals[op.getResult(0)] = link;
     } else if (auto wait = dyn_cast<lap::WaitOp>(op)) {
       device = std::max(device, arrivals.at(wait.getFuture()));

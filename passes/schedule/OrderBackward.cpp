@@ -39,9 +39,7 @@ class BackwardOrder {
 public:
   BackwardOrder(func::FuncOp function, const ScheduleSettings &settings)
       : function(function), settings(settings),
-        schedule(function.front(), [](Operation *op) {
-          return hasOrderedEffect(op) && !isGradientStart(op);
-        }) {}
+        schedule(function.front(), keepsOrderBesideGradients) {}
 
   void run() {
     findOwners();
@@ -160,7 +158,8 @@ void BackwardOrder::describeJobs() {
         settings.costs.getBytes(op->getOperands()) / settings.link.bandwidth;
     job.piece = op->hasAttr(lap::kPieceAttr);
     if (settings.plan)
-      job.bucket = settings.plan->at(getParameter(op)).buckets.front();
+      job.bucket =
+          settings.plan->placements.at(getParameter(op)).buckets.front();
   }
 }
 
@@ -256,6 +255,8 @@ struct OrderBackward : shiplap::impl::OrderBackwardBase<OrderBackward> {
     if (failed(settings))
       return signalPassFailure();
     BackwardOrder(function, *settings).run();
+    if (settings->plan)
+      startBucketsInTime(function, *settings->plan);
   }
 };
 } // namespace

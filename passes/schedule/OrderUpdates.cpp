@@ -37,9 +37,7 @@ std::vector<bool> shiplap::findUpdates(const Schedule &schedule) {
 }
 
 static void orderUpdates(func::FuncOp function) {
-  Schedule schedule(function.front(), [](Operation *op) {
-    return hasOrderedEffect(op) && !isGradientStart(op);
-  });
+  Schedule schedule(function.front(), keepsOrderBesideGradients);
   std::vector<bool> updates = findUpdates(schedule);
   if (updates.empty())
     return;

@@ -102,13 +102,10 @@ void Overlapper::place(int position) {
   schedule.place(position);
   ready.erase(position);
   deviceClock += settings.costs.getSeconds(op);
-  if (isa<lap::StartOpInterface>(op)) {
+  if (auto start = dyn_cast<lap::StartOpInterface>(op)) {
     readyStart.reset();
-    int64_t bytes =
-        std::max(settings.costs.getBytes(op->getOperands()),
-                 settings.costs.getBytes(op->user_begin()->getResults()));
-    arrivals[position] = linkClock = std::max(linkClock, deviceClock) +
-                                     kSlack * settings.link.getSeconds(bytes);
+    arrivals[position] = linkClock =
+        std::max(linkClock, deviceClock) + kSlack * settings.getSeconds(start);
     if (isUpdate(schedule.getPosition(*op->user_begin())))
       travelling.push_back(position);
   }

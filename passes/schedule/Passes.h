@@ -16,6 +16,12 @@ namespace shiplap {
 #define GEN_PASS_REGISTRATION
 #include "passes/schedule/Passes.h.inc"
 
+struct MessagePlan;
+
+/// Moves each gradient's start, with what it needs, above the collectives that
+/// the plan puts after its bucket.
+void startBucketsInTime(mlir::func::FuncOp function, const MessagePlan &plan);
+
 } // namespace shiplap
 
 #endif // SHIPLAP_PASSES_SCHEDULE_PASSES_H

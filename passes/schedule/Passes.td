@@ -32,6 +32,18 @@ def OrderUpdates : SchedulePass<"lap-order-updates"> {
   }];
 }
 
+def OrderMessages : SchedulePass<"lap-order-messages"> {
+  let summary = "Fits `lap.messages` to the function, and starts to follow it";
+  let description = [{
+    A plan may come from another graph. This pass drops the gradients that the
+    function lacks, and puts off any bucket that needs a later collective. No
+    cost enters that, so ranks that differ only in sizes get the same list.
+
+    Each gradient then moves above the collectives that follow its bucket. Later
+    passes keep that order, and `-plan-verify-messages` checks it.
+  }];
+}
+
 def OrderBackward : SchedulePass<"lap-order-backward"> {
   let summary = "Computes each gradient at the time that helps the link most";
   let description = [{
@@ -57,11 +69,10 @@ def PlanBuckets : SchedulePass<"lap-plan-buckets"> {
     compute is slower than modelled. Gradients of different element types never
     share a bucket.
 
-    `lap.buckets`, if given, is followed as it stands. It may name gradients
-    that this function lacks.
+    `lap.messages`, if given, is followed as it stands.
 
-    The model's times are left in the IR, in nanoseconds: `lap.ready` on each
-    start, and `lap.modelled = {compute, finish}` on the function.
+    The model's times are left on the function, in nanoseconds, as
+    `lap.modelled = {compute, finish}`.
   }];
 }
 

@@ -63,22 +63,23 @@ static std::vector<Bucket> chooseBuckets(ArrayRef<Member> members,
   return buckets;
 }
 
-static FailureOr<std::vector<Bucket>>
-followPlan(ArrayRef<Member> members, const llvm::StringMap<Placement> &plan) {
+static FailureOr<std::vector<Bucket>> followPlan(ArrayRef<Member> members,
+                                                 const MessagePlan &plan) {
+  auto placed = [&](const Member &member) -> const MessagePlan::Placement & {
+    return plan.placements.at(member.getName());
+  };
   std::map<unsigned, Bucket> numbered;
   for (const Member &member : members) {
-    const Placement &placement = plan.at(member.getName());
-    auto piece = member.start->getAttrOfType<IntegerAttr>(lap::kPieceAttr);
-    uint64_t number = piece ? piece.getValue().getLimitedValue() : 0;
-    if (number >= placement.buckets.size() ||
-        (!piece && placement.buckets.size() > 1))
-      return member.start->emitError("lap.buckets wants ")
-             << member.getName() << " in " << placement.buckets.size()
+    std::optional<unsigned> number =
+        plan.findBucket(member.start, member.operand);
+    if (!number)
+      return member.start->emitError("lap.messages wants ")
+             << member.getName() << " in " << placed(member).buckets.size()
              << " pieces, which -lap-split-gradients has not made";
-    Bucket &bucket = numbered[placement.buckets[number]];
+    Bucket &bucket = numbered[*number];
     if (!bucket.empty() && getElementTypeOrSelf(bucket[0].getGradient()) !=
                                getElementTypeOrSelf(member.getGradient()))
-      return member.start->emitError("lap.buckets puts ")
+      return member.start->emitError("lap.messages puts ")
              << bucket[0].getName() << " and " << member.getName()
              << " in one bucket, but their element types differ";
     bucket.push_back(member);
@@ -86,7 +87,7 @@ followPlan(ArrayRef<Member> members, const llvm::StringMap<Placement> &plan) {
   std::vector<Bucket> buckets;
   for (auto &[number, bucket] : numbered) {
     llvm::sort(bucket, [&](const Member &lhs, const Member &rhs) {
-      return plan.at(lhs.getName()).position < plan.at(rhs.getName()).position;
+      return placed(lhs).position < placed(rhs).position;
     });
     buckets.push_back(std::move(bucket));
   }
@@ -117,11 +118,9 @@ static void buildBucket(const Bucket &bucket, Operation *startBefore,
                         Operation *waitBefore) {
   SmallVector<Value> gradients;
   SmallVector<Attribute> names;
-  SmallVector<int64_t> ready;
   for (const Member &member : bucket) {
     gradients.push_back(member.getGradient());
     names.push_back(member.getName());
-    ready.push_back(toNanoseconds(member.transfer.ready));
   }
   lap::AllReduceStartOp first = bucket[0].start;
   std::string label = getBucketLabel(bucket[0].getName(), bucket.size());
@@ -131,7 +130,6 @@ static void buildBucket(const Bucket &bucket, Operation *startBefore,
   OpBuilder builder(startBefore);
   auto start = buildGradientStart(builder, first.getLoc(), gradients, names,
                                   first.getReduction(), label);
-  start->setAttr(lap::kReadyAttr, builder.getDenseI64ArrayAttr(ready));
   if (Attribute piece = first->getAttr(lap::kPieceAttr))
     start->setAttr(lap::kPieceAttr, piece);
   builder.setInsertionPoint(waitBefore);
@@ -158,11 +156,15 @@ static LogicalResult planFunction(func::FuncOp function) {
     return failure();
 
   SmallVector<Member> members;
+  SmallVector<Operation *> others;
   double compute = 0;
   for (auto [position, op] : llvm::enumerate(function.front())) {
     compute += settings->costs.getSeconds(&op);
-    if (!isGradientStart(&op))
+    if (!isGradientStart(&op)) {
+      if (isa<lap::StartOpInterface>(op))
+        others.push_back(&op);
       continue;
+    }
     for (OpOperand &operand : op.getOpOperands()) {
       int64_t bytes = llvm::alignTo(settings->costs.getBytes(operand.get()),
                                     lap::kBucketAlignment);
@@ -186,12 +188,25 @@ static LogicalResult planFunction(func::FuncOp function) {
     return failure();
 
   // A bucket leaves when its own gradients and all earlier buckets' are ready.
+  // It also follows the other collectives that a fixed plan puts before it.
+  llvm::erase_if(others,
+                 [&](Operation *op) { return !op->isBeforeInBlock(*reader); });
+  auto followers = llvm::map_to_vector(
+      others, [](Operation *op) { return op->getNextNode(); });
   const Member *latest = &members.front();
   double finish = 0;
   for (const Bucket &bucket : *buckets) {
     if (const Member &own = getLatest(bucket); own.position > latest->position)
       latest = &own;
-    buildBucket(bucket, latest->start, *reader);
+    Operation *next = latest->start;
+    if (const std::optional<MessagePlan> &plan = settings->plan) {
+      unsigned number = *plan->findBucket(bucket[0].start, bucket[0].operand);
+      size_t before =
+          std::min<size_t>(plan->othersBefore[number], others.size());
+      if (before && next->isBeforeInBlock(others[before - 1]))
+        next = followers[before - 1];
+    }
+    buildBucket(bucket, next, *reader);
     int64_t bytes = 0;
     for (const Member &member : bucket)
       bytes += member.transfer.bytes;

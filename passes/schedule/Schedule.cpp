@@ -1,5 +1,6 @@
 #include "passes/schedule/Schedule.h"
 
+#include "passes/analysis/GradientSync.h"
 #include "passes/layout/InPlaceUpdates.h"
 
 #include "llvm/ADT/SetVector.h"
@@ -9,6 +10,10 @@ using namespace shiplap;
 
 bool shiplap::hasOrderedEffect(Operation *op) {
   return !isa<lap::WaitOp>(op) && !isMemoryEffectFree(op);
+}
+
+bool shiplap::keepsOrderBesideGradients(Operation *op) {
+  return hasOrderedEffect(op) && !isGradientStart(op);
 }
 
 Schedule::Schedule(Block &block, function_ref<bool(Operation *)> keepsOrder)

@@ -49,6 +49,9 @@ private:
 /// that another op could observe, except through its results.
 bool hasOrderedEffect(mlir::Operation *op);
 
+/// The same, but for the gradients' all-reduces, which passes may reorder.
+bool keepsOrderBesideGradients(mlir::Operation *op);
+
 /// Marks a training step's updates: the waits on the gradients' group, the ops
 /// that follow from those, and the ops that only serve these. No start is one.
 /// The answer is empty if the function only returns what it has waited for.

@@ -49,22 +49,12 @@ static T &required(T *pointer, const char *name) {
 }
 
 template <typename T>
-static T &sized(T *pointer, const char *name, size_t least = sizeof(T)) {
+static T &sized(T *pointer, const char *name) {
   T &value = required(pointer, name);
-  if (value.struct_size < least)
+  if (value.struct_size < sizeof(T))
     fail(SHIPLAP_INVALID_ARGUMENT, "the struct_size of '", name,
          "' is not set");
   return value;
-}
-
-/// A caller that was built against an earlier header lacks the later fields.
-static shiplap_communicator_options
-withAllFields(const shiplap_communicator_options *given) {
-  constexpr size_t least = offsetof(shiplap_communicator_options, broadcast);
-  size_t size = sized(given, "options", least).struct_size;
-  shiplap_communicator_options options{};
-  std::memcpy(&options, given, std::min(size, sizeof options));
-  return options;
 }
 
 static void checkFlags(uint32_t flags, uint32_t known) {
@@ -146,7 +136,7 @@ shiplap_status shiplap_internal_communicator_create(
   return guarded([&] {
     required(communicator, "communicator") = nullptr;
     *communicator = new shiplap_communicator{
-        Communicator::create(withAllFields(options), ncclConfig), getpid()};
+        Communicator::create(sized(options, "options"), ncclConfig), getpid()};
   });
 }
 

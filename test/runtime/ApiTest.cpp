@@ -134,23 +134,10 @@ TEST_F(Api, BuffersNeedMemoryOnlyInTheirLifetimes) {
   shiplap_binding_release(binding);
 }
 
-TEST_F(Api, TakesCommunicatorOptionsOfTheFirstRelease) {
-  std::string folder =
-      testing::TempDir() + "shiplap-api-options-" + std::to_string(getpid());
-  constexpr size_t size = offsetof(shiplap_communicator_options, broadcast);
-  shiplap_communicator_options options{size, SHIPLAP_DEVICE_CPU, 5, 0,
-                                       1,    folder.c_str()};
-  // Exactly that long, so that a sanitizer sees any read past its end.
-  std::vector<char> bytes(size);
-  std::memcpy(bytes.data(), &options, size);
+TEST_F(Api, RefusesCommunicatorOptionsThatAreCutShort) {
+  shiplap_communicator_options options{sizeof options - 1, SHIPLAP_DEVICE_CPU,
+                                       5, 0, 1};
   shiplap_communicator *group;
-  ASSERT_EQ(SHIPLAP_OK,
-            shiplap_communicator_create(
-                reinterpret_cast<decltype(options) *>(bytes.data()), &group))
-      << shiplap_last_error();
-  EXPECT_NEAR(run(3, 2, group), 48, 1e-3);
-  shiplap_communicator_release(group);
-  --options.struct_size;
   EXPECT_EQ(SHIPLAP_INVALID_ARGUMENT,
             shiplap_communicator_create(&options, &group));
 }

@@ -9,7 +9,7 @@
 // PLAN: plan.launch
 // PLAN: plan.start all_reduce "w"
 // RUN: shiplap-compile %s --emit=kernels | shiplap-opt -plan-verify-hazards | FileCheck %s --check-prefix=KERNELS
-// RUN: shiplap-opt %s -lap-compile -plan-select-kernels | FileCheck %s --check-prefix=KERNELS
+// RUN: shiplap-opt %s -lap-compile | FileCheck %s --check-prefix=KERNELS
 // KERNELS: plan.dispatch "[[NAME:[a-z_0-9]+]]"
 // KERNELS: llvm.func ptx_kernelcc @[[NAME]]
 // RUN: shiplap-compile %s --emit=llvm | FileCheck %s --check-prefix=GPU

@@ -1,4 +1,5 @@
 // shiplap-compile: turns an IR file into a module file.
+#include "dialects/lap/Upgrade.h"
 #include "lowering/codegen/GenerateCode.h"
 #include "lowering/module/ModuleWriter.h"
 #include "lowering/pipeline/Passes.h"
@@ -97,7 +98,6 @@ static int compile(ModuleOp module, const Options &options) {
   if (failed(program))
     return 1;
   if (options.target.getNumOccurrences()) {
-    module.getContext()->loadDialect<lap::LapDialect>();
     (*program)->setAttr(
         lap::kTargetAttr,
         lap::TargetAttr::get(module.getContext(), options.target));
@@ -150,8 +150,9 @@ static int withModule(std::unique_ptr<llvm::MemoryBuffer> source,
   llvm::SourceMgr sources;
   sources.AddNewSourceBuffer(std::move(source), SMLoc());
   SourceMgrDiagnosticHandler diagnostics(sources, &context);
-  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
-  return module ? use(*module) : 1;
+  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(
+      sources, ParserConfig(&context, /*verifyAfterParse=*/false));
+  return module && succeeded(lap::upgrade(*module)) ? use(*module) : 1;
 }
 
 static int layOutBuckets(std::unique_ptr<llvm::MemoryBuffer> source,
@@ -224,6 +225,7 @@ int shiplap::runCompile(int argc, char **argv) {
   DialectRegistry registry;
   registerAllDialects(registry);
   MLIRContext context(registry, MLIRContext::Threading::DISABLED);
+  context.loadDialect<lap::LapDialect>();
   context.printOpOnDiagnostic(false);
   if (options.bucketsOnly)
     return layOutBuckets(std::move(source), context, options.output);

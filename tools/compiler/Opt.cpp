@@ -1,4 +1,5 @@
 // shiplap-opt: runs passes on an IR file.
+#include "dialects/lap/Upgrade.h"
 #include "lowering/pipeline/Passes.h"
 #include "tools/compiler/Tools.h"
 
@@ -6,6 +7,29 @@
 #include "llvm/Support/raw_ostream.h"
 
 using namespace mlir;
+
+namespace {
+/// Runs the passes that were asked for. Older IR is valid only once it is
+/// upgraded.
+class AfterUpgrade : public PassWrapper<AfterUpgrade, OperationPass<>> {
+public:
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(AfterUpgrade)
+  explicit AfterUpgrade(const OpPassManager &asked) : asked(asked) {}
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registry.insert<shiplap::lap::LapDialect>();
+    asked.getDependentDialects(registry);
+  }
+  void runOnOperation() override {
+    if (failed(shiplap::lap::upgrade(getOperation())) ||
+        failed(runPipeline(asked, getOperation())))
+      signalPassFailure();
+  }
+
+private:
+  OpPassManager asked;
+};
+} // namespace
 
 int shiplap::runOpt(int argc, char **argv) {
   DialectRegistry registry;
@@ -18,6 +42,16 @@ int shiplap::runOpt(int argc, char **argv) {
 
   if (config.inputSplitMarker() == kDefaultSplitMarker)
     config.splitInputFile(kSplitMarker.str());
+  MlirOptMainConfig given = config;
+  config.verifyOnParsing(false).setPassPipelineSetupFn(
+      [&](PassManager &passes) {
+        if (failed(given.setupPassPipeline(passes)))
+          return failure();
+        auto whole = std::make_unique<AfterUpgrade>(passes);
+        passes.clear();
+        passes.addPass(std::move(whole));
+        return success();
+      });
   if (output.empty())
     return reportError("-o needs the name of a file");
   if (checkOutputs({output}))

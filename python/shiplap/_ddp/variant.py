@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._compile.graphs import BackwardGraph
-from .._distributed.plan import Plan, fixed_buckets, gradient_mark
+from .._distributed.plan import Plan, gradient_mark, messages
 from .._ir import Location, Raw, TensorType, Value, i64_array
 from .._lower.boundary import Slot
 from .._programs.program import Program
@@ -68,8 +68,8 @@ def _compile(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
         options = {"divisor": divisor if name in duty.finishes else None}
         result.value = builder.op1("lap.scaled_sum", terms, type, options)
 
-    buckets = [plan.buckets[index].parameters for index in duty.buckets]
-    for name in dict.fromkeys(name for names in buckets for name in names):
+    buckets = [plan.buckets[index] for index in duty.buckets]
+    for name in dict.fromkeys(name for bucket in buckets for name in bucket.parameters):
         if name not in results:  # Something else has finished it, so it only travels.
             type, storage = slot(name, travels=True)
             results[name] = function.add_result(contents(name, type))
@@ -79,5 +79,5 @@ def _compile(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
     earlier = plan.buckets[: duty.buckets.start][-1:]
     backlog = sum(bucket.bytes for bucket in earlier) / plan.costs.link["bandwidth"]
     function.attributes.update(plan.costs.attributes(backlog))
-    function.attributes["lap.buckets"] = fixed_buckets(buckets)
+    function.attributes["lap.messages"] = messages((b.parameters, b.others_before) for b in buckets)
     return graph.compile(lowered)

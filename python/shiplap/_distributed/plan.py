@@ -27,6 +27,7 @@ class Bucket:
     parameters: list[str]
     begin: int  # among the elements of the buffer of its dtype
     end: int
+    others_before: int  # how many collectives of its graph precede it, besides buckets
     dtype: torch.dtype
 
     @property
@@ -55,9 +56,13 @@ def gradient_mark(name: str, reduction: str = "mean") -> Raw:
     return Raw(f"#lap.gradient<{quote(name)}, {reduction}>")
 
 
-def fixed_buckets(buckets: Iterable[Iterable[str]]) -> Raw:
-    lists = (f"[{', '.join(map(quote, names))}]" for names in buckets)
-    return Raw(f"#lap.buckets<[{', '.join(lists)}]>")
+def messages(buckets: Iterable[tuple[Iterable[str], int]]) -> Raw:
+    """`lap.messages`, from each bucket's `parameters` and `others_before`."""
+    entries, listed = list[str](), 0
+    for names, others in buckets:
+        entries += [*['""'] * (others - listed), f"[{', '.join(map(quote, names))}]"]
+        listed = max(listed, others)
+    return Raw(f"#lap.messages<[{', '.join(entries)}]>")
 
 
 def lay_out(
@@ -88,10 +93,10 @@ def lay_out(
             graphs.append((_leftovers(names, parameters), int))
             left -= set(names)
     each = [costs] if isinstance(costs, Costs) else costs
-    buckets = fixed_buckets(fixed) if fixed else None
+    buckets = messages((names, 0) for names in fixed) if fixed else None
     for (function, _), own in zip(graphs, itertools.cycle(each)):
         function.attributes.update({**own.attributes(), "lap.bucket_cap": cap})
-        function.attributes["lap.buckets"] = buckets
+        function.attributes["lap.messages"] = buckets
     return lay_out_buckets([function.text(hint) for function, hint in graphs])
 
 

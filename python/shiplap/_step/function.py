@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._compile.joint import NO_LOSS, Joint
-from .._distributed.plan import GROUP, fixed_buckets
+from .._distributed.plan import GROUP, messages
 from .._ir import Location, Raw, TensorType, Value, i64_array, quote
 from .._ir.builder import Port
 from .._lower.boundary import Lowered, Output, Slot
@@ -144,7 +144,7 @@ class StepFunction:
             )
         if exchange.buckets:
             buckets = ([names[i] for i in bucket] for bucket in exchange.buckets)
-            self._function.attributes["lap.buckets"] = fixed_buckets(buckets)
+            self._function.attributes["lap.messages"] = messages((b, 0) for b in buckets)
         scale = self._clipping(reduced.values(), exchange)
         for i, gradient in reduced.items():
             self.tie(self._port(i), self._apply(i, self._old(i), gradient, scale))
@@ -180,8 +180,8 @@ class StepFunction:
                 continue
             parts = parts_of(transfer, scale)
             dtype = self._optimizers.parameters[transfer.members[0]].dtype
-            messages = collectives.messages(ctx, exchange, transfer, parts, dtype)
-            self.late[transfer] = [self._output(part) if part else None for part in messages]
+            sent = collectives.messages(ctx, exchange, transfer, parts, dtype)
+            self.late[transfer] = [self._output(part) if part else None for part in sent]
 
     def _output(self, value: Value) -> int:
         self._function.add_result(value)

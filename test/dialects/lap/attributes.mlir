@@ -2,9 +2,10 @@
 
 // CHECK: lap.gradient = #lap.gradient<"a">
 // CHECK-SAME: lap.gradient = #lap.gradient<"b", sum>
-// CHECK-SAME: lap.buckets = #lap.buckets<{{\[\[}}"a"], ["b"]]>
+// CHECK-SAME: lap.groups = [#lap.group<"model", size = <2>, rank = <s0>, link = <latency = 0.000000e+00 : f64>>]
 // CHECK-SAME: lap.link = #lap.link<bandwidth = 1.000000e+09 : f64>
 // CHECK-SAME: lap.machine = #lap.machine<launch = 0.000000e+00 : f64>
+// CHECK-SAME: lap.messages = #lap.messages<{{\[\[}}"a"], ["b"]]>
 // CHECK-SAME: lap.requires = [#lap.requirement<<s0 - 2>, "two rows">]
 // CHECK-SAME: lap.target = #lap.target<"sm_90a">
 func.func @every_setting(%g: tensor<4xf32>)
@@ -13,6 +14,7 @@ func.func @every_setting(%g: tensor<4xf32>)
     attributes {lap.symbols = array<i64: 4>, lap.target = #lap.target<"sm_90a">,
                 lap.link = #lap.link<bandwidth = 1.0e9>, lap.machine = #lap.machine<launch = 0.0>,
                 lap.buckets = #lap.buckets<[["a"], ["b"]]>,
+                lap.groups = [#lap.group<"model", size = <2>, rank = <s0>, link = <latency = 0.0>>],
                 lap.requires = [#lap.requirement<<s0 - 2>, "two rows">]} {
   return %g, %g : tensor<4xf32>, tensor<4xf32>
 }

@@ -1,4 +1,4 @@
-// RUN: shiplap-opt %s -split-input-file -lap-to-plan -plan-verify-hazards | shiplap-opt -split-input-file | FileCheck %s
+// RUN: shiplap-opt %s -split-input-file -lap-assign-layouts -lap-to-plan -plan-verify-hazards | shiplap-opt -split-input-file | FileCheck %s
 
 !x = tensor<?x8xf32, #lap.sizes<s0>>
 !xt = tensor<8x?xf32, #lap.sizes<s0>>

@@ -41,7 +41,7 @@ func.func @integers(%g: tensor<4xi32>) -> (tensor<4xi32> {lap.gradient = "a"}) {
 
 // -----
 
-// expected-error @below {{lap.gradient must be a parameter's name}}
+// expected-error @below {{lap.gradient must be #lap.gradient<...>}}
 func.func @unnamed(%g: tensor<4xf32>) -> (tensor<4xf32> {lap.gradient}) {
   return %g : tensor<4xf32>
 }

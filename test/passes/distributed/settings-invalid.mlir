@@ -1,6 +1,6 @@
 // RUN: shiplap-opt %s -lap-insert-gradient-sync -lap-plan-buckets -split-input-file -verify-diagnostics
 
-// expected-error @below {{lap.link must be a dictionary}}
+// expected-error @below {{lap.link must be #lap.link<...>}}
 func.func @link_kind() attributes {lap.link = 3} { return }
 
 // -----
@@ -25,19 +25,19 @@ func.func @plan_kind() attributes {lap.buckets = ["a"]} { return }
 
 // -----
 
-// expected-error @below {{lap.buckets repeats "a", so each of its pieces needs a bucket of its own}}
+// expected-error @below {{lap.messages repeats "a", so each of its pieces needs a bucket of its own}}
 func.func @plan_repeats() attributes {lap.buckets = [["a"], ["a", "b"]]} { return }
 
 // -----
 
-// expected-error @below {{lap.buckets has no place for "a"}}
+// expected-error @below {{lap.messages has no place for "a"}}
 func.func @plan_lacks(%g: tensor<4xf32>) -> (tensor<4xf32> {lap.gradient = "a"}) attributes {lap.buckets = [["b"]]} {
   return %g : tensor<4xf32>
 }
 
 // -----
 
-// expected-error @below {{lap.buckets wants "a" in 2 pieces}}
+// expected-error @below {{lap.messages wants "a" in 2 pieces}}
 func.func @plan_unsplit(%g: tensor<4xf32>) -> (tensor<4xf32> {lap.gradient = "a"}) attributes {lap.buckets = [["a"], ["a"]]} {
   return %g : tensor<4xf32>
 }

@@ -5,7 +5,7 @@
 
 // CHECK-LABEL: @low_latency
 // CHECK-SAME: lap.modelled = {compute = 3000000000 : i64, finish = 4000000000 : i64}
-// CHECK: lap.parameters = ["a"], lap.ready = array<i64: 1000000000>
+// CHECK: lap.parameters = ["a"]
 // CHECK: lap.parameters = ["b"]
 // CHECK: lap.parameters = ["c"]
 func.func @low_latency(%dy: !v) -> (!v {lap.gradient = "a"}, !v {lap.gradient = "b"}, !v {lap.gradient = "c"})
