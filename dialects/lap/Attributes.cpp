@@ -179,6 +179,11 @@ static bool isNatural(Attribute attr) {
   return number && number.getValue().isIntN(31);
 }
 
+static bool isGathersStage(Attribute attr) {
+  auto name = dyn_cast<StringAttr>(attr);
+  return name && (name == "left out" || name == "alone");
+}
+
 static bool isAnything(Attribute) { return true; }
 
 namespace {
@@ -209,6 +214,12 @@ static constexpr Rule kRules[] = {
     {kGroupsAttr, Function, isListOf<GroupAttr>, "a list of #lap.group<...>"},
     {kMessagesAttr, Function, is<MessagesAttr>, "#lap.messages<...>"},
     {kBucketCapAttr, Function, isPositive, "a positive integer"},
+    {kMicrobatchesAttr, Function, isPositive, "a positive integer"},
+    {kPassAttr, Function, isNatural, "an integer that is not negative"},
+    {kGathersAttr, Function, isGathersStage, R"("left out" or "alone")"},
+    {kStageAttr, Function, is<DictionaryAttr>, "a dictionary"},
+    {kBatchAttr, Argument, is<UnitAttr>, "without a value"},
+    {kShardedAttr, Argument | Result, is<ShardedAttr>, "#lap.sharded<...>"},
     {kModelledAttr, Function, is<DictionaryAttr>, "a dictionary"},
     {kBuffersAttr, Function, isListOf<BufferAttr>,
      "a list of #lap.buffer<...>"},

@@ -128,6 +128,22 @@ def Lap_GroupAttr : Lap_Attr<"Group", "group"> {
   let genVerifyDecl = 1;
 }
 
+def Lap_ShardedAttr : Lap_Attr<"Sharded", "sharded"> {
+  let summary = "Marks a tensor of which each rank of a group keeps a share";
+  let description = [{
+    The dimension is cut as `torch.chunk` cuts it. The argument or result is
+    written with its whole shape. `-lap-shard` gives it that of this rank's share,
+    and notes the dimension's whole size after `of`.
+
+    ```mlir
+    lap.sharded = #lap.sharded<"shiplap.data", dim 0>
+    ```
+  }];
+  let parameters = (ins "::mlir::StringAttr":$group, "unsigned":$dim,
+                        OptionalParameter<"SizeAttr">:$of);
+  let assemblyFormat = "`<` $group `,` `dim` $dim (`of` $of^)? `>`";
+}
+
 def Lap_MessagesAttr : Lap_Attr<"Messages", "messages"> {
   let summary = "The order in which a function's collectives start";
   let description = [{

@@ -32,6 +32,9 @@ def Lap_Dialect : Dialect {
     | `lap.target`, `lap.link`, `lap.machine`, `lap.messages` | function | As the attributes of those names below |
     | `lap.groups = [#lap.group<...>]` | function | Its groups of ranks |
     | `lap.bucket_cap = 1048576` | function | The most bytes in a bucket |
+    | `lap.microbatches = 4`, `lap.pass = 0`, `lap.batch` | function, argument | As `-lap-split-batch` describes |
+    | `lap.gathers = "alone"` | function | As `-lap-split-gathers` describes |
+    | `lap.sharded = #lap.sharded<...>` | argument, result | Each rank keeps a share of it |
     | `lap.name = "x"` | argument, result | Its name in the module's signature. No two arguments share one |
     | `lap.strides = #lap.sizes<1, s0>` | argument, result | Its strides in elements; row-major if absent |
     | `lap.unsigned` | argument, result | Its `i8` elements are `uint8` to the caller |
@@ -44,7 +47,7 @@ def Lap_Dialect : Dialect {
     | `lap.call = 3` | attention | The caller's callback of that number computes the same, so `#lap.kernel<"call">` may choose it |
 
     Passes leave their results in `lap.skipped`, `lap.parameters`, `lap.piece`,
-    `lap.modelled`, `lap.beside_collective`, `lap.buffers` and `lap.layouts`.
+    `lap.stage`, `lap.modelled`, `lap.beside_collective`, `lap.buffers` and `lap.layouts`.
     Each pass's description explains its own.
 
     The tools upgrade older IR as they load it:

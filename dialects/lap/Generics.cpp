@@ -21,12 +21,16 @@ Sizes lap::getLoopSizes(linalg::LinalgOp op) {
   return loops;
 }
 
+Value lap::buildSize(OpBuilder &builder, Location loc, const Size &size) {
+  return SizeOp::create(builder, loc, builder.getIndexType(),
+                        builder.getAttr<SizeAttr>(size));
+}
+
 Value lap::buildEmpty(OpBuilder &builder, Location loc, Type type) {
   SmallVector<Value> dynamic;
   for (const Size &size : getSizes(type))
     if (!size.isConstant())
-      dynamic.push_back(SizeOp::create(builder, loc, builder.getIndexType(),
-                                       builder.getAttr<SizeAttr>(size)));
+      dynamic.push_back(buildSize(builder, loc, size));
   return tensor::EmptyOp::create(builder, loc, type, dynamic);
 }
 
@@ -45,6 +49,14 @@ Value lap::buildPointwise(OpBuilder &builder, Location loc, Type type,
                                        body(inner, elements.drop_back()));
              })
       .getResult(0);
+}
+
+Value lap::buildZeros(OpBuilder &builder, Location loc, Type type) {
+  return buildPointwise(
+      builder, loc, type, {}, [&](OpBuilder &inner, ValueRange) {
+        return arith::ConstantOp::create(
+            inner, loc, inner.getZeroAttr(getElementTypeOrSelf(type)));
+      });
 }
 
 Value lap::buildCopy(OpBuilder &builder, Location loc, Value source) {
@@ -91,6 +103,8 @@ Value lap::buildSlice(OpBuilder &builder, Value tensor, unsigned dim,
 
 Value lap::buildConcat(OpBuilder &builder, Location loc, ValueRange parts,
                        unsigned dim) {
+  if (parts.size() == 1)
+    return parts[0];
   Size total;
   for (Value part : parts)
     total += getSizes(part)[dim];
@@ -98,36 +112,10 @@ Value lap::buildConcat(OpBuilder &builder, Location loc, ValueRange parts,
                           uint64_t{dim});
 }
 
-Value lap::buildPart(OpBuilder &builder, linalg::GenericOp op, unsigned loop,
-                     const Interval &range,
-                     function_ref<Value(Value, unsigned)> getPart) {
-  AffineExpr position = builder.getAffineDimExpr(loop);
-  SmallVector<Value> operands;
-  for (OpOperand *input : op.getDpsInputOperands()) {
-    Value &operand = operands.emplace_back(input->get());
-    for (auto [dim, expr] :
-         llvm::enumerate(op.getMatchingIndexingMap(input).getResults()))
-      if (expr == position)
-        operand = getPart(operand, dim);
-  }
-  Type type = op.getType(0);
-  if (std::optional<unsigned> dim =
-          op.getIndexingMapsArray().back().getResultPosition(position))
-    type = withSize(op.getResult(0), *dim, range.count);
-  operands.push_back(buildOuts(builder, op, type));
-
-  auto part = cast<linalg::GenericOp>(builder.clone(*op));
-  part->setOperands(operands);
-  part->removeAttr(kCostAttr);
-  part.getResult(0).setType(type);
-  for (auto index : part.getBody()->getOps<linalg::IndexOp>()) {
-    if (index.getDim() != loop)
-      continue;
-    OpBuilder inner(index->getNextNode());
-    Value begin = SizeOp::create(inner, index.getLoc(), inner.getIndexType(),
-                                 inner.getAttr<SizeAttr>(range.begin));
-    auto shifted = arith::AddIOp::create(inner, index.getLoc(), index, begin);
-    index.getResult().replaceAllUsesExcept(shifted, shifted);
-  }
-  return part.getResult(0);
+Value lap::buildReshape(OpBuilder &builder, Value tensor,
+                        ArrayRef<Size> sizes) {
+  Type type = getTensorType(sizes, getElementTypeOrSelf(tensor));
+  if (type == tensor.getType())
+    return tensor;
+  return ReshapeOp::create(builder, tensor.getLoc(), type, tensor);
 }

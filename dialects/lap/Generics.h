@@ -11,6 +11,10 @@ namespace shiplap::lap {
 /// The size of each of the op's loops.
 Sizes getLoopSizes(mlir::linalg::LinalgOp op);
 
+/// An `index`.
+mlir::Value buildSize(mlir::OpBuilder &builder, mlir::Location loc,
+                      const Size &size);
+
 /// A `tensor.empty` of a sized tensor type.
 mlir::Value buildEmpty(mlir::OpBuilder &builder, mlir::Location loc,
                        mlir::Type type);
@@ -21,6 +25,9 @@ mlir::Value buildPointwise(
     mlir::OpBuilder &builder, mlir::Location loc, mlir::Type type,
     mlir::ValueRange inputs,
     llvm::function_ref<mlir::Value(mlir::OpBuilder &, mlir::ValueRange)> body);
+
+mlir::Value buildZeros(mlir::OpBuilder &builder, mlir::Location loc,
+                       mlir::Type type);
 
 /// The same elements as `source`, in memory of their own.
 mlir::Value buildCopy(mlir::OpBuilder &builder, mlir::Location loc,
@@ -45,15 +52,13 @@ mlir::RankedTensorType withSize(mlir::Value tensor, unsigned dim,
 mlir::Value buildSlice(mlir::OpBuilder &builder, mlir::Value tensor,
                        unsigned dim, const Interval &range);
 
+/// The one part itself, if there is only one.
 mlir::Value buildConcat(mlir::OpBuilder &builder, mlir::Location loc,
                         mlir::ValueRange parts, unsigned dim);
 
-/// A normalised generic over a range of one of its loops. `getPart` gives that
-/// range of an input, along the dimension that the loop walks.
-mlir::Value
-buildPart(mlir::OpBuilder &builder, mlir::linalg::GenericOp op, unsigned loop,
-          const Interval &range,
-          llvm::function_ref<mlir::Value(mlir::Value, unsigned)> getPart);
+/// `tensor` itself if it has those sizes.
+mlir::Value buildReshape(mlir::OpBuilder &builder, mlir::Value tensor,
+                         llvm::ArrayRef<Size> sizes);
 
 } // namespace shiplap::lap
 

@@ -194,6 +194,27 @@ LogicalResult ScaledSumOp::verify() {
   return success();
 }
 
+LogicalResult CallOp::verify() {
+  if (!getRows())
+    return success();
+  SmallVector<Value> tensors(getInputs());
+  llvm::append_range(tensors, getOutputs());
+  if (getRows()->size() != tensors.size())
+    return emitOpError("rows needs an entry for each operand and each result");
+  Sizes counts;
+  for (auto [tensor, dim] : llvm::zip(tensors, *getRows())) {
+    if (dim == -1)
+      continue;
+    if (failed(verifyDim(*this, dim, getSizes(tensor).size())))
+      return failure();
+    counts.push_back(getSizes(tensor)[dim]);
+  }
+  if (!llvm::all_equal(counts))
+    return emitOpError("rows names dimensions of the sizes ")
+           << describe(counts);
+  return success();
+}
+
 LogicalResult ScatterOp::verify() {
   Sizes base = getSizes(getBase()), updates = getSizes(getUpdates());
   if (getDims().size() != base.size())

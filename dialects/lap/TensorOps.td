@@ -240,17 +240,23 @@ def Lap_CallOp : Lap_Op<"call",
     results. It fills the results and must not change the operands. Calls keep
     their order and are never dropped, unless they are `pure`.
 
+    With `rows`, a pure call can also take a part of a batch. That has an entry
+    for each operand and each result: its dimension of the batch, or -1 for an
+    operand that is read whole and for a result that is a sum over the batch.
+
     ```mlir
     %y = lap.call 0 "aten.convolution"(%x, %w) {pure}
         : (tensor<1x3x8x8xf32>, tensor<4x3x1x1xf32>) -> tensor<1x4x8x8xf32>
     ```
   }];
   let arguments = (ins I32Attr:$id, StrAttr:$callee,
-                       Variadic<Lap_Tensor>:$inputs, UnitAttr:$pure);
+                       Variadic<Lap_Tensor>:$inputs, UnitAttr:$pure,
+                       OptionalAttr<DenseI32ArrayAttr>:$rows);
   let results = (outs Variadic<Lap_Tensor>:$outputs);
   let assemblyFormat = [{
     $id $callee `(` $inputs `)` attr-dict `:` functional-type(operands, results)
   }];
+  let hasVerifier = 1;
 }
 
 def Lap_FusionOp : Lap_Op<"fusion", [Pure, IsolatedFromAbove, SingleBlock]> {

@@ -161,6 +161,16 @@ std::optional<Size> Size::divideExactly(const Size &divisor) const {
     return *this * -1;
   if (divisor != 0 && *this == divisor)
     return Size(1);
+  auto positive = llvm::find_if(
+      divisor.terms, [](const Term &term) { return term.coefficient > 0; });
+  if (divisor.terms.size() > 1 && positive != divisor.terms.end()) {
+    for (const Term &term : terms)
+      if (auto quotient =
+              fromTerms({term}).divideExactly(fromTerms({*positive}));
+          quotient && *quotient * divisor == *this)
+        return quotient;
+    return terms.empty() ? std::optional<Size>(0) : std::nullopt;
+  }
   if (divisor.terms.size() != 1 || divisor.terms[0].coefficient < 0)
     return std::nullopt;
   const Term &by = divisor.terms.front();

@@ -56,7 +56,7 @@ public:
 
   std::optional<int64_t> getConstant() const;
   bool isConstant() const { return getConstant().has_value(); }
-  /// The quotient, if a one-term divisor divides every term.
+  /// The quotient, if it or the divisor has one term, and nothing remains.
   std::optional<Size> divideExactly(const Size &divisor) const;
   /// These two answer false when they cannot prove it.
   bool isMultipleOf(int64_t factor) const;

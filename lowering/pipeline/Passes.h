@@ -20,8 +20,11 @@ mlir::FailureOr<Target> getTarget(mlir::func::FuncOp program);
 /// The pass follows the choices in `trials`, and describes the trials there.
 std::unique_ptr<mlir::Pass> createSelectKernels(Trials *trials);
 
-/// From a program as it is written to scheduled lap IR.
-void buildSchedulingPipeline(mlir::OpPassManager &module);
+/// From a program as it is written to one whose gradients travel in buckets.
+/// Nothing is sharded, so it serves only to plan `lap.messages`.
+void buildPlanningPipeline(mlir::OpPassManager &module);
+/// The second half of that, for a function whose gradients have all-reduces.
+void buildBucketPlanning(mlir::OpPassManager &function);
 
 /// A part of the compiler's pipeline, named after what it leaves.
 struct Stage {

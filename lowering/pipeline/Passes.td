@@ -1,5 +1,13 @@
 include "mlir/Pass/PassBase.td"
 
+def FormBuckets : Pass<"lap-form-buckets", "::mlir::func::FuncOp"> {
+  let summary = "Groups the gradients of a function that is to be sharded";
+  let description = [{
+    `-lap-shard` needs the buckets before fusion, but only fused ops can be priced.
+    So this follows `lap.messages`, and if there is none, plans it on a copy.
+  }];
+}
+
 def SelectKernels : Pass<"plan-select-kernels", "::mlir::ModuleOp"> {
   let summary = "Chooses each launch's kernel for the target, and emits its code";
   let description = [{

@@ -1,4 +1,5 @@
 // The order of the passes, and the reason for it.
+#include "dialects/lap/Splittable.h"
 #include "lowering/codegen/LowerToLLVM.h"
 #include "lowering/pipeline/Passes.h"
 #include "passes/attention/Passes.h"
@@ -12,10 +13,12 @@
 using namespace mlir;
 using namespace shiplap;
 
-void shiplap::buildSchedulingPipeline(OpPassManager &module) {
-  OpPassManager &function = module.nest<func::FuncOp>();
+/// Decides what is computed, and gives each gradient its all-reduce.
+static void buildGraphPasses(OpPassManager &function) {
   // It verifies its input first, while errors still point at the user's ops.
   function.addPass(createSimplify());
+  // Whatever follows then works on one microbatch.
+  function.addPass(createSplitBatch());
   // Before rows are split, so that all chunks share one padded weight.
   function.addPass(createPadMatmuls());
   function.addPass(createSplitRows());
@@ -31,6 +34,9 @@ void shiplap::buildSchedulingPipeline(OpPassManager &module) {
   function.addPass(createInsertGradientSync());
   // The passes below take a start's position for the time when it is ready.
   function.addPass(createOrderUpdates());
+}
+
+void shiplap::buildBucketPlanning(OpPassManager &function) {
   // Pieces are cut while the ops that make a gradient can still be sliced.
   function.addPass(createSplitGradients());
   // Before fusion, which depends on sizes and so differs between ranks.
@@ -47,6 +53,22 @@ void shiplap::buildSchedulingPipeline(OpPassManager &module) {
   // decides when gradients are ready, and that decides the buckets.
   function.addPass(createOrderBackward());
   function.addPass(createPlanBuckets());
+}
+
+void shiplap::buildPlanningPipeline(OpPassManager &module) {
+  OpPassManager &function = module.nest<func::FuncOp>();
+  buildGraphPasses(function);
+  buildBucketPlanning(function);
+}
+
+static void buildSchedulingPipeline(OpPassManager &module) {
+  OpPassManager &function = module.nest<func::FuncOp>();
+  buildGraphPasses(function);
+  // Sharded buckets are packed before fusion, so that no copy stands alone.
+  function.addPass(createFormBuckets());
+  function.addPass(createShard());
+  function.addPass(createSplitGathers());
+  buildBucketPlanning(function);
   function.addPass(createOverlap());
   function.addPass(createMarkOverlap());
 }
@@ -126,5 +148,6 @@ void shiplap::registerAllDialects(DialectRegistry &registry) {
   registry.insert<lap::LapDialect, plan::PlanDialect, arith::ArithDialect,
                   func::FuncDialect, linalg::LinalgDialect, math::MathDialect,
                   tensor::TensorDialect>();
+  lap::registerSplittableModels(registry);
   registerKernelDialects(registry);
 }

@@ -12,7 +12,7 @@ static LogicalResult verifyMessages(func::FuncOp function, ArrayAttr listed) {
   size_t position = 0;
   for (plan::StartOp start : function.getOps<plan::StartOp>()) {
     Attribute own = start.getParametersAttr();
-    if (!own || cast<ArrayAttr>(own).empty())
+    if (!own || start.getKind() != plan::Collective::AllReduce)
       own = start.getGroupAttr();
     if (position == listed.size())
       return start.emitError("lap.messages ends before ") << own;

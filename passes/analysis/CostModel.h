@@ -31,6 +31,7 @@ public:
   CostModel(Machine machine, llvm::ArrayRef<int64_t> symbols)
       : machine(machine), symbols(symbols) {}
 
+  const Machine &getMachine() const { return machine; }
   /// The time for which `op` occupies the device; none for a collective.
   double getSeconds(mlir::Operation *op) const;
   /// Those of a matmul or of attention, and 0 for any other op.

@@ -10,6 +10,9 @@ namespace shiplap {
 #define GEN_PASS_REGISTRATION
 #include "passes/attention/Passes.h.inc"
 
+/// What -lap-simplify-attention does.
+void simplifyAttention(mlir::Operation *function);
+
 } // namespace shiplap
 
 #endif // SHIPLAP_PASSES_ATTENTION_PASSES_H

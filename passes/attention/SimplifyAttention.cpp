@@ -180,23 +180,25 @@ static void dropUnusedCaptures(AttentionOpInterface op) {
     relearn(backward, unused);
 }
 
+void shiplap::simplifyAttention(Operation *function) {
+  for (AttentionOpInterface op : llvm::make_early_inc_range(
+           function->getRegion(0).getOps<AttentionOpInterface>())) {
+    fold(op);
+    while (moveConditionToMask(op))
+      fold(op);
+    dropTrivialRegions(op);
+    addTiles(op);
+    for (Region &region : op->getRegions())
+      if (&region != &op.getTiles())
+        narrowIntegers(op, region);
+    cleanUpRegions(op);
+    dropUnusedCaptures(op);
+  }
+}
+
 namespace {
 struct SimplifyAttention
     : shiplap::impl::SimplifyAttentionBase<SimplifyAttention> {
-  void runOnOperation() override {
-    for (AttentionOpInterface op : llvm::make_early_inc_range(
-             getOperation().getOps<AttentionOpInterface>())) {
-      fold(op);
-      while (moveConditionToMask(op))
-        fold(op);
-      dropTrivialRegions(op);
-      addTiles(op);
-      for (Region &region : op->getRegions())
-        if (&region != &op.getTiles())
-          narrowIntegers(op, region);
-      cleanUpRegions(op);
-      dropUnusedCaptures(op);
-    }
-  }
+  void runOnOperation() override { simplifyAttention(getOperation()); }
 };
 } // namespace

@@ -1,2 +1,2 @@
 shiplap_tablegen(Passes.td Passes.h.inc -gen-pass-decls -name Distributed)
-shiplap_library(passes/analysis)
+shiplap_library(passes/graph passes/attention)

@@ -16,6 +16,9 @@ namespace shiplap {
 #define GEN_PASS_REGISTRATION
 #include "passes/distributed/Passes.h.inc"
 
+/// Whether `-lap-shard` has yet to cut some argument.
+bool needsSharding(mlir::func::FuncOp function);
+
 } // namespace shiplap
 
 #endif // SHIPLAP_PASSES_DISTRIBUTED_PASSES_H

@@ -4,7 +4,9 @@
 include "mlir/Pass/PassBase.td"
 
 class DistributedPass<string name> : Pass<name, "::mlir::func::FuncOp"> {
-  let dependentDialects = ["::shiplap::lap::LapDialect"];
+  let dependentDialects = [
+    "::shiplap::lap::LapDialect", "::mlir::arith::ArithDialect",
+    "::mlir::linalg::LinalgDialect", "::mlir::tensor::TensorDialect"];
 }
 
 def InsertGradientSync : DistributedPass<"lap-insert-gradient-sync"> {
@@ -30,10 +32,61 @@ def SplitGradients : DistributedPass<"lap-split-gradients"> {
 
     A gradient above `lap.bucket_cap` is cut too, unless the cap is under 64 KiB.
   }];
-  let dependentDialects = ["::shiplap::lap::LapDialect",
-                           "::mlir::arith::ArithDialect",
-                           "::mlir::linalg::LinalgDialect",
-                           "::mlir::tensor::TensorDialect"];
+}
+
+def SplitBatch : DistributedPass<"lap-split-batch"> {
+  let summary = "Makes a function compute its batch a few rows at a time";
+  let description = [{
+    It acts on a function with `lap.microbatches`, the typical number of parts.
+    The batch is the first dimension of arguments that are marked `lap.batch`. If
+    those differ, it is the one that cuts the most memory.
+
+    The pass follows that dimension through the function. Each sum over it is
+    added up from the parts, in at least 32 bits, and an op that mixes rows gets
+    its operands whole. So the results are the whole batch's, dropout included.
+    What follows from the inputs alone, such as a count of labels, is computed
+    whole. If rows need a sum or a mixed result, as in a contrastive loss, an
+    earlier *pass* over the microbatches computes that.
+
+    The function gains four symbols: the part's number, how many there are, its
+    first row and its rows. It also gains an argument for each sum, which starts
+    as zeros. With `lap.pass = 0` or the like, it becomes the module that adds one
+    microbatch to the sums of that pass. Run each pass over all the parts, but give
+    the last part of the last pass to the function without `lap.pass`.
+    `lap.stage` says how many `passes` there are, the batch's `rows`, and which
+    `arguments` a pass's module has kept.
+
+    If that would take more than three passes or three times the arithmetic, as
+    with batch norm, the function stays whole, and a warning names the op.
+  }];
+}
+
+def Shard : DistributedPass<"lap-shard"> {
+  let summary = "Gives each rank a share of the optimizer's state, and of its work";
+  let description = [{
+    The function is written with whole shapes, and its state is marked
+    `lap.sharded`. The pass follows those cuts through the updates. A gradient of
+    which only a share is then read is reduce-scattered. A sum over a cut, such as
+    the gradients' norm, gets an all-reduce. The new parameters are gathered, in
+    the reverse order of their gradients.
+
+    Large tensors travel alone, which takes no copy, and small ones are packed.
+    An update that mixes its matrix, as Muon's does, runs on one rank, which
+    broadcasts the result. If the rank is a symbol, every rank runs it.
+
+    The new collectives keep their order, which the pass lists in `lap.messages`.
+  }];
+}
+
+def SplitGathers : DistributedPass<"lap-split-gathers"> {
+  let summary = "Parts a sharded step from the gathers that end it";
+  let description = [{
+    The gathers can then travel beside the next step's forward pass. With
+    `lap.gathers = "left out"`, the function leaves those parameters as they were,
+    and gains a result for each of this rank's messages. With `"alone"`, it gains an
+    argument for each, and only gathers. `lap.stage` counts the `gathers` and the
+    `messages`, and says which `arguments` are left.
+  }];
 }
 
 #endif // SHIPLAP_PASSES_DISTRIBUTED

@@ -1,7 +1,11 @@
+#include "dialects/lap/Splittable.h"
 #include "passes/analysis/GradientSync.h"
 #include "passes/analysis/Settings.h"
 #include "passes/distributed/Passes.h"
-#include "passes/distributed/RowSlicer.h"
+#include "passes/graph/Passes.h"
+
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/MapVector.h"
 
 #include <cmath>
 
@@ -21,6 +25,99 @@ static constexpr int64_t kMinPieceRows = 128;
 static constexpr int64_t kMaxHidingPieces = 16;
 /// The least share of the backward's time that pieces must save.
 static constexpr double kMinSplitGain = 0.01;
+
+namespace {
+/// Builds a gradient a range of rows at a time, with the ops that serve it
+/// alone.
+class Pieces {
+public:
+  explicit Pieces(Value whole) : whole(whole), axis{lap::getSizes(whole)[0]} {
+    collect(whole, lap::Cut(axis, 0), 0);
+  }
+  Pieces(const Pieces &) = delete;
+
+  /// The ops that are split, each before its operands' producers.
+  auto getOps() const { return llvm::make_first_range(splits); }
+  Value buildRows(OpBuilder &builder, const lap::Interval &rows) {
+    axis.own = {rows};
+    return build(builder, whole, lap::Cut(axis, 0));
+  }
+
+private:
+  static constexpr unsigned kMaxDepth = 16;
+
+  void collect(Value value, const lap::Cut &cut, unsigned depth);
+  Value build(OpBuilder &builder, Value value, const lap::Cut &cut);
+
+  Value whole;
+  lap::Axis axis;
+  llvm::MapVector<Operation *, lap::Split> splits;
+  /// For each scatter, its updates added to zeros, which all the pieces read.
+  DenseMap<Operation *, Value> scattered;
+};
+} // namespace
+
+void Pieces::collect(Value value, const lap::Cut &cut, unsigned depth) {
+  Operation *op = value.getDefiningOp();
+  if (!op || !op->hasOneUse() || depth > kMaxDepth)
+    return;
+  if (auto scatter = dyn_cast<lap::ScatterOp>(op)) {
+    if (!scatter.getAccumulate() ||
+        !isa<FloatType>(getElementTypeOrSelf(value)))
+      return;
+    // Taking a scatter apart costs a pass over memory, which pays only if there
+    // is work in its base to split.
+    splits[op] = {};
+    collect(scatter.getBase(), cut, depth + 1);
+    if (splits.back().first == op)
+      splits.pop_back();
+    return;
+  }
+  auto generic = dyn_cast<linalg::GenericOp>(op);
+  if (generic ? generic.getNumReductionLoops() || !generic.getNumDpsInputs()
+              : !isa<lap::MatmulOp, lap::PermuteOp>(op))
+    return;
+  std::optional<lap::Split> split =
+      lap::splitResult(cast<OpResult>(value), cut);
+  if (!split)
+    return;
+  splits[op] = *split;
+  if (!isa<lap::MatmulOp>(op))
+    for (auto [read, form] : llvm::zip(lap::getReads(op), split->reads))
+      if (form.cut)
+        collect(read, *form.cut, depth + 1);
+}
+
+Value Pieces::build(OpBuilder &builder, Value value, const lap::Cut &cut) {
+  Operation *op = value.getDefiningOp();
+  if (!splits.contains(op))
+    return lap::buildSlice(builder, value, cut);
+  auto scatter = dyn_cast<lap::ScatterOp>(op);
+  if (!scatter) {
+    const lap::Split &split = splits.find(op)->second;
+    SmallVector<Value> reads = lap::getReads(op);
+    for (auto [read, form] : llvm::zip(reads, split.reads))
+      if (form.cut)
+        read = build(builder, read, *form.cut);
+    return cast<lap::Splittable>(op)
+        .buildPart(builder, split, reads)
+        ->getResult(0);
+  }
+  Location loc = op->getLoc();
+  if (!scattered.contains(op)) {
+    Value zeros = lap::buildZeros(builder, loc, scatter.getType());
+    auto sum = cast<lap::ScatterOp>(builder.clone(*op));
+    sum.getBaseMutable().assign(zeros);
+    scattered[op] = sum;
+  }
+  Value added = lap::buildSlice(builder, scattered[op], cut);
+  Value base = build(builder, scatter.getBase(), cut);
+  return lap::buildPointwise(builder, loc, base.getType(), {base, added},
+                             [&](OpBuilder &inner, ValueRange terms) {
+                               return arith::AddFOp::create(inner, loc,
+                                                            terms[0], terms[1]);
+                             });
+}
 
 /// The first row of a piece. Large pieces start at aligned rows, which the
 /// matmul libraries need for their best kernels.
@@ -76,11 +173,9 @@ static void split(lap::AllReduceStartOp start, int64_t pieces) {
   Value whole = start.getInputs()[0];
   auto type = cast<RankedTensorType>(whole.getType());
   int64_t rows = countRows(type, pieces);
-  RowSlicer slicer(whole);
-  if (rows != type.getDimSize(0)) {
+  if (rows != type.getDimSize(0))
     whole = lap::ReshapeOp::create(builder, loc, type.clone({rows}), whole);
-    slicer = RowSlicer(whole);
-  }
+  Pieces slicer(whole);
 
   StringAttr name = getParameter(start);
   lap::WaitOp wait = getWait(start);
@@ -90,7 +185,7 @@ static void split(lap::AllReduceStartOp start, int64_t pieces) {
     int64_t begin = getFirstRow(rows, pieces, piece);
     int64_t end = getFirstRow(rows, pieces, piece + 1);
     auto part = buildGradientStart(
-        builder, loc, slicer.buildRows(builder, begin, end - begin), {name},
+        builder, loc, slicer.buildRows(builder, {begin, end - begin}), {name},
         start.getReduction(),
         name.getValue() + "[" + Twine(begin) + ":" + Twine(end) + "]");
     part->setAttr(lap::kPieceAttr, builder.getI64IntegerAttr(piece));
@@ -103,7 +198,8 @@ static void split(lap::AllReduceStartOp start, int64_t pieces) {
   wait.getResult(0).replaceAllUsesWith(joined);
   wait.erase();
   start.erase();
-  slicer.eraseWhole();
+  for (Operation *op : slicer.getOps())
+    op->erase();
 }
 
 static LogicalResult splitGradients(func::FuncOp function) {
@@ -111,7 +207,7 @@ static LogicalResult splitGradients(func::FuncOp function) {
   if (failed(settings))
     return failure();
   SmallVector<lap::AllReduceStartOp> starts = getGradientStarts(function);
-  if (starts.empty())
+  if (starts.empty() || needsSharding(function))
     return success();
 
   DenseMap<Operation *, double> elapsed;
@@ -134,8 +230,8 @@ static LogicalResult splitGradients(func::FuncOp function) {
                << getParameter(start) << " into more pieces than elements";
     } else {
       double compute = 0;
-      RowSlicer slicer(gradient);
-      for (Operation *op : slicer.getSlicedOps())
+      Pieces slicer(gradient);
+      for (Operation *op : slicer.getOps())
         if (isa<lap::MatmulOp>(op))
           compute += settings->costs.getSeconds(op);
       double exposed =
@@ -148,6 +244,7 @@ static LogicalResult splitGradients(func::FuncOp function) {
     if (pieces > 1)
       split(start, pieces);
   }
+  eraseDeadOps(function.front());
   return success();
 }
 

@@ -138,6 +138,8 @@ Value Folder::fold(Value term, Value addend) {
   if (auto matmul = dyn_cast<MatmulOp>(op);
       matmul && !matmul.getBias() && !matmul.getDivisor() &&
       (keepsType ||
+       (addend && getElementTypeOrSelf(addend) == element && element.isF32() &&
+        getElementBytes(term.getType()) == 2) ||
        (!addend && getElementTypeOrSelf(matmul.getLhs()) == element))) {
     SmallVector<Value> operands(op->getOperands());
     if (addend)
@@ -172,6 +174,16 @@ static void hoistViews(Value value) {
 }
 
 void shiplap::foldScaledSums(func::FuncOp function) {
+  // The last microbatch's gradient is added to the others, and then divided.
+  for (ScaledSumOp sum : function.getOps<ScaledSumOp>())
+    if (auto inner = sum.getTerm().getDefiningOp<ScaledSumOp>();
+        inner && inner->hasOneUse() && !inner.getDivisor() &&
+        !sum.getAddend()) {
+      sum.getTermMutable().assign(inner.getTerm());
+      if (inner.getAddend())
+        sum.getAddendMutable().assign(inner.getAddend());
+    }
+  eraseDeadOps(function.front());
   for (ScaledSumOp sum : llvm::to_vector(function.getOps<ScaledSumOp>())) {
     if (sum.getAddend())
       hoistViews(sum.getAddend());

@@ -2,9 +2,8 @@
 #ifndef SHIPLAP_PASSES_GRAPH_ROWREGION_H
 #define SHIPLAP_PASSES_GRAPH_ROWREGION_H
 
-#include "dialects/lap/Lap.h"
+#include "dialects/lap/Splittable.h"
 
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "llvm/ADT/SetVector.h"
 
 namespace shiplap {
@@ -13,16 +12,17 @@ struct RowRegion {
   /// In the block's order, from the matmul on. No other op reads a tensor of
   /// theirs that is as wide as its result.
   llvm::SetVector<mlir::Operation *> members;
-  /// The dimension that counts rows. A member that sums over them has none.
-  llvm::DenseMap<mlir::Value, unsigned> rowDims;
+  /// For the members, and the other ops that work on the rows.
+  llvm::DenseMap<mlir::Operation *, lap::Split> splits;
   /// The ops before the last member that need some member's whole result.
   llvm::SmallVector<mlir::Operation *> followers;
 
   /// Nothing if some wide tensor is needed as a whole.
-  static std::optional<RowRegion> find(lap::MatmulOp matmul);
+  static std::optional<RowRegion> find(lap::MatmulOp matmul,
+                                       const lap::Axis &rows);
 
-  /// The loop of `op` that walks the rows of all its inputs that have them.
-  std::optional<unsigned> getRowLoop(mlir::linalg::GenericOp op) const;
+  /// Nothing if the tensor has no rows, or sums over them.
+  std::optional<lap::Cut> getCut(mlir::Value tensor) const;
 };
 
 } // namespace shiplap

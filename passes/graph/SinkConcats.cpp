@@ -1,5 +1,5 @@
 // Moves a concatenation past the pointwise ops that follow it.
-#include "dialects/lap/Generics.h"
+#include "dialects/lap/Splittable.h"
 #include "passes/analysis/Strides.h"
 #include "passes/graph/Passes.h"
 
@@ -22,7 +22,11 @@ static GenericOp getPointwiseReader(Value tensor) {
     return nullptr;
   OpOperand &use = *tensor.use_begin();
   auto op = dyn_cast<GenericOp>(use.getOwner());
+  auto isPlain = [](AffineMap map) {
+    return map.isProjectedPermutation(/*allowZeroInResults=*/true);
+  };
   return op && !op.getNumReductionLoops() &&
+                 llvm::all_of(op.getIndexingMapsArray(), isPlain) &&
                  op.getMatchingIndexingMap(&use) ==
                      op.getIndexingMapsArray().back()
              ? op
@@ -50,16 +54,19 @@ static bool isWorthSinking(ConcatOp concat) {
 static ConcatOp sink(ConcatOp concat, GenericOp reader) {
   IRRewriter rewriter(reader);
   unsigned dim = concat.getDim();
-  unsigned loop = reader.getIndexingMapsArray().back().getDimPosition(dim);
+  Axis axis{getSizes(concat)[dim], {{}}};
+  Split split = *splitResult(reader->getResult(0), Cut(axis, dim));
   SmallVector<Value> results;
-  Interval range;
+  Interval &range = axis.own[0];
   for (Value part : concat.getParts()) {
     range = {range.begin + range.count, getSizes(part)[dim]};
-    results.push_back(buildPart(
-        rewriter, reader, loop, range, [&](Value input, unsigned along) {
-          return input == concat ? part
-                                 : buildSlice(rewriter, input, along, range);
-        }));
+    SmallVector<Value> reads = getReads(reader);
+    for (auto [read, form] : llvm::zip(reads, split.reads))
+      if (form.cut)
+        read = read == concat ? part : buildSlice(rewriter, read, *form.cut);
+    results.push_back(cast<Splittable>(*reader)
+                          .buildPart(rewriter, split, reads)
+                          ->getResult(0));
   }
   Value joined = buildConcat(rewriter, concat.getLoc(), results, dim);
   rewriter.replaceOp(reader, joined);

@@ -3,7 +3,6 @@
 #include "passes/graph/Passes.h"
 #include "passes/graph/RowRegion.h"
 
-#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/TypeUtilities.h"
 
 namespace shiplap {
@@ -14,7 +13,6 @@ namespace shiplap {
 using namespace mlir;
 using namespace shiplap;
 using namespace shiplap::lap;
-using linalg::GenericOp;
 
 /// A vocabulary is this wide, and this many times as wide as its model. A
 /// feed-forward layer seldom is.
@@ -32,44 +30,37 @@ public:
   explicit Splitter(const RowRegion &region)
       : region(region), rewriter(region.members.back()) {}
 
-  void addChunk(const Interval &rows);
+  /// Builds the members for the rows that the region's axis has at present.
+  void addChunk();
   /// Puts the chunks in the place of the members.
   void finish();
 
 private:
-  Value getPart(Value tensor, unsigned dim);
+  SmallVector<Value> getPartsRead(Operation *op);
   Value buildRows(Operation *op);
   Value buildSum(Operation *op);
 
   const RowRegion &region;
   IRRewriter rewriter;
-  Interval range;
   /// What the chunks so far have made of each member's result.
   DenseMap<Value, SmallVector<Value>> parts;
 };
 } // namespace
 
-Value Splitter::getPart(Value tensor, unsigned dim) {
-  return region.members.contains(tensor.getDefiningOp())
-             ? parts[tensor].back()
-             : buildSlice(rewriter, tensor, dim, range);
+SmallVector<Value> Splitter::getPartsRead(Operation *op) {
+  SmallVector<Value> reads = getReads(op);
+  for (auto [read, form] : llvm::zip(reads, region.splits.at(op).reads))
+    if (form.cut)
+      read = region.members.contains(read.getDefiningOp())
+                 ? parts[read].back()
+                 : buildSlice(rewriter, read, *form.cut);
+  return reads;
 }
 
 Value Splitter::buildRows(Operation *op) {
-  if (auto generic = dyn_cast<GenericOp>(op))
-    return buildPart(
-        rewriter, generic, *region.getRowLoop(generic), range,
-        [&](Value input, unsigned dim) { return getPart(input, dim); });
-  unsigned dim = region.rowDims.at(op->getResult(0));
-  SmallVector<Value> operands(op->getOperands());
-  for (auto [index, operand] : llvm::enumerate(operands))
-    if (!isa<MatmulOp>(op) || index == dim)
-      operand = getPart(operand, dim);
-  Operation *part = rewriter.clone(*op);
-  part->setOperands(operands);
-  part->removeAttr(kCostAttr);
-  part->getResult(0).setType(withSize(op->getResult(0), dim, range.count));
-  return part->getResult(0);
+  return cast<Splittable>(op)
+      .buildPart(rewriter, region.splits.at(op), getPartsRead(op))
+      ->getResult(0);
 }
 
 /// The sum over this chunk and those before it, in at least 32 bits.
@@ -90,19 +81,35 @@ Value Splitter::buildSum(Operation *op) {
   Type type = getElementBytes(whole.getType()) < 4
                   ? getTensorType(getSizes(whole), rewriter.getF32Type())
                   : whole.getType();
-  Value lhs = getPart(matmul.getLhs(), 1), rhs = getPart(matmul.getRhs(), 0);
-  return MatmulOp::create(rewriter, loc, type, lhs, rhs, earlier,
+  SmallVector<Value> reads = getPartsRead(op);
+  return MatmulOp::create(rewriter, loc, type, reads[0], reads[1], earlier,
                           matmul.getAllowTf32(), /*accumulate=*/bool(earlier),
                           /*divisor=*/nullptr);
 }
 
-void Splitter::addChunk(const Interval &rows) {
-  range = rows;
+void Splitter::addChunk() {
   for (Operation *op : region.members) {
     Value whole = op->getResult(0);
-    Value part = region.rowDims.contains(whole) ? buildRows(op) : buildSum(op);
+    Value part = region.getCut(whole) ? buildRows(op) : buildSum(op);
     parts[whole].push_back(part);
   }
+}
+
+/// The whole, from the parts of consecutive chunks.
+static Value buildJoin(OpBuilder &builder, ArrayRef<Value> parts, Value whole,
+                       const Cut &cut) {
+  if (cut.outer == 1)
+    return buildConcat(builder, whole.getLoc(), parts, cut.dim);
+  SmallVector<Value> runs;
+  for (Value part : parts) {
+    Sizes sizes = getSizes(part);
+    sizes[cut.dim] = *sizes[cut.dim].divideExactly(cut.outer);
+    sizes.insert(sizes.begin() + cut.dim, cut.outer);
+    runs.push_back(buildReshape(builder, part, sizes));
+  }
+  return buildReshape(builder,
+                      buildConcat(builder, whole.getLoc(), runs, cut.dim + 1),
+                      getSizes(whole));
 }
 
 void Splitter::finish() {
@@ -116,8 +123,8 @@ void Splitter::finish() {
       return arith::TruncFOp::create(inner, op->getLoc(),
                                      getElementTypeOrSelf(whole), elements[0]);
     };
-    if (auto dim = region.rowDims.find(whole); dim != region.rowDims.end())
-      joined = buildConcat(rewriter, op->getLoc(), parts[whole], dim->second);
+    if (std::optional<Cut> cut = region.getCut(whole))
+      joined = buildJoin(rewriter, parts[whole], whole, *cut);
     else if (joined.getType() != whole.getType())
       joined = buildPointwise(rewriter, op->getLoc(), whole.getType(), joined,
                               narrow);
@@ -168,13 +175,16 @@ struct SplitRows : shiplap::impl::SplitRowsBase<SplitRows> {
     while (!pending.empty()) {
       auto matmul = cast<MatmulOp>(pending.pop_back_val());
       SmallVector<Interval> chunks = cut(getSizes(matmul)[0], least);
-      std::optional<RowRegion> region = RowRegion::find(matmul);
+      Axis axis{getSizes(matmul)[0]};
+      std::optional<RowRegion> region = RowRegion::find(matmul, axis);
       if (!region || chunks.size() < 2)
         continue;
       pending.set_subtract(region->members);
       Splitter splitter(*region);
-      for (const Interval &rows : chunks)
-        splitter.addChunk(rows);
+      for (const Interval &rows : chunks) {
+        axis.own = {rows};
+        splitter.addChunk();
+      }
       splitter.finish();
       eraseDeadOps(function.front());
     }

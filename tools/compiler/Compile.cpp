@@ -1,4 +1,5 @@
 // shiplap-compile: turns an IR file into a module file.
+#include "dialects/lap/Origin.h"
 #include "dialects/lap/Upgrade.h"
 #include "lowering/codegen/GenerateCode.h"
 #include "lowering/module/ModuleWriter.h"
@@ -108,6 +109,16 @@ static int compile(ModuleOp module, const Options &options) {
       failed(readChoices(module.getContext(), options, trials)))
     return 1;
 
+  llvm::json::Array warnings;
+  ScopedDiagnosticHandler keep(module.getContext(), [&](Diagnostic &said) {
+    if (said.getSeverity() == DiagnosticSeverity::Warning)
+      warnings.push_back(llvm::json::Object{
+          {"text", llvm::json::fixUTF8(said.str())},
+          {"op", lap::getOriginName(said.getLocation())},
+          {"source",
+           llvm::json::fixUTF8(lap::getOriginLine(said.getLocation()))}});
+    return failure(); // It is printed too.
+  });
   std::string scheduled;
   for (const Stage &stage : getStages(&trials)) {
     PassManager passes(module.getContext());
@@ -134,6 +145,7 @@ static int compile(ModuleOp module, const Options &options) {
   llvm::json::Object report = describePlan(plan);
   report["target"] = target->getName();
   report["trials"] = std::move(trials.descriptions);
+  report["warnings"] = std::move(warnings);
   report["ir"] = std::move(scheduled);
   std::string json;
   if (!options.report.empty())
@@ -160,7 +172,7 @@ static int layOutBuckets(std::unique_ptr<llvm::MemoryBuffer> source,
   BucketLayout layout;
   auto append = [&](ModuleOp module) -> int {
     PassManager passes(&context);
-    buildSchedulingPipeline(passes);
+    buildPlanningPipeline(passes);
     FailureOr<func::FuncOp> program = findProgram(module);
     return failed(program) || failed(passes.run(module)) ||
            failed(layout.append(*program));

@@ -1,0 +1,266 @@
+#include "passes/analysis/CostModel.h"
+#include "passes/attention/Passes.h"
+#include "passes/distributed/Partition.h"
+#include "passes/distributed/Passes.h"
+#include "passes/distributed/Stages.h"
+#include "passes/graph/Passes.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
+namespace shiplap {
+#define GEN_PASS_DEF_SPLITBATCH
+#include "passes/distributed/Passes.h.inc"
+} // namespace shiplap
+
+using namespace mlir;
+using namespace shiplap;
+using namespace shiplap::lap;
+
+/// Beyond these, the batch runs whole. Each pass repeats much of the forward
+/// pass.
+static constexpr int kMostPasses = 3;
+static constexpr double kMostWork = 3;
+
+namespace {
+/// A copy of a function, which computes one microbatch.
+class Microbatch {
+public:
+  /// The batch is the first dimension of the marked arguments that have that
+  /// size.
+  Microbatch(func::FuncOp whole, const Size &rows, int64_t typicalParts);
+
+  /// The bytes of the tensors that have been cut, at their whole sizes.
+  int64_t getBytesCut() const { return bytesCut; }
+  /// Where the function is mixed so much that parts do not pay, if it is.
+  std::optional<Location> findObstacle() const;
+  /// Without a pass, it makes the module of the last microbatch.
+  OwningOpRef<func::FuncOp> finish(std::optional<int> pass);
+  int getPasses() const { return passes; }
+
+private:
+  void assignPasses();
+  double countWork() const;
+
+  OwningOpRef<func::FuncOp> function;
+  Axis axis;
+  int64_t typicalParts, bytesCut = 0;
+  double wholeWork = 0;
+  std::vector<Join> joins;
+  /// The pass over the microbatches that adds up each join's placeholder.
+  DenseMap<Operation *, int> passOf;
+  /// For each op that a join needs, a bit for each pass that runs it.
+  DenseMap<Operation *, uint64_t> runsIn;
+  int passes = 1;
+  std::optional<Location> firstMixer;
+};
+} // namespace
+
+Microbatch::Microbatch(func::FuncOp whole, const Size &rows,
+                       int64_t typicalParts)
+    : function(whole.clone()), axis{rows}, typicalParts(typicalParts) {
+  SmallVector<int64_t> typical(getTypicalSymbols(whole));
+  unsigned first = typical.size();
+  int64_t count = llvm::divideCeil(rows.evaluate(typical), typicalParts);
+  typical.append(
+      {typicalParts - 1, typicalParts, rows.evaluate(typical) - count, count});
+  (*function)->setAttr(kSymbolsAttr,
+                       DenseI64ArrayAttr::get(whole.getContext(), typical));
+  axis.own = {{Size::symbol(first + 2), Size::symbol(first + 3)}};
+
+  Partition partition(*function, Size::symbol(first), Size::symbol(first + 1));
+  for (BlockArgument argument : function->getArguments())
+    if (function->removeArgAttr(argument.getArgNumber(), kBatchAttr) &&
+        !getSizes(argument).empty() && getSizes(argument)[0] == rows)
+      partition.offer(argument, Cut(axis, 0));
+  // A gradient is divided once, after its terms are added up.
+  for (ScaledSumOp op : function->getOps<ScaledSumOp>())
+    partition.keepWhole(op);
+  partition.propagate();
+  CostModel costs({}, typical);
+  for (Operation &op : function->front()) {
+    wholeWork += costs.getFlops(&op);
+    for (Value result : op.getResults())
+      bytesCut += partition.getForm(result).cut ? costs.getBytes(result) : 0;
+  }
+  partition.findNeeds();
+  joins = partition.rewrite();
+  assignPasses();
+}
+
+/// Each join is added up as late as it can be: in the pass before the first
+/// that needs it.
+void Microbatch::assignPasses() {
+  for (const Join &join : joins)
+    passOf[join.placeholder] = 0;
+  // Passes are counted from the last until the end of this function.
+  for (Operation &op : llvm::reverse(function->front())) {
+    uint64_t bits = runsIn.lookup(&op);
+    if (auto join = passOf.find(&op); join != passOf.end()) {
+      join->second = std::min(llvm::bit_width(bits), kMostPasses);
+      passes = std::max(passes, join->second + 1);
+      if (bits)
+        firstMixer = (*op.user_begin())->getLoc();
+      bits = uint64_t(1) << join->second;
+    } else if (bits && !isPure(&op)) {
+      passes = kMostPasses + 1; // It would run once for each microbatch.
+      firstMixer = op.getLoc();
+    }
+    for (Value read : bits ? getReads(&op) : SmallVector<Value>())
+      if (Operation *producer = read.getDefiningOp())
+        runsIn[producer] |= bits;
+  }
+  for (auto &[op, pass] : passOf)
+    pass = passes - 1 - pass;
+}
+
+double Microbatch::countWork() const {
+  CostModel costs({}, getTypicalSymbols(*function));
+  double work = 0;
+  for (auto [op, bits] : runsIn)
+    work += costs.getFlops(op) *
+            static_cast<double>(llvm::popcount(bits) * typicalParts);
+  return work;
+}
+
+std::optional<Location> Microbatch::findObstacle() const {
+  if (passes > kMostPasses ||
+      (passes > 1 && countWork() > kMostWork * wholeWork))
+    return firstMixer;
+  return std::nullopt;
+}
+
+/// Adds one microbatch's part or term to what those before it have left.
+static Value buildAddition(OpBuilder &builder, const Join &join, Value earlier,
+                           Type type) {
+  Value own = join.getOwn();
+  Location loc = own.getLoc();
+  if (const std::optional<Cut> &cut = join.form.cut) {
+    Sizes sizes = getSizes(own);
+    Value places = buildPointwise(
+        builder, loc, getTensorType(sizes, builder.getI64Type()), {},
+        [&](OpBuilder &inner, ValueRange) {
+          Value place = buildWholeIndex(
+              inner, loc, linalg::IndexOp::create(inner, loc, cut->dim), *cut);
+          return arith::IndexCastOp::create(inner, loc, inner.getI64Type(),
+                                            place);
+        });
+    auto dims = llvm::to_vector(llvm::seq<int64_t>(std::ssize(sizes)));
+    dims[cut->dim] = -1;
+    return ScatterOp::create(builder, loc, type, earlier, own, places, dims);
+  }
+  if (isa<FloatType>(getElementTypeOrSelf(own)))
+    return ScaledSumOp::create(builder, loc, type, own, earlier,
+                               /*divisor=*/nullptr);
+  return buildPointwise(builder, loc, type, {own, earlier},
+                        [&](OpBuilder &inner, ValueRange terms) {
+                          return arith::AddIOp::create(inner, loc, terms[0],
+                                                       terms[1]);
+                        });
+}
+
+OwningOpRef<func::FuncOp> Microbatch::finish(std::optional<int> pass) {
+  OpBuilder builder(function->getContext());
+  unsigned results = function->getNumResults();
+  int64_t storage = 0;
+  for (unsigned i = 0; i < results; ++i)
+    if (auto place =
+            function->getResultAttrOfType<DenseI64ArrayAttr>(i, kStorageAttr))
+      storage = std::max(storage, place[0] + 1);
+  for (const Join &join : joins) {
+    Value whole = join.getWhole();
+    Type type = whole.getType();
+    // Many 16-bit terms would lose their sum's last digits.
+    bool widens = !join.form.cut &&
+                  isa<FloatType>(getElementTypeOrSelf(type)) &&
+                  getElementBytes(type) < 4;
+    Type carried =
+        widens ? getTensorType(getSizes(type), builder.getF32Type()) : type;
+    BlockArgument earlier = appendArgument(*function, carried);
+    builder.setInsertionPoint(join.placeholder);
+    int own = passOf.at(join.placeholder);
+    if (own == pass) {
+      NamedAttribute place(kStorageAttr,
+                           builder.getDenseI64ArrayAttr({storage++, 0}));
+      function->setArgAttr(earlier.getArgNumber(), place.getName(),
+                           place.getValue());
+      appendResult(*function, buildAddition(builder, join, earlier, carried),
+                   builder.getDictionaryAttr(place));
+    }
+    if (!pass && own == passes - 1)
+      whole.replaceAllUsesWith(buildAddition(builder, join, earlier, type));
+    else if (widens)
+      whole.replaceAllUsesWith(ScaledSumOp::create(
+          builder, whole.getLoc(), type, earlier, nullptr, nullptr));
+    else
+      whole.replaceAllUsesWith(earlier);
+    join.placeholder->erase();
+  }
+  noteStage(*function, "passes", builder.getI64IntegerAttr(passes));
+  if (pass) {
+    for (StringRef name : {kMessagesAttr, kGathersAttr})
+      (*function)->removeAttr(name);
+    BitVector kept(function->getNumResults(), true);
+    keepOnly(*function, kept.reset(0, results));
+  }
+  eraseDeadOps(function->front());
+  return std::move(function);
+}
+
+static LogicalResult splitBatch(func::FuncOp function, int64_t parts,
+                                std::optional<int> pass) {
+  Sizes candidates;
+  for (BlockArgument argument : function.getArguments())
+    if (Sizes sizes = getSizes(argument);
+        function.getArgAttr(argument.getArgNumber(), kBatchAttr) &&
+        !sizes.empty() && sizes[0].evaluate(getTypicalSymbols(function)) > 1 &&
+        !llvm::is_contained(candidates, sizes[0]))
+      candidates.push_back(sizes[0]);
+  std::unique_ptr<Microbatch> best;
+  Size bestRows;
+  for (const Size &rows : candidates) {
+    auto tried = std::make_unique<Microbatch>(
+        function, rows,
+        std::min(parts, rows.evaluate(getTypicalSymbols(function))));
+    if (tried->getBytesCut() > (best ? best->getBytesCut() : 0)) {
+      best = std::move(tried);
+      bestRows = rows;
+    }
+  }
+  if (std::optional<Location> obstacle =
+          best ? best->findObstacle() : std::nullopt) {
+    emitWarning(*obstacle,
+                "mixes the rows of the batch, which therefore runs whole");
+    best.reset();
+  }
+  if (pass.value_or(-1) >= (best ? best->getPasses() : 0))
+    return emitError(function.getLoc(), "there is no pass ")
+           << *pass << " over the microbatches";
+  if (!best)
+    return success();
+  OwningOpRef<func::FuncOp> part = best->finish(pass);
+  function.getBody().takeBody(part->getBody());
+  function->setAttrs((*part)->getAttrDictionary());
+  noteStage(function, "rows", SizeAttr::get(function.getContext(), bestRows));
+  return success();
+}
+
+namespace {
+struct SplitBatch : shiplap::impl::SplitBatchBase<SplitBatch> {
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    auto parts =
+        cast_if_present<IntegerAttr>(function->removeAttr(kMicrobatchesAttr));
+    auto pass = cast_if_present<IntegerAttr>(function->removeAttr(kPassAttr));
+    if (!parts)
+      return;
+    if (failed(normaliseInput(function)))
+      return signalPassFailure();
+    // That shows which captures are read at the batch's own index.
+    simplifyAttention(function);
+    if (failed(splitBatch(function, parts.getInt(),
+                          pass ? std::optional<int>(pass.getInt())
+                               : std::nullopt)))
+      signalPassFailure();
+  }
+};
+} // namespace
