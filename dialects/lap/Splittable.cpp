@@ -152,6 +152,9 @@ static std::optional<Split> splitOp(BroadcastOp op, unsigned tensor,
 /// The same cut of the same elements, in another shape.
 static std::optional<Cut> reshapeCut(const Cut &cut, ArrayRef<Size> from,
                                      ArrayRef<Size> to) {
+  // The other sizes then have equal products, even where no algebra shows it.
+  if (from.take_front(cut.dim + 1) == to.take_front(cut.dim + 1))
+    return cut;
   Size before = product(from.take_front(cut.dim)) * cut.outer;
   Size after = product(from.drop_front(cut.dim + 1)) * cut.inner;
   for (auto [dim, size] : llvm::enumerate(to)) {

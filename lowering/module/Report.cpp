@@ -108,6 +108,7 @@ static json::Object describeCommand(Operation *op) {
     command["update"] = true;
   if (auto start = dyn_cast<plan::StartOp>(op)) {
     command["group"] = json::fixUTF8(start.getGroup());
+    command["collective"] = plan::stringifyCollective(start.getKind());
     command["bytes"] =
         std::max(getBytes(start.getInput()), getBytes(start.getOutput()));
   }
@@ -136,7 +137,8 @@ static json::Object describeBucket(plan::StartOp start,
       overlaps.push_back(i);
   return json::Object{{"label", json::fixUTF8(start.getLabel())},
                       {"parameters", std::move(parameters)},
-                      {"bytes", getBytes(start.getInput())},
+                      {"bytes", std::max(getBytes(start.getInput()),
+                                         getBytes(start.getOutput()))},
                       {"overlaps", std::move(overlaps)}};
 }
 
@@ -148,21 +150,25 @@ json::Object shiplap::describePlan(func::FuncOp plan) {
     return op ? op.getBuffer() : Value();
   };
   DenseMap<Value, StringRef> inputs;
-  json::Object firstUses;
+  json::Object firstUses, lastUses;
   for (Operation &op : plan.front()) {
     if (auto input = dyn_cast<plan::InputOp>(op))
       inputs[getBuffer(input.getView())] = input.getPort();
     if (!plan::isCommand(&op))
       continue;
-    for (Value operand : op.getOperands())
-      if (auto input = inputs.find(getBuffer(operand)); input != inputs.end())
-        firstUses.try_emplace(json::fixUTF8(input->second), earlier.size());
-    earlier.push_back(&op);
-    commands.push_back(describeCommand(&op));
     auto wait = dyn_cast<plan::WaitOp>(op);
     auto start =
         wait ? wait.getToken().getDefiningOp<plan::StartOp>() : nullptr;
-    if (start && start.getKind() == plan::Collective::AllReduce)
+    // A collective uses its buffers until it is waited for.
+    for (Value operand : (start ? start.getOperation() : &op)->getOperands())
+      if (auto input = inputs.find(getBuffer(operand)); input != inputs.end()) {
+        firstUses.try_emplace(json::fixUTF8(input->second), earlier.size());
+        lastUses[json::fixUTF8(input->second)] = earlier.size();
+      }
+    earlier.push_back(&op);
+    commands.push_back(describeCommand(&op));
+    if (start && (start.getKind() == plan::Collective::AllReduce ||
+                  start.getParametersAttr()))
       buckets.push_back(describeBucket(start, earlier));
   }
   auto times = plan->getAttrOfType<DictionaryAttr>(lap::kModelledAttr);
@@ -171,5 +177,6 @@ json::Object shiplap::describePlan(func::FuncOp plan) {
       {"compute", compute ? 1e-9 * double(compute.getInt()) : 0.0},
       {"commands", std::move(commands)},
       {"buckets", std::move(buckets)},
-      {"first_uses", std::move(firstUses)}};
+      {"first_uses", std::move(firstUses)},
+      {"last_uses", std::move(lastUses)}};
 }

@@ -11,6 +11,28 @@ namespace shiplap {
 using namespace mlir;
 using namespace shiplap;
 
+/// A reduce-scatter takes whole gradients, so one that the plan cuts into
+/// pieces travels in the bucket of its last.
+static lap::MessagesAttr withoutPieces(lap::MessagesAttr plan) {
+  Builder builder(plan.getContext());
+  DenseSet<Attribute> seen;
+  SmallVector<Attribute> messages;
+  for (Attribute message : llvm::reverse(plan.getList())) {
+    auto bucket = dyn_cast<ArrayAttr>(message);
+    if (!bucket) {
+      messages.push_back(message);
+      continue;
+    }
+    auto names = llvm::filter_to_vector(
+        bucket, [&](Attribute name) { return !seen.contains(name); });
+    seen.insert_range(names);
+    if (!names.empty())
+      messages.push_back(builder.getArrayAttr(names));
+  }
+  std::reverse(messages.begin(), messages.end());
+  return builder.getAttr<lap::MessagesAttr>(builder.getArrayAttr(messages));
+}
+
 namespace {
 struct FormBuckets : shiplap::impl::FormBucketsBase<FormBuckets> {
   void getDependentDialects(DialectRegistry &registry) const override {
@@ -33,6 +55,9 @@ struct FormBuckets : shiplap::impl::FormBucketsBase<FormBuckets> {
       function->setAttr(lap::kMessagesAttr,
                         (*copy)->getAttr(lap::kMessagesAttr));
     }
+    function->setAttr(lap::kMessagesAttr,
+                      withoutPieces(function->getAttrOfType<lap::MessagesAttr>(
+                          lap::kMessagesAttr)));
     OpPassManager following(func::FuncOp::getOperationName());
     following.addPass(createOrderMessages());
     following.addPass(createPlanBuckets());

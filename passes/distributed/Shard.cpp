@@ -286,9 +286,10 @@ void Sharder::buildGathers() {
   // The next forward pass needs first those whose gradients came last.
   auto getPlace = [&](const Gathered &one) {
     SmallVector<Attribute> names = getNames(one.result);
-    return names.empty() ? 0 : order.lookup(names[0]);
+    return std::pair(names.empty() ? 0 : order.lookup(names[0]),
+                     one.result->getOperandNumber());
   };
-  llvm::stable_sort(gathered, [&](const Gathered &lhs, const Gathered &rhs) {
+  llvm::sort(gathered, [&](const Gathered &lhs, const Gathered &rhs) {
     return getPlace(lhs) > getPlace(rhs);
   });
   std::vector<SmallVector<const Gathered *>> messages;

@@ -208,22 +208,23 @@ OwningOpRef<func::FuncOp> Microbatch::finish(std::optional<int> pass) {
 
 static LogicalResult splitBatch(func::FuncOp function, int64_t parts,
                                 std::optional<int> pass) {
-  Sizes candidates;
-  for (BlockArgument argument : function.getArguments())
-    if (Sizes sizes = getSizes(argument);
-        function.getArgAttr(argument.getArgNumber(), kBatchAttr) &&
-        !sizes.empty() && sizes[0].evaluate(getTypicalSymbols(function)) > 1 &&
-        !llvm::is_contained(candidates, sizes[0]))
-      candidates.push_back(sizes[0]);
+  Sizes tried;
   std::unique_ptr<Microbatch> best;
-  Size bestRows;
-  for (const Size &rows : candidates) {
-    auto tried = std::make_unique<Microbatch>(
-        function, rows,
-        std::min(parts, rows.evaluate(getTypicalSymbols(function))));
-    if (tried->getBytesCut() > (best ? best->getBytesCut() : 0)) {
-      best = std::move(tried);
-      bestRows = rows;
+  unsigned batch = 0;
+  for (BlockArgument argument : function.getArguments()) {
+    Sizes sizes = getSizes(argument);
+    if (!function.getArgAttr(argument.getArgNumber(), kBatchAttr) ||
+        sizes.empty() || llvm::is_contained(tried, sizes[0]))
+      continue;
+    int64_t rows = sizes[0].evaluate(getTypicalSymbols(function));
+    if (rows < 2)
+      continue;
+    tried.push_back(sizes[0]);
+    auto part =
+        std::make_unique<Microbatch>(function, sizes[0], std::min(parts, rows));
+    if (part->getBytesCut() > (best ? best->getBytesCut() : 0)) {
+      best = std::move(part);
+      batch = argument.getArgNumber();
     }
   }
   if (std::optional<Location> obstacle =
@@ -240,7 +241,7 @@ static LogicalResult splitBatch(func::FuncOp function, int64_t parts,
   OwningOpRef<func::FuncOp> part = best->finish(pass);
   function.getBody().takeBody(part->getBody());
   function->setAttrs((*part)->getAttrDictionary());
-  noteStage(function, "rows", SizeAttr::get(function.getContext(), bestRows));
+  noteStage(function, "batch", Builder(function).getI64IntegerAttr(batch));
   return success();
 }
 

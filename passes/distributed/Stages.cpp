@@ -41,9 +41,8 @@ void shiplap::keepOnly(func::FuncOp function, const BitVector &kept) {
   BitVector dropped = BitVector(kept).flip();
   block.getTerminator()->eraseOperands(dropped);
   (void)function.eraseResults(dropped);
-  for (Operation &op :
-       llvm::make_early_inc_range(llvm::reverse(block.without_terminator())))
-    if (op.use_empty())
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
+    if (op.use_empty() && !op.hasTrait<OpTrait::IsTerminator>())
       op.erase();
 
   DenseSet<Attribute> written;

@@ -4,7 +4,8 @@
 #include "passes/schedule/Passes.h"
 #include "passes/schedule/Schedule.h"
 
-#include <deque>
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+
 #include <set>
 
 namespace shiplap {
@@ -23,6 +24,45 @@ static constexpr double kSlack = 2;
 static constexpr int64_t kFillBytes = 64 << 20;
 static constexpr int64_t kFillFactor = 8;
 
+static bool startsReduction(Operation *op) {
+  return isOnGradientGroup(op) &&
+         isa<lap::AllReduceStartOp, lap::ReduceScatterStartOp>(op);
+}
+
+/// Marks the updates that no reduction needs, and all that follows them. A step
+/// is done whole or not at all, so these come after everything else.
+static std::vector<bool> findLastOps(const Schedule &schedule) {
+  std::vector<bool> last = findUpdates(schedule);
+  last.resize(schedule.size());
+  std::vector<bool> isNeeded(schedule.size());
+  for (int position = schedule.size(); position-- > 0;) {
+    const Schedule::Node &node = schedule[position];
+    isNeeded[position] = startsReduction(node.op) ||
+                         llvm::any_of(node.users, [&](int user) -> bool {
+                           return isNeeded[user];
+                         });
+    if (isNeeded[position] || isa<lap::WaitOp>(node.op))
+      last[position] = false;
+  }
+  for (int position = 0; position < schedule.size(); ++position)
+    if (llvm::any_of(schedule[position].needs,
+                     [&](int need) -> bool { return last[need]; }))
+      last[position] = true;
+  return last;
+}
+
+/// Whether `op` only adds a tensor up, as a gradient's norm does.
+static bool isSum(Operation *op) {
+  auto isReduced = [](Value result) {
+    auto generic = skipViews(result).getDefiningOp<linalg::GenericOp>();
+    return generic && generic.getNumReductionLoops();
+  };
+  if (isa<lap::FusionOp>(op))
+    return llvm::all_of(op->getRegion(0).front().getTerminator()->getOperands(),
+                        isReduced);
+  return op->getNumResults() && llvm::all_of(op->getResults(), isReduced);
+}
+
 namespace {
 
 /// A list scheduler, with one modelled clock for the device and one for the
@@ -32,7 +72,7 @@ public:
   Overlapper(func::FuncOp function, const ScheduleSettings &settings)
       : settings(settings), schedule(function.front(), hasOrderedEffect),
         unmet(schedule.size()), arrivals(schedule.size()),
-        updates(findUpdates(schedule)) {}
+        isLast(findLastOps(schedule)) {}
 
   void run();
 
@@ -44,11 +84,9 @@ private:
   void place(int position);
   void fill(int wait);
   void startReadyCollectives();
-  void updateArrived(double time);
   void finishForwardPass();
-  bool isUpdate(int position) const {
-    return !updates.empty() && updates[position];
-  }
+  void placeStarts();
+  void awaitReductions();
 
   const ScheduleSettings &settings;
   Schedule schedule;
@@ -60,9 +98,11 @@ private:
   std::optional<int> readyStart;
   /// For each placed start, when its transfer is taken to end.
   std::vector<double> arrivals;
-  std::vector<bool> updates;
-  /// The placed starts whose waits lead to updates, oldest first.
-  std::deque<int> travelling;
+  /// As `findLastOps` gives it, until the turn of those ops has come.
+  std::vector<bool> isLast;
+  /// Those of them that could run now.
+  std::set<int> held;
+  bool isInForward = true;
   double deviceClock = 0, linkClock = 0;
 };
 
@@ -74,7 +114,9 @@ bool Overlapper::isCompute(int position) const {
 }
 
 void Overlapper::becomeReady(int position) {
-  if (isCompute(position))
+  if (isLast[position])
+    held.insert(position);
+  else if (isCompute(position))
     ready.insert(position);
   else if (isa<lap::StartOpInterface>(schedule[position].op))
     readyStart = position;
@@ -101,13 +143,12 @@ void Overlapper::place(int position) {
   Operation *op = schedule[position].op;
   schedule.place(position);
   ready.erase(position);
+  held.erase(position);
   deviceClock += settings.costs.getSeconds(op);
   if (auto start = dyn_cast<lap::StartOpInterface>(op)) {
     readyStart.reset();
     arrivals[position] = linkClock =
         std::max(linkClock, deviceClock) + kSlack * settings.getSeconds(start);
-    if (isUpdate(schedule.getPosition(*op->user_begin())))
-      travelling.push_back(position);
   }
   release(position);
 }
@@ -117,20 +158,16 @@ void Overlapper::startReadyCollectives() {
     place(*readyStart);
 }
 
-/// Runs the updates that can, with the buckets that have arrived by `time`.
-void Overlapper::updateArrived(double time) {
-  while (!updates.empty()) {
-    auto next = llvm::find_if(ready, [&](int op) { return updates[op]; });
-    if (next != ready.end()) {
-      place(*next);
-      startReadyCollectives();
+/// The sums that need only some of the gradients run while the others travel.
+void Overlapper::awaitReductions() {
+  for (int position = 0; position < schedule.size(); ++position) {
+    Operation *op = schedule[position].op;
+    if (!startsReduction(op))
       continue;
-    }
-    if (travelling.empty() || arrivals[travelling.front()] > time)
-      return;
-    place(schedule.getPosition(*schedule[travelling.front()].op->user_begin()));
-    travelling.pop_front();
-    startReadyCollectives();
+    place(schedule.getPosition(*op->user_begin()));
+    for (int next : llvm::to_vector(held))
+      if (isSum(schedule[next].op) && !schedule[next].returned)
+        place(next);
   }
 }
 
@@ -170,7 +207,7 @@ void Overlapper::finishForwardPass() {
   int end = 0;
   for (int position = 0; position < schedule.size(); ++position)
     if (auto saved = dyn_cast<lap::SavedOp>(schedule[position].op);
-        saved && !isUpdate(position))
+        saved && !isLast[position])
       if (Operation *producer = skipViews(saved).getDefiningOp())
         end = std::max(end, schedule.getPosition(producer));
   for (int position = 0; position < end; ++position)
@@ -178,18 +215,9 @@ void Overlapper::finishForwardPass() {
       placeWithNeeds(position);
 }
 
-void Overlapper::run() {
-  SmallVector<int> sources;
-  for (int position = 0; position < schedule.size(); ++position)
-    if (unmet[position] = schedule[position].needs.size(); !unmet[position])
-      sources.push_back(position);
-  for (int position : sources)
-    isFree(schedule[position].op) ? release(position) : becomeReady(position);
-  startReadyCollectives();
-
-  bool isInForward = true;
+void Overlapper::placeStarts() {
   for (int position = 0; position < schedule.size(); ++position) {
-    if (!isa<lap::StartOpInterface>(schedule[position].op))
+    if (!isa<lap::StartOpInterface>(schedule[position].op) || isLast[position])
       continue;
     if (isOnGradientGroup(schedule[position].op) &&
         std::exchange(isInForward, false))
@@ -201,12 +229,29 @@ void Overlapper::run() {
       place(*ready.begin());
       startReadyCollectives();
     }
-    updateArrived(deviceClock);
   }
   for (int position = 0; position < schedule.size(); ++position)
-    if (isCompute(position) && !isUpdate(position))
+    if (isCompute(position) && !isLast[position])
       placeWithNeeds(position);
-  updateArrived(std::numeric_limits<double>::infinity());
+}
+
+void Overlapper::run() {
+  SmallVector<int> sources;
+  for (int position = 0; position < schedule.size(); ++position)
+    if (unmet[position] = schedule[position].needs.size(); !unmet[position])
+      sources.push_back(position);
+  for (int position : sources)
+    isFree(schedule[position].op) ? release(position) : becomeReady(position);
+  startReadyCollectives();
+  placeStarts();
+  if (llvm::is_contained(isLast, true)) {
+    awaitReductions();
+    isLast.assign(isLast.size(), false);
+    for (int position : std::exchange(held, {}))
+      becomeReady(position);
+    startReadyCollectives();
+    placeStarts();
+  }
   schedule.apply();
 }
 

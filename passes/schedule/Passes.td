@@ -81,9 +81,11 @@ def Overlap : SchedulePass<"lap-overlap"> {
   let description = [{
     What a collective needs runs first, and then it starts. Its wait moves down
     to the first op that needs the result, and ops that do not need it fill the
-    time that the transfer takes. A bucket's updates run once it is expected to
-    have arrived and the parameters' last readers have run, which frees its
-    memory early.
+    time that the transfer takes.
+
+    A training step's updates come last, once every reduction has arrived and
+    the model's own ops have run. A step that fails before then has written
+    nothing.
 
     Starts, and calls that are not `pure`, keep their order. No collective is
     dropped or repeated.

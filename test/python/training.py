@@ -5,7 +5,9 @@ import copy
 import ranks
 import shiplap
 import torch
-from torch import nn
+from shiplap._runtime import memory
+from torch import nn, optim
+from torch.utils import _pytree as pytree
 
 
 class Tied(nn.Module):
@@ -57,18 +59,20 @@ class Pair:
         )
         self.loss_of = loss or (lambda model, *args: model(*args))
         self.ranks, self.clip = ranks, options.get("max_grad_norm")
-        self.count = 0
+        self.count, self.first_buffers = 0, None
 
     def run(self, steps, batch_of=tokens_of, rank=0, tolerance=1e-4, after=lambda: None):
         for _ in range(steps):
             device = next(self.model.parameters()).device
             loss = self.step(*batch_of(self.count, rank, device))
-            self.reference.zero_grad()
-            batches = (batch_of(self.count, other, "cpu") for other in range(self.ranks))
-            losses = [self.loss_of(self.reference, *batch) for batch in batches]
-            (sum(losses) / self.ranks).backward()
+            for owner in (self.reference, *self.eager):
+                owner.zero_grad()
+            losses = self.backward(
+                [batch_of(self.count, r, "cpu") for r in range(self.ranks)], rank
+            )
             if self.clip:
-                nn.utils.clip_grad_norm_(self.reference.parameters(), self.clip)
+                trained = [p for o in self.eager for g in o.param_groups for p in g["params"]]
+                near(self.step.grad_norm, nn.utils.clip_grad_norm_(trained, self.clip), tolerance)
             for optimizer in self.eager:
                 optimizer.step()
             near(loss, losses[rank], tolerance)
@@ -76,6 +80,31 @@ class Pair:
             after()
         near(self.model.state_dict(), self.reference.state_dict(), tolerance)
         assert all(parameter.grad is None for parameter in self.model.parameters())
+
+    def backward(self, batches, rank):
+        """As under DDP, each rank starts from the first one's buffers, and keeps what it writes."""
+        start = self.first_buffers or self.buffers()
+        losses, ends = [], []
+        for batch in batches:
+            self.set_buffers(start if self.ranks > 1 else {})
+            losses.append(result := self.loss_of(self.reference, *batch))
+            loss = result["loss"] if isinstance(result, dict) else pytree.tree_leaves(result)[0]
+            loss.backward()
+            ends.append(self.buffers())
+        if self.ranks > 1:
+            for parameter in self.reference.parameters():
+                if parameter.grad is not None:
+                    parameter.grad /= self.ranks
+            self.first_buffers = ends[0]
+            self.set_buffers(ends[rank])
+        return losses
+
+    def buffers(self):
+        return {name: buffer.clone() for name, buffer in self.reference.named_buffers()}
+
+    def set_buffers(self, values):
+        for name, value in values.items():
+            self.reference.get_buffer(name).data.copy_(value)
 
     def check_state(self, tolerance=1e-4):
         for ours, theirs in zip(self.optimizers, self.eager):
@@ -85,3 +114,41 @@ class Pair:
 def near(got, wanted, tolerance=1e-4):
     options = {"check_device": False, "rtol": tolerance, "atol": tolerance / 4}
     torch.testing.assert_close(got, wanted, **options)
+
+
+def rows_of(step, rank=0, device="cpu"):
+    return (torch.randn(8, 6, generator=torch.Generator().manual_seed(step + 9 * rank)).to(device),)
+
+
+def plain(model, x):
+    return model(x).sin().mean()
+
+
+def adam(model):
+    return [optim.Adam(model.parameters(), 0.01)]
+
+
+def pair_of(optimizers_of=adam, loss=plain, device="cpu", **options):
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6)).to(device)
+    return Pair(model, optimizers_of, loss, **options)
+
+
+def breaks(model, x):
+    y = model(x)
+    return y.sin().mean() if y.sum() > 0 else y.cos().mean()
+
+
+def watch_by_hooks(optimizer, note):
+    def halve(*_):
+        optimizer.param_groups[0]["params"][0].grad.mul_(0.5)
+        note()
+
+    optimizer.register_step_pre_hook(halve)
+    return optimizer.register_step_post_hook(note)
+
+
+def workspace_of(model, loss, *batch, **options):
+    memory.cpu_workspace.shelf.kept = None
+    step = shiplap.TrainingStep(model, optim.SGD(model.parameters()), loss, strict=True, **options)
+    step(*batch)  # The workspace goes when the step does.
+    return len(memory.cpu_workspace.shelf.kept)

@@ -91,6 +91,19 @@ static LogicalResult readChoices(MLIRContext *context, const Options &options,
   return success();
 }
 
+/// What the passes have noted in `lap.stage`.
+static llvm::json::Object describeStage(func::FuncOp function) {
+  llvm::json::Object stage;
+  for (NamedAttribute note : NamedAttrList(
+           function->getAttrOfType<DictionaryAttr>(lap::kStageAttr))) {
+    if (auto number = dyn_cast<IntegerAttr>(note.getValue()))
+      stage[note.getName().str()] = number.getInt();
+    else if (auto list = dyn_cast<DenseI64ArrayAttr>(note.getValue()))
+      stage[note.getName().str()] = llvm::json::Array(list.asArrayRef());
+  }
+  return stage;
+}
+
 static int compile(ModuleOp module, const Options &options) {
   DefaultTimingManager timing;
   applyDefaultTimingManagerCLOptions(timing);
@@ -120,6 +133,7 @@ static int compile(ModuleOp module, const Options &options) {
     return failure(); // It is printed too.
   });
   std::string scheduled;
+  llvm::json::Object notes;
   for (const Stage &stage : getStages(&trials)) {
     PassManager passes(module.getContext());
     passes.enableTiming(total);
@@ -128,8 +142,10 @@ static int compile(ModuleOp module, const Options &options) {
       return 1;
     if (stage.name == options.emit)
       return writeFile(options.output, print(module));
-    if (stage.name == "scheduled" && !options.report.empty())
+    if (stage.name == "scheduled" && !options.report.empty()) {
       scheduled = print(module);
+      notes = describeStage(*findProgram(module));
+    }
   }
 
   TimingScope generation = total.nest("Code generation");
@@ -146,6 +162,7 @@ static int compile(ModuleOp module, const Options &options) {
   report["target"] = target->getName();
   report["trials"] = std::move(trials.descriptions);
   report["warnings"] = std::move(warnings);
+  report["stage"] = std::move(notes);
   report["ir"] = std::move(scheduled);
   std::string json;
   if (!options.report.empty())

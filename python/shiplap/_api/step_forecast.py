@@ -8,133 +8,104 @@ from typing import Any
 from .._distributed import machine
 from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
-from .._step import microbatches
-from .._step.collectives import gather_label
-from .._step.exchange import Exchange
-from .._step.shares import Shares
+from .._programs.program import Program
+from .._step.function import Update
+from .._step.runner import ALONE, Runner
 from .._step.step import TrainingStep
-from .._step.variants import ALONE, StepGraph, Variant
+from .._step.variants import StepGraph
 from .report import Bucket, Kernel, Report
 from .wrapper_forecast import Prediction, costs_of_ring
 
 
 def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
-    step._refresh()
-    optimizers, peers = step._optimizers, step._peers
-    parts = list(microbatches.split((args, kwargs), step._options.microbatches))
-    joint, values = step._tracer.trace(*parts[-1][1])
-    forecast = _Forecast(
-        step, StepGraph(joint, optimizers.find(values), optimizers, None), len(parts)
-    )
-    agreed = [e for e, _, _ in step._exchanges.values() if e.used >= forecast.graph.trained]  # type: ignore[operator]
-    if agreed:
-        exchange = agreed[-1]
+    runner = step._runner
+    runner.gathers.finish()
+    runner.refresh()
+    optimizers, peers = runner.optimizers, runner.peers
+    joint, values = step._tracer.trace(args, kwargs)
+    graph = StepGraph(joint, optimizers.find(values), optimizers, None, runner.options.microbatches)
+    forecast = _Forecast(runner, graph)
+    if agreed := [u for u in runner.updates.values() if u.reduces and u.used >= graph.trained]:
+        update = agreed[-1]
     elif peers:
-        exchange = forecast.plan(
-            peers.costs().snapped_to_cache(optimizers.device), optimizers.shares
-        )
+        costs = peers.costs().snapped_to_cache(optimizers.device)
+        update = forecast.plan(costs, peers.control.size, peers.control.rank)
     else:
-        exchange = step._options.exchange(forecast.graph.trained, ALONE, {}, optimizers.names, None)
-    variants = forecast.variants(exchange)
+        update = forecast.plan(ALONE, 1, 0)
+    programs, stages = forecast.programs(update), graph.variant(update).stages
     kernels: list[Kernel] = []
-    spans: dict[str, list[int]] = {}
-    for variant in variants:
-        for command in variant.program.report["commands"]:
-            if kernel := Kernel._of(variant.program, command):
-                kernels.append(kernel)
-            elif command["kind"] in ("start", "wait"):
-                spans.setdefault(command["name"], []).append(len(kernels))
-    report = variants[-1].program.report
-    sent = [(b["label"], b["parameters"], b["bytes"]) for b in report["buckets"] if b["parameters"]]
-    if exchange.shares is not None:
-        gathers = [transfer for listed in exchange.gathers.values() for transfer in listed]
-        groups = [(t.label, t.members) for t in exchange.transfers] + _gathers(exchange, gathers)
-        parameters, names = optimizers.parameters, optimizers.names
-        sent = [(n, [names[i] for i in m], sum(parameters[i].nbytes for i in m)) for n, m in groups]
-    buckets = [Bucket(*b, kernels[slice(*spans.get(b[0], [0]))]) for b in sent] if peers else []
-    programs = list(dict.fromkeys(variant.program for variant in variants))
-    ir = "\n// -----\n\n".join(program.report["ir"] for program in programs)
-    return Report(report["target"], ir, kernels, buckets, programs[-1].fallbacks, [], forecast)
-
-
-def _gathers(exchange: Exchange, transfers: Any) -> list[tuple[str, tuple[int, ...]]]:
-    """The label and the parameters of each collective."""
-    return [
-        (gather_label(exchange, transfer, members[0]), members)
-        for transfer in transfers
-        for members in (
-            [(i,) for i in transfer.members] if transfer.is_owned else [transfer.members]
-        )
-    ]
+    buckets: list[Bucket] = []
+    for program in programs:
+        own = [Kernel._of(program, command) for command in program.report["commands"]]
+        kernels += filter(None, own)
+        for sent in program.report["buckets"] if peers else ():
+            beside = list(filter(None, map(own.__getitem__, sent["overlaps"])))
+            if sent["parameters"]:
+                buckets.append(Bucket(sent["label"], sent["parameters"], sent["bytes"], beside))
+    ir = "\n// -----\n\n".join(program.report["ir"] for program in dict.fromkeys(programs))
+    return Report(stages.main.target, ir, kernels, buckets, stages.main.fallbacks, [], forecast)
 
 
 @dataclasses.dataclass
 class _Forecast:
-    step: TrainingStep
+    runner: Runner
     graph: StepGraph
-    microbatches: int
     late: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def plan(self, costs: Costs, shares: Shares | None) -> Exchange:
-        costs, used = costs if shares is None else costs.halved(), self.graph.trained
-        plan, names = self.graph.propose(used, costs), self.step._optimizers.names
-        return self.step._options.exchange(used, costs, plan, names, shares)
+    def plan(self, costs: Costs, ranks: int, rank: int) -> Update:
+        used, plan = self.graph.trained, costs.attributes()
+        if ranks > 1:
+            plan["lap.messages"] = self.graph.propose(used, costs)
+        return self.runner.describe(
+            used, not self.runner.optimizers.must_be_called(), ranks, rank, plan
+        )
 
-    def variants(self, exchange: Exchange) -> list[Variant]:
-        earlier = [self.graph.variant(None) for _ in range(self.microbatches - 1)]
-        return [
-            *earlier,
-            self.graph.variant(exchange, self.graph.trained if earlier else frozenset()),
-        ]
+    def programs(self, update: Update) -> list[Program]:
+        """Each run of a step, in order."""
+        stages = self.graph.variant(update).stages
+        runs = [program for program, _ in stages.in_order(stages.main.traced_rows)]
+        return [*runs, stages.gathers] if stages.gathers else runs
 
     def predict(
         self, ranks: int | None, bandwidth: float | None, latency: float | None
     ) -> Prediction:
-        optimizers, peers = self.step._optimizers, self.step._peers
+        peers = self.runner.peers
         if (ranks, bandwidth, latency) == (None, None, None) and peers:
             costs, ranks = peers.costs(machine.FOR_A_PREDICTION), peers.control.size
             share = peers.control.link_cpu_share
         else:
-            costs, share = costs_of_ring(optimizers.device, ranks, bandwidth, latency), 0.0
-        shares = None
-        if self.step._options.shard:
-            shares = Shares(0, ranks or 1)
-            shares.add(optimizers.to_share())
-        return self._play(self.plan(costs, shares), share)
+            costs = costs_of_ring(self.runner.optimizers.device, ranks, bandwidth, latency)
+            share = 0.0
+        return self._play(self.plan(costs, ranks or 1, 0), costs.link, share)
 
-    def _play(self, exchange: Exchange, cpu_share: float) -> Prediction:
+    def _play(self, update: Update, link: dict[str, float], cpu_share: float) -> Prediction:
         """The second of two steps, since the first leaves it gathers to wait for."""
-        assert exchange.costs
-        variants, link = self.variants(exchange), exchange.costs.link
-        last = variants[-1].program.report
+        stages = self.graph.variant(update).stages
+        last = stages.main.report
         # The report's kernels are priced for the target, and its total for this device.
         scale = last["compute"] / sum(c.get("seconds", 0) for c in last["commands"])
-        late = _gathers(exchange, exchange.gathers[None]) if exchange.overlaps else []
         now = free = compute = 0.0
-        sent, arrivals = 0, dict[Any, float]()
-
-        def send(size: int) -> float:
-            nonlocal free, sent
-            free, sent = max(free, now) + link["latency"] + size / link["bandwidth"], sent + 1
-            return free
-
+        sent, arrivals, whole = 0, dict[str, float](), dict[str, float]()
         for _ in range(2):
             begin, compute, sent = now, 0.0, 0
-            for variant in variants:
-                report, needed = variant.program.report, dict[int, float]()
-                for i, position in variant.ports.items():
-                    first = report["first_uses"].get(variant.names[position], 0)
-                    needed[first] = max(needed.get(first, 0), arrivals.get(i, 0))
+            for program in self.programs(update):
+                report, needed = program.report, dict[int, float]()
+                is_late = program is stages.gathers
+                for name, first in report["first_uses"].items():
+                    needed[first] = max(needed.get(first, 0), whole.get(name, 0))
                 for number, command in enumerate(report["commands"]):
                     now = max(now, needed.get(number, 0))
                     if command["kind"] == "start" and command["group"] == GROUP:
-                        arrivals[command["name"]] = send(command["bytes"])
+                        seconds = link["latency"] + command["bytes"] / link["bandwidth"]
+                        is_half = command["collective"] != "all_reduce"
+                        free, sent = max(free, now) + seconds / (1 + is_half), sent + 1
+                        arrivals[command["name"]] = free
+                    elif command["kind"] == "wait" and is_late:
+                        ended = (n for n, at in report["last_uses"].items() if at >= number)
+                        whole.update(dict.fromkeys(ended, arrivals[command["name"]]))
                     elif command["kind"] == "wait":
                         now = max(now, arrivals.get(command["name"], 0))
                     elif command["kind"] != "spare":
                         seconds = scale * command.get("seconds", 0) * (1 + cpu_share * (free > now))
                         now, compute = now + seconds, compute + seconds
-            for _, members in late:
-                size = sum(self.step._optimizers.parameters[i].nbytes for i in members)
-                arrivals.update(dict.fromkeys(members, send(size)))
         return Prediction(max(now - begin, compute), compute, sent)

@@ -143,7 +143,7 @@ class Backend:
             backward = BackwardGraph(halves.backward, self.announcer, Traced(inputs), donated)
         run = halves.join(forward, backward and self.made(backward))
         if written:
-            run = aliases.guarded(run, self._in_pytorch(graph, _overlap_in(graph)), inputs, written)
+            run = aliases.guarded(run, self._in_pytorch(graph, overlap_in(graph)), inputs, written)
         if not backward:
             return run
         prunes = len(backward.tangents) > 1 and not aot.has_subclasses(backward.module)
@@ -235,7 +235,7 @@ def _find_obstacle(
         return _fallback_at(readers[0], reason)
     if fallback := _find_sparse(graph) or _find_second_gpu(graph):
         return fallback
-    return _overlap_in(graph) if aliases.is_beyond_tracing(graph, inputs) else None
+    return overlap_in(graph) if aliases.is_beyond_tracing(graph, inputs) else None
 
 
 def _find_sparse(graph: fx.GraphModule) -> Fallback | None:
@@ -257,7 +257,7 @@ def _find_second_gpu(graph: fx.GraphModule) -> Fallback | None:
     return None
 
 
-def _overlap_in(graph: fx.GraphModule) -> Fallback:
+def overlap_in(graph: fx.GraphModule) -> Fallback:
     reason = "it writes an input that shares its memory with another"
     return Fallback("the graph that begins", reason, first_line(graph))
 

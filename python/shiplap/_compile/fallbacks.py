@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from .._ir import Location
 from .._lower.boundary import Fallback
 from .._support import settings
 from .._support.errors import FallbackError, FallbackWarning
@@ -38,6 +39,15 @@ class Announcer:
             if op not in self._told:
                 self._told.add(op)
                 warn(f"Shiplap falls back to PyTorch for {fallback}", fallback)
+
+    def pass_on(self, said: Iterable[Mapping[str, str]]) -> None:
+        """The compiler's own warnings, from a report."""
+        for warning in said:
+            file, _, line = warning["source"].rpartition(":")
+            place = Location("", file, int(line or 0))
+            if (message := f"{warning['op']} at {place} {warning['text']}") not in self._told:
+                self._told.add(message)
+                warn(message, Fallback(warning["op"], warning["text"], place))
 
 
 def warn(message: str, fallback: Fallback) -> None:

@@ -94,7 +94,10 @@ class Graph:
 
     def compile(self, lowered: Lowered) -> Program:
         self.announce(lowered.fallbacks)
-        return Program(lowered, self._target(lowered.device))
+        program = Program(lowered, self._target(lowered.device))
+        if self._announcer and lowered.function.attributes.get("lap.microbatches"):
+            self._announcer.pass_on(program.report["warnings"])
+        return program
 
     def announce(self, fallbacks: list[Any]) -> None:
         if fallbacks and self._announcer:

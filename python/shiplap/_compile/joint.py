@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import re
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from .._ir import ELEMENTS, Location, Value
 from .._lower.boundary import Fallback
@@ -17,11 +19,12 @@ from .._lower.registry import lowers
 from .._support.errors import FallbackError, ShiplapError
 from .._torch import aot, core, dynamo, traces
 from .api import Captured
-from .backend import Backend
+from .backend import Backend, overlap_in
+from .lazy_hooks import install_lazy_hooks
 
 NO_LOSS = (
-    "the loss must be a scalar tensor, or an object with one as its .loss, and must depend on a "
-    "trainable parameter"
+    "the loss must be a scalar tensor, which may be the .loss of an object, the start of a tuple "
+    "or the 'loss' of a mapping, and must depend on a trainable parameter"
 )
 
 _LIBRARY = torch.library.Library("shiplap_joint", "DEF")
@@ -38,8 +41,7 @@ def _saved(ctx: Context, kept: Value) -> Value:
 class Joint:
     """It gives the outputs of Dynamo's graph, then the inputs that it writes, then gradients.
 
-    inputs: for each placeholder, the input of Dynamo's graph. A token has None. Without a fixed
-        seed, one more placeholder takes the loss's own gradient.
+    inputs: for each placeholder, the input of Dynamo's graph. A token has None.
     written, gradients: the position of that output for each such input of Dynamo's graph.
     """
 
@@ -52,6 +54,51 @@ class Joint:
     gradients: dict[int, int]
 
 
+def joint_of_gradients(parameters: Sequence[torch.Tensor], count: int) -> Joint:
+    """It takes the parameters and the gradients of the first `count`, and gives those back."""
+    graph = fx.Graph()
+    fakes = core.fakes_like([*parameters, *(torch.empty_like(p) for p in parameters[:count])])
+    nodes = [graph.placeholder(f"given_{index}") for index in range(len(fakes))]
+    for node, fake in zip(nodes, fakes):
+        node.meta["val"] = fake
+    graph.output(tuple(nodes[len(parameters) :]))
+    module, gradients = traces.module_around({}, graph), {at: at for at in range(count)}
+    return Joint(module, list(range(len(nodes))), [""] * len(nodes), 0, 0, {}, gradients)
+
+
+def with_loss(result: Any, change: Callable[[Any], torch.Tensor]) -> Any:
+    """What a step returns for this result, with its loss changed. That is None if it has none."""
+    if isinstance(result, torch.Tensor):
+        return change(result)
+    if hasattr(result, "loss"):
+        return change(result.loss)
+    if isinstance(result, Mapping):
+        return {**result, "loss": change(result.get("loss"))}
+    if isinstance(result, tuple | list) and result:
+        return change(result[0]), *result[1:]
+    return change(None)
+
+
+def spell(source: str) -> str:
+    """One of a joint's sources as the user would write it, more or less."""
+    source = re.sub(r"\._(?:modules|buffers|parameters)\['([^']*)'\]", r".\1", source)
+    source = re.sub(r"^L\['(args|kwargs)'\]", r"\1", source)
+    source = re.sub(r"^L\['\w+'\](\.__closure__\[\d+\]\.cell_contents)*\.?", "", source)
+    return re.sub(r"^G\['(\w+)'\]", r"\1", source)
+
+
+class NotOneGraph(FallbackError):
+    """Nothing has run. `is_break` says that finding this out again would take another trace."""
+
+    def __init__(self, message: str, fallback: Fallback, is_break: bool = False) -> None:
+        super().__init__(message)
+        self.fallback, self.is_break = fallback, is_break
+
+
+class NotCompiled(ShiplapError):
+    """Dynamo has passed the function by, as the user has asked it to. Nothing has run."""
+
+
 class Traced(Exception):
     """Ends the call in place of the graph."""
 
@@ -59,29 +106,29 @@ class Traced(Exception):
 @torch.compiler.allow_in_graph
 def _mark(loss: Any) -> Any:
     """Tells the loss from the graph's other outputs."""
-    return torch.zeros(0) if loss is None else loss.clone()
+    return torch.zeros(0) if not isinstance(loss, torch.Tensor) else loss.clone()
 
 
 class Tracer(Backend):
     """Traces `function`, which gives a loss. In its graph's place it calls what `call` is given.
 
     subject: what errors call the function.
-    seed: the loss's own gradient, if that is fixed.
+    model: what the function calls.
     advice: what an error adds about code that cannot be part of one graph.
     """
 
     def __init__(
-        self, function: Callable[..., Any], subject: str, seed: float | None, advice: str = ""
+        self, function: Callable[..., Any], subject: str, model: nn.Module, advice: str = ""
     ) -> None:
         super().__init__(None)
 
-        def marked(*args: Any, **kwargs: Any) -> torch.Tensor:
-            result = function(*args, **kwargs)
-            is_tensor = isinstance(result, torch.Tensor)
-            return _mark(result if is_tensor else getattr(result, "loss", None))
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling():
+                raise NotCompiled(f"{subject} cannot be traced while compiling is turned off")
+            return with_loss(function(*args, **kwargs), _mark)
 
         self._function: Any = marked
-        self._subject, self._seed, self._advice = subject, seed, advice
+        self._subject, self._model, self._advice = subject, weakref.ref(model), advice
         self._captured = Captured(self, whole=True)
         self._run: Any = None
         self._loss, self._sources = 0, list[str]()
@@ -91,13 +138,16 @@ class Tracer(Backend):
         self._run = run
         try:
             with torch.enable_grad(), dynamo.without_library_notes():
-                return self._captured(self._function, *args, **kwargs)
+                result = self._captured(self._function, *args, **kwargs)
+            return result if torch.is_tensor(result) else core.map_tensors(torch.detach, result)
         except dynamo.GRAPH_BREAKS as error:
             reason, file, line = dynamo.describe_break(error)
-            raise FallbackError(
-                f"{self._subject} is one graph, but it breaks at {Location('', file, line)} "
-                f"({reason}){self._advice}"
-            ) from error
+            if install_lazy_hooks(self._model(), file):
+                return self.call(run, args, kwargs)
+            place = Location("", file, line)
+            message = f"{self._subject} is one graph, but it breaks at {place} ({reason})"
+            fallback = Fallback("a graph break", reason, place)
+            raise NotOneGraph(message + self._advice, fallback, is_break=True) from error
         finally:
             self._run = None
 
@@ -141,9 +191,9 @@ class Tracer(Backend):
     def run_in_pytorch(self, graph: fx.GraphModule, fallback: Fallback) -> Callable[..., Any]:
         return _raising(self.refusal(fallback))
 
-    def refusal(self, fallback: Fallback) -> FallbackError:
+    def refusal(self, fallback: Fallback) -> NotOneGraph:
         message = f"{self._subject} cannot fall back to PyTorch for {fallback}{self._advice}"
-        return FallbackError(message)
+        return NotOneGraph(message, fallback)
 
     def wrap(
         self, graph: fx.GraphModule, inputs: Sequence[Any], halves: aot.Halves, donated: set[str]
@@ -151,9 +201,8 @@ class Tracer(Backend):
         if halves.backward is None:
             return _raising(ValueError(NO_LOSS))
         if not all(map(aot.is_plain_or_token, halves.forward.graph.find_nodes(op="placeholder"))):
-            message = f"{self._subject} cannot write an input that shares its memory with another"
-            return _raising(ShiplapError(message + self._advice))
-        joint = _stitch(halves.forward, halves.backward, self._sources, self._loss, self._seed)
+            return _raising(self.refusal(overlap_in(graph)))
+        joint = _stitch(halves.forward, halves.backward, self._sources, self._loss)
         return lambda *values: self._run(joint, values)
 
 
@@ -161,7 +210,7 @@ def _raising(error: Exception) -> Callable[..., NoReturn]:
     """Dynamo would wrap an error of its backend in one of its own."""
 
     def run(*_: Any) -> NoReturn:
-        raise error
+        raise error.with_traceback(None)  # Or it would keep the tensors of every call.
 
     return run
 
@@ -181,7 +230,6 @@ def _stitch(
     backward: fx.GraphModule,
     sources: list[str],
     loss: int,
-    seed: float | None,
 ) -> Joint:
     """The halves, rather than the graph that was cut, say what a checkpoint computes again."""
     graph = fx.Graph()
@@ -207,11 +255,8 @@ def _stitch(
     given: dict[fx.Node, fx.Node] = {}
     for node in backward.graph.find_nodes(op="placeholder"):
         fake = core.fake_of(node)
-        if aot.is_tangent(node) and aot.is_of_plain_output(node) and seed is None:
-            with graph.inserting_after(placeholders[-1]):
-                given[node] = add(graph.placeholder("seed"), fake)
-        elif aot.is_tangent(node) or aot.is_token(node):
-            number = seed if aot.is_tangent(node) and aot.is_of_plain_output(node) else 0
+        if aot.is_tangent(node) or aot.is_token(node):
+            number = int(aot.is_tangent(node) and aot.is_of_plain_output(node))
             # The rule takes the type from the fake tensor.
             given[node] = add(graph.call_function(torch.ops.aten.full.default, ([], number)), fake)
         else:

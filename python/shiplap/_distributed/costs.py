@@ -50,11 +50,6 @@ class Costs:
         }
         return Costs(link, rates)
 
-    def halved(self) -> Costs:
-        """For a reduce-scatter or an all-gather, each of which is half an all-reduce."""
-        link = {"latency": self.link["latency"] / 2, "bandwidth": self.link["bandwidth"] * 2}
-        return Costs(link, self.machine)
-
     def slowed(self, factor: float) -> Costs:
         """The same link, and a device whose rates are lower by that factor."""
         rates = {name: rate / factor for name, rate in self.machine.items() if name != "launch"}

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from .._ir import Value, i32
+from .._ir import Value, i32, i32_array
 from .._support.errors import ShiplapError
 from .._torch import core, watcher
 from .boundary import Layout, Lowered, Slot, carried_type, from_carried, to_carried
 
+# Each of their tensors has the batch first, and none of their numbers depends on its size.
+_ROW_BY_ROW = re.compile(
+    r"aten\._?((adaptive_)?(max|avg)_pool|(reflection|replication)_pad|grid_sampler_)\dd\w*"
+)
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class _Operand:
     index: int
     layout: Layout
@@ -64,8 +70,8 @@ class Call:
             if not isinstance(argument, _Operand):
                 return argument
             # An op may depend on the strides that it was traced with.
-            layout = argument.layout
-            return layout.imitate(from_carried(inputs[argument.index], layout.dtype))
+            tensor = from_carried(inputs[argument.index], argument.layout.dtype)
+            return dataclasses.replace(argument.layout, shape=tensor.shape).imitate(tensor)
 
         args, kwargs = fx.node.map_aggregate(arguments, fill)
         with torch.no_grad(), core.without_autocast(), watcher.without_modes():
@@ -84,6 +90,19 @@ class Call:
                 from_carried(
                     output, result.dtype if result.dtype == torch.uint8 else output.dtype
                 ).copy_(result)
+
+
+def _rows_of(node: fx.Node) -> list[int] | None:
+    """As `lap.call` has them, for the library calls that only queue work on each row of a batch."""
+    if node.target is torch.ops.aten.convolution.default:
+        return [0, -1, *([] if node.args[2] is None else [-1]), 0]
+    if node.target is torch.ops.aten.convolution_backward.default:
+        results = zip((0, -1, -1), node.meta["val"])
+        return [0, 0, -1, *(dim for dim, fake in results if fake is not None)]
+    if _ROW_BY_ROW.fullmatch(core.op_name(node.target)):
+        fakes = core.leaves(fx.node.map_arg((node.args, node), core.fake_of))
+        return [0 for fake in fakes if isinstance(fake, torch.Tensor)]
+    return None
 
 
 def lower_call(lowered: Lowered, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
@@ -105,6 +124,8 @@ def lower_call(lowered: Lowered, node: fx.Node, value_of: Callable[[fx.Node], An
     types = [carried_type(fake) for fake in core.leaves(fakes) if isinstance(fake, torch.Tensor)]
     pure = bool(types) and not core.is_random(node.target) and not core.is_higher_order(node.target)
     attributes = {"id": i32(len(lowered.calls)), "callee": core.op_name(node.target), "pure": pure}
+    if rows := _rows_of(node):
+        attributes["rows"], call.can_be_captured = i32_array(rows), True
     results = iter(lowered.function.builder.op("lap.call", operands, types, attributes))  # type: ignore[arg-type]
     lowered.calls.append(call)
     return core.map_tensors(lambda _: next(results), fakes)

@@ -72,7 +72,7 @@ class Compiled:
             status, diagnostics = _wait_for(command)
             if status != 0:
                 raise CompileError(f"cannot update a cached module's source lines: {diagnostics}")
-            for entry in self.report["commands"]:
+            for entry in (*self.report["commands"], *self.report["warnings"]):
                 source = entry["source"].encode()
                 entry["source"] = moves.get(source, source).decode()
             return Compiled(new.read_bytes(), zlib.compress(json.dumps(self.report).encode(), 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,13 @@ from .compiler_process import Compiled, compile_ir
 from .trials import Choice, choose_kernels
 
 _MAX_SHAPES = 256
+
+
+def microbatch_symbols(rows: int, most: int) -> list[list[int]]:
+    """For each microbatch, the values of the symbols that `-lap-split-batch` adds."""
+    parts = min(rows, most)
+    ends = itertools.pairwise(rows * part // parts for part in range(parts + 1))
+    return [[part, parts, begin, end - begin] for part, (begin, end) in enumerate(ends)]
 
 
 @dataclass(frozen=True)
@@ -71,9 +79,24 @@ class Program:
         ):
             return compiled
         symbols = list(map(self._lowered.symbols.hint, self._sources))
+        if rows := self._rows_of(compiled):
+            parts: Any = self._lowered.function.attributes["lap.microbatches"]
+            symbols += microbatch_symbols(rows, parts)[-1]
         self.choices = choose_kernels(compiled.report, device, symbols, self._lowered.calls)
         others = [f"{n}={c.candidate.text}" for n, c in self.choices.items() if not c.is_default]
         return compile_ir(ir, self.target, label, others) if others else compiled
+
+    def _rows_of(self, compiled: Compiled) -> int:
+        function = self._lowered.function
+        if "lap.microbatches" not in function.attributes or "batch" not in compiled.report["stage"]:
+            return 0
+        batch = function.arguments[compiled.report["stage"]["batch"]].value
+        return self._lowered.symbols.hint(batch.shape[0])
+
+    @property
+    def traced_rows(self) -> int:
+        """Those of the batch that was traced, if the module runs a microbatch of it, or else 0."""
+        return self._rows_of(self._compiled)
 
     @property
     def report(self) -> dict[str, Any]:

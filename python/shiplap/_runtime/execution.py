@@ -34,7 +34,9 @@ class Run:
         calls: HostCalls,
         engines: list[Communicator],
         flags: int,
+        stands_still: bool = False,
     ) -> None:
+        """stands_still: whether it will `advance`, perhaps in a recording that begins later."""
         self._binding, self._buffers, self._calls, self._engines = binding, buffers, calls, engines
         self._addresses = addresses  # The state points at them.
         self._started: dict[int, Any] = {}
@@ -46,7 +48,7 @@ class Run:
         if engines:
             self._handles = (ctypes.c_void_p * len(engines))(*[e.handle for e in engines])
             state.communicators = ctypes.addressof(self._handles)
-        if recording.active:
+        if recording.active or (stands_still and buffers[-1].is_cpu):
             self._timer = recording.Timer(binding.commands, on_cpu=buffers[-1].is_cpu)
             state.timings = ctypes.addressof(self._timer.intervals)
 
@@ -76,11 +78,20 @@ class Run:
                 self.proceed(first)
             arrivals[index]()
 
+    def advance(self, until: int) -> bool:
+        """As `proceed`, for a run that has stood still. Gives whether it has ended."""
+        state = self.state
+        if state.internal and not 0 < until <= state.command:
+            if self._timer:
+                self._timer.restart(state.command)
+            self.proceed(until)
+            if self._timer and state.internal:
+                self._timer.publish(until)
+        return not state.internal
+
     def finish(self) -> None:
         """Performs the waits of a run that has left its collectives in flight."""
-        if self._timer:
-            self._timer.restart(self.state.command)
-        self.proceed(0)
+        self.advance(0)
 
     def cancel(self) -> None:
         library.load().shiplap_cancel(self._binding.handle, self.state)
@@ -105,8 +116,9 @@ class Run:
         """Performs a command, unless it is the runtime's own."""
         if command.kind == "wait":
             engine = self._engines[command.group]
-            if not engine.handle:
-                engine.wait(self._started.pop(command.id))
+            if not engine.handle and command.id in self._started:
+                engine.wait(self._started[command.id])
+                del self._started[command.id]  # Only now, as a run may go on after Ctrl-C.
         if command.kind != "call" and (
             command.kind != "start" or self._engines[command.group].handle
         ):

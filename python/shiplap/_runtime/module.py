@@ -62,6 +62,7 @@ class Module:
         in_flight: tuple[str, list[Run]] | None = None,
         arrivals: Mapping[int, Callable[[], object]] | None = None,
         take: Callable[[int, torch.device], torch.Tensor] | None = None,
+        pause: tuple[int, list[Run]] | None = None,
     ) -> list[Any]:
         """Gives the outputs, which know nothing of autograd. One that lies in an input is None.
 
@@ -77,6 +78,7 @@ class Module:
             group, the run stops before that and joins the list. Finish or cancel it later.
         arrivals: for some inputs, what to call before the first command that uses them.
         take: gives the workspace, for its size and the device.
+        pause: a command and a list. The run may stop there, join the list and keep its workspace.
         """
         engines = [self._engine(group, communicators) for group in self.groups]
         flags = 0 if donate else library.BIND_KEEP_INPUTS
@@ -99,11 +101,13 @@ class Module:
         if not self._place_inputs(inputs, binding, buffers, addresses, arrivals or {}):
             self._bind(key, symbols, inputs, flags)  # raises the error that explains it
         copied = [(inputs[i], i) for i in binding.written if buffers[i] is not inputs[i]]
+        is_from_the_shelf = self._on_cpu and not take
         take = take or (memory.cpu_workspace.shelf.take if self._on_cpu else memory.allocate)
         buffers[-1] = workspace = take(binding.bytes[-1], self.device)
         addresses[-1] = workspace.data_ptr()
 
-        run = Run(binding, buffers, addresses, calls, engines, self._flags)
+        pause = None if copied else pause
+        run = Run(binding, buffers, addresses, calls, engines, self._flags, bool(pause))
         if self._on_cpu:
             run.state.threads = torch.get_num_threads()
         else:
@@ -112,7 +116,7 @@ class Module:
         if consume:
             inputs.clear()
             stages = binding.stages
-        stop = 0
+        stop = pause[0] if pause else 0
         if in_flight and in_flight[0] in self.groups:
             stop = binding.closing_waits(self.groups.index(in_flight[0]))
         try:
@@ -131,7 +135,9 @@ class Module:
         for tensor, index in copied:
             tensor.detach().copy_(binding.inputs[index].within(buffers[index]))
         # Not after a failure: a collective may still be writing to it.
-        if self._on_cpu:
+        if pause:
+            pause[1].append(run)
+        elif is_from_the_shelf:
             memory.cpu_workspace.shelf.kept = workspace
 
         outputs = [

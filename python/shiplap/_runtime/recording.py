@@ -62,12 +62,13 @@ class Timer:
         self._ended: dict[int, int] = {}
         self._begun: dict[int, int] = {}
         self._unsent: set[int] = set()
+        self._published: set[int] = set()
 
     def watch(self, index: int, handle: Any) -> None:
         """Notes when a collective ends. Without this it seems to last until its wait does."""
         if handle is None:  # The group is this rank alone.
             self._unsent.add(index)
-        elif self._on_cpu and hasattr(handle, "get_future"):
+        elif active and self._on_cpu and hasattr(handle, "get_future"):
             with contextlib.suppress(RuntimeError):  # not every kind of work has a future
                 handle.get_future().add_done_callback(
                     lambda _: self._ended.setdefault(index, time.monotonic_ns())
@@ -78,9 +79,18 @@ class Timer:
         if self._on_cpu:
             self._begun[index] = time.monotonic_ns()
 
-    def publish(self) -> None:
+    def publish(self, until: int | None = None) -> None:
+        """The commands that have ended before that one. A GPU's times come only at the end."""
+        if until and not (active and self._on_cpu):
+            return
+        done = list(enumerate(self._commands[:until]))
+        ended = {c.id for _, c in done if c.kind == "wait"} | {
+            i for i, c in done if c.kind != "start"
+        }
+        new, self._published = sorted(ended - self._published), ended
         thread, events = threading.get_native_id(), []
-        for index, command in enumerate(self._commands):
+        for index in new if active else ():
+            command = self._commands[index]
             if (command.id if command.kind == "wait" else index) in self._unsent:
                 continue
             begin, end = self.intervals[2 * index], self.intervals[2 * index + 1]

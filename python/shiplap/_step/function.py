@@ -1,42 +1,74 @@
-"""Appends the exchange of gradients, the clipping and the update to a lowered joint graph."""
+"""Appends the exchange of gradients, the clipping and the update to a lowered joint graph.
+
+All of it is written with whole shapes. The compiler cuts it into microbatches and shards.
+"""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import itertools
+import math
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._compile.joint import NO_LOSS, Joint
-from .._distributed.plan import GROUP, messages
-from .._ir import Location, Raw, TensorType, Value, i64_array, quote
+from .._distributed.plan import GROUP
+from .._ir import Attribute, Location, Raw, TensorType, Value, i64_array, product, quote
 from .._ir.builder import Port
 from .._lower.boundary import Lowered, Output, Slot
 from .._lower.collectives import communicate
 from .._lower.context import Context
 from .._lower.scalar import Scalar, compute_dtype
 from .._support.errors import ShiplapError
-from . import collectives
-from .exchange import Exchange, Transfer
-from .optimizers import STEPS, Group, Optimizers, setting_name
+from .optimizers import SKIPPED, STEPS, Group, Optimizers, setting_name, strides_like
 from .rules import widened
+from .shares import cut_of
 
 _FACTORS = 8  # in a row of the table, which keeps each column's alignment the same
 
 
-def accumulator_name(name: str) -> str:
-    return f"{name}.grad"
+@dataclasses.dataclass(eq=False)
+class Update:
+    """What follows the backward pass. It is the same on all ranks.
+
+    used: the numbers of the parameters for which some rank has a gradient.
+    ranks: how many there are. None serves any number.
+    reduces: False if the gradients are the ranks' mean already.
+    applies: False gives the clipped gradients back, and writes no parameter.
+    shard: this rank, if each keeps a share of the state.
+    attributes: of the function. They tell the compiler of the link and the plan.
+    """
+
+    used: frozenset[int]
+    ranks: int | None
+    max_norm: float | None = None
+    skips_nonfinite: bool = False
+    reduces: bool = True
+    applies: bool = True
+    shard: int | None = None
+    attributes: Mapping[str, Attribute] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Positions:
+    """Among the graph's outputs.
+
+    is_sound: of a flag that says whether the gradients which are given back may be applied.
+    """
+
+    norm: int | None = None
+    is_sound: int | None = None
+    gradients: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
 class StepFunction:
-    """The function then gives no gradient. `roles` is `Optimizers.find` of the graph's inputs.
+    """`roles` is `Optimizers.find` of the graph's inputs.
 
     extras: the names of the arguments that follow the graph's own.
     tied: the result that overwrites each argument.
-    late: for each gather that is left to the caller, the outputs that hold this rank's part.
     """
 
     def __init__(
@@ -51,10 +83,11 @@ class StepFunction:
         self._given = len(joint.module.graph.find_nodes(op="placeholder"))
         self.extras: list[str] = []
         self.tied: dict[Port, Port] = {}
-        self.late: dict[Transfer, list[int | None]] = {}
+        self.positions = Positions()
         self._named: dict[str, Port] = {}
         self._tables: dict[tuple[Group, torch.dtype], tuple[Value, list[str]]] = {}
-        self.ports = {
+        self._is_sound: Value | None = None
+        self._ports = {
             roles[index]: argument
             for argument, slot in zip(self._function.arguments, lowered.inputs)
             if slot.kind == "argument" and slot.index < len(joint.inputs)
@@ -71,140 +104,132 @@ class StepFunction:
         del self._function.results[len(self._function.results) - len(joint.gradients) :]
         del lowered.outputs[len(lowered.outputs) - len(joint.gradients) :]
 
-    def argument(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Port:
+    def argument(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, strides: Any = None
+    ) -> Port:
         if name not in self._named:
-            self._named[name] = self._function.add_argument(TensorType(shape, dtype), name)
+            type = TensorType(shape, dtype)
+            self._named[name] = self._function.add_argument(type, name, strides)
             self._lowered.inputs.append(Slot("argument", self._given + len(self.extras)))
             self.extras.append(name)
         return self._named[name]
 
-    def tie(self, argument: Port, value: Value) -> None:
+    def tie(self, argument: Port, value: Value, name: str | None = None) -> None:
         value = self.ctx.reshape(value, argument.value.shape)
-        result = self._function.add_result(value, argument.name, argument.strides)
-        storage = i64_array([len(self.tied), 0])
-        argument.attributes["lap.storage"] = result.attributes["lap.storage"] = storage
+        result = self._function.add_result(value, name or argument.name, argument.strides)
+        argument.attributes["lap.storage"] = i64_array([len(self.tied), 0])
+        result.attributes.update(argument.attributes)
         self.tied[argument] = result
 
-    def _like(self, i: int, name: str) -> Port:
-        parameter = self._optimizers.parameters[i]
-        return self.argument(name, parameter.shape, parameter.dtype)
+    def append(self, update: Update) -> None:
+        if not update.used:
+            raise ValueError(f"{NO_LOSS} that the optimizer has")
+        self._function.attributes.update(update.attributes)
+        if update.shard is not None:
+            group = f"{quote(GROUP)}, size = <{update.ranks}>, rank = <{update.shard}>"
+            self._function.attributes["lap.groups"] = [Raw(f"#lap.group<{group}>")]
+        gradients = {i: self.gradients.get(i) or self._zeros(i) for i in self._in_order(update)}
+        if update.reduces:
+            gradients = {i: self._mean(i, own, update.ranks) for i, own in gradients.items()}
+        scale = self._measure(gradients, update)
+        if not update.applies:
+            self._give_back(gradients, scale)
+            return
+        self._count_step(update.used)
+        for i, gradient in gradients.items():
+            self._apply(i, gradient, scale, None if update.shard is None else update.ranks)
 
-    def _port(self, i: int) -> Port:
-        if i not in self.ports:
-            self.ports[i] = self._like(i, self._optimizers.names[i])
-        return self.ports[i]
-
-    def _old(self, i: int) -> Value:
-        return self._changed.get(i) or self._port(i).value
+    def _in_order(self, update: Update) -> list[int]:
+        own = [i for i in self.gradients if i in update.used]
+        return own + sorted(set(update.used) - set(own))
 
     def _at(self, action: str, i: int | None = None) -> None:
         module = "" if i is None else self._optimizers.names[i].rpartition(".")[0]
         self.ctx.builder.location = Location(action, module=module)
 
-    def add_earlier(self, numbers: Iterable[int]) -> None:
-        """Adds what the step's earlier microbatches have accumulated for these parameters."""
-        for i in sorted(numbers):
-            self._at("accumulate", i)
-            earlier = self._like(i, accumulator_name(self._optimizers.names[i])).value
-            if own := self.gradients.get(i):
-                earlier = self.ctx.builder.op1("lap.scaled_sum", [own, earlier], own.type)
-            self.gradients[i] = earlier
-
-    def accumulate(self) -> None:
-        self.add_earlier(self.gradients)
-        for i, total in self.gradients.items():
-            self.tie(self._like(i, accumulator_name(self._optimizers.names[i])), total)
-
-    def update(self, exchange: Exchange) -> None:
-        if not exchange.used:
-            raise ValueError(f"{NO_LOSS} that the optimizer has")
-        self._count_step(exchange.used)
-        for i in sorted(set(exchange.used) - self.gradients.keys()):
-            parameter = self._optimizers.parameters[i]
-            self.gradients[i] = self.ctx.full(parameter.shape, 0, parameter.dtype)
-        if exchange.costs:
-            self._function.attributes.update(exchange.costs.attributes())
-        if exchange.shares is None:
-            self._update_whole(exchange)
-        else:
-            self._update_shares(exchange, exchange.shares)
-
-    def _update_whole(self, exchange: Exchange) -> None:
-        names, reduced = self._optimizers.names, {}
-        for i, gradient in self.gradients.items():
-            self._at("all_reduce", i)
-            attributes = {
-                "reduction": Raw(f"#lap<reduction {exchange.reduction}>"),
-                "label": names[i],
-                "lap.parameters": Raw(f"[{quote(names[i])}]"),
-            }
-            types = [gradient.tensor_type]
-            (reduced[i],) = communicate(
-                self.ctx, "all_reduce", [gradient], types, GROUP, attributes
-            )
-        if exchange.buckets:
-            buckets = ([names[i] for i in bucket] for bucket in exchange.buckets)
-            self._function.attributes["lap.messages"] = messages((b, 0) for b in buckets)
-        scale = self._clipping(reduced.values(), exchange)
-        for i, gradient in reduced.items():
-            self.tie(self._port(i), self._apply(i, self._old(i), gradient, scale))
-
-    def _update_shares(self, exchange: Exchange, by_name: Mapping[str, Any]) -> None:
-        ctx, shares = self.ctx, {i: by_name[self._optimizers.names[i]] for i in exchange.used}
-        reduced: dict[int, Value] = {}
-
-        def parts_of(transfer: Transfer, scale: Value | None) -> dict[int, Value]:
-            return {
-                i: self._apply(
-                    i, collectives.own_part(ctx, self._old(i), shares[i]), reduced[i], scale
-                )
-                for i in transfer.members
-                if i in reduced
-            }
-
-        def gather(transfer: Transfer, scale: Value | None = None) -> None:
-            parts, olds = parts_of(transfer, scale), {i: self._old(i) for i in transfer.members}
-            self._at("gather", transfer.members[0])
-            for i, whole in collectives.gather(ctx, exchange, transfer, parts, olds).items():
-                self.tie(self._port(i), whole)
-
-        for transfer in exchange.transfers:
-            self._at("reduce_scatter", transfer.members[0])
-            reduced.update(collectives.reduce(ctx, exchange, transfer, self.gradients))
-            for earlier in exchange.gathers[transfer]:
-                gather(earlier)
-        scale = self._clipping(reduced.values(), exchange)
-        for transfer in exchange.gathers[None]:
-            if not exchange.overlaps:
-                gather(transfer, scale)
-                continue
-            parts = parts_of(transfer, scale)
-            dtype = self._optimizers.parameters[transfer.members[0]].dtype
-            sent = collectives.messages(ctx, exchange, transfer, parts, dtype)
-            self.late[transfer] = [self._output(part) if part else None for part in sent]
-
-    def _output(self, value: Value) -> int:
-        self._function.add_result(value)
+    def _output(self, value: Value, strides: Any = None) -> int:
+        self._function.add_result(value, strides=strides)
         self._lowered.outputs.append(Output(Slot("result", len(self._function.results) - 1)))
         return len(self._lowered.outputs) - 1
 
-    def _clipping(self, gradients: Collection[Value], exchange: Exchange) -> Value | None:
-        """The factor that `clip_grad_norm_` would apply."""
-        if (limit := exchange.max_norm) is None:
+    def _zeros(self, i: int) -> Value:
+        self._at("zeros", i)
+        parameter = self._optimizers.parameters[i]
+        return self.ctx.full(parameter.shape, 0, parameter.dtype)
+
+    def _mean(self, i: int, gradient: Value, ranks: int | None) -> Value:
+        self._at("all_reduce", i)
+        name = self._optimizers.names[i]
+        # Dynamo may have made symbols of a weight's sizes, which its guards then fix.
+        gradient = self.ctx.conform(gradient, self._optimizers.parameters[i].shape)
+        if ranks and ranks > 1:  # The kernel that computes a gradient can divide it for free.
+            divisor = {"divisor": Raw(f"#lap.size<{ranks}>")}
+            gradient = self.ctx.builder.op1("lap.scaled_sum", [gradient], gradient.type, divisor)
+        attributes = {
+            "reduction": Raw(f"#lap<reduction {'sum' if ranks else 'mean'}>"),
+            "label": name,
+            "lap.parameters": [name],
+        }
+        types = [gradient.tensor_type]
+        return communicate(self.ctx, "all_reduce", [gradient], types, GROUP, attributes)[0]
+
+    def _measure(self, gradients: Mapping[int, Value], update: Update) -> Value | None:
+        """Finds their norm, and gives the factor that `clip_grad_norm_` would apply."""
+        limit, ctx = update.max_norm, self.ctx
+        if limit is None and not update.skips_nonfinite:
             return None
-        self._at("clip")
-        ctx, dtypes = self.ctx, {self._optimizers.parameters[i].dtype for i in exchange.used}
-        wide = torch.float64 if torch.float64 in dtypes else torch.float32
-        flats = (ctx.reshape(g, [functools.reduce(operator.mul, g.shape, 1)]) for g in gradients)
-        squares = (ctx.map(lambda g: g.to(wide) * g, flat, dtype=wide) for flat in flats)
-        sums = [ctx.reduce("sum", square, [0]) for square in squares] or [ctx.full([1], 0, wide)]
+        self._at("gradient_norm")
+        is_double = any(gradient.dtype == torch.float64 for gradient in gradients.values())
+        wide = torch.float64 if is_double else torch.float32
+
+        def square(element: Scalar) -> Scalar:
+            element = element.to(wide)
+            if not update.skips_nonfinite:
+                return element * element
+            # An infinite total then means only that finite squares have overflowed.
+            return (abs(element) < math.inf).select(element * element, math.nan)
+
+        flats = (ctx.reshape(g, [product(g.shape)]) for g in gradients.values())
+        sums = [ctx.reduce("sum", ctx.map(square, flat, dtype=wide), [0]) for flat in flats]
         total = ctx.reduce("sum", ctx.concat(sums, 0), [0])
-        if exchange.shares is not None:
-            attributes = {"reduction": Raw("#lap<reduction sum>"), "label": "the gradients' norm"}
-            (total,) = communicate(
-                ctx, "all_reduce", [total], [total.tensor_type], GROUP, attributes
-            )
-        return ctx.map(lambda sum: (limit / (sum.math("sqrt") + 1e-6)).minimum(1), total)
+        if update.skips_nonfinite:
+            is_finite = ctx.map(lambda total: total.eq(total), total, dtype=torch.bool)
+            skipped = self.argument(SKIPPED, [], torch.int64)
+            add = lambda count, is_finite: is_finite.select(count, count + 1)
+            self.tie(skipped, ctx.map(add, skipped.value, is_finite))
+            self._require(is_finite)
+        if limit is None:
+            return None
+        norm = ctx.map(lambda total: total.math("sqrt"), total)
+        self.positions.norm = self._output(ctx.reshape(norm, []))
+        if limit == math.inf:
+            return None
+        return ctx.map(lambda norm: (float(limit) / (norm + 1e-6)).minimum(1), norm)
+
+    def _require(self, condition: Value) -> None:
+        """Unless that holds, everything keeps its old value."""
+        earlier = self._is_sound
+        self._is_sound = self.ctx.map(operator.and_, earlier, condition) if earlier else condition
+
+    def _if_sound(self, new: Value, old: Value) -> Value:
+        choose = lambda new, old, is_sound: is_sound.select(new, old)
+        return self.ctx.map(choose, new, old, self._is_sound) if self._is_sound else new
+
+    def _clipped(self, gradient: Value, scale: Value | None) -> Value:
+        gradient = self._with_a_dim(gradient)
+        return widened(self.ctx, operator.mul, gradient, scale) if scale else gradient
+
+    def _with_a_dim(self, value: Value) -> Value:
+        return self.ctx.reshape(value, value.shape or [1])
+
+    def _give_back(self, gradients: Mapping[int, Value], scale: Value | None) -> None:
+        for i, gradient in gradients.items():
+            self._at("clip", i)
+            clipped = self.ctx.reshape(self._clipped(gradient, scale), gradient.shape)
+            strides = strides_like(self._optimizers.parameters[i])
+            self.positions.gradients[i] = self._output(clipped, strides)
+        if self._is_sound:
+            self.positions.is_sound = self._output(self._is_sound)
 
     def _count_step(self, used: Collection[int]) -> None:
         self._at("count_step")
@@ -219,7 +244,7 @@ class StepFunction:
                 counted = ((at >= gap[0]) & (at <= gap[-1])).select(step, counted)
             return counted
 
-        self._steps = self.ctx.map(body, steps.value)
+        self._steps = self._if_sound(self.ctx.map(body, steps.value), steps.value)
         self.tie(steps, self._steps)
 
     def _factors(self, i: int, dtype: torch.dtype) -> dict[str, Value]:
@@ -248,18 +273,26 @@ class StepFunction:
         row = (i - group.members.start) * _FACTORS
         return {name: ctx.slice(table, 0, row + at, 1) for at, name in enumerate(names)}
 
-    def _apply(self, i: int, old: Value, gradient: Value, scale: Value | None) -> Value:
-        """The new value of a parameter, or of this rank's part of it."""
-        ctx, rule, name = self.ctx, self._optimizers.group_of[i].rule, self._optimizers.names[i]
-        factors = self._factors(i, compute_dtype(old.dtype))
+    def _apply(self, i: int, gradient: Value, scale: Value | None, shards: int | None) -> None:
+        optimizers = self._optimizers
+        rule, name, like = (
+            optimizers.group_of[i].rule,
+            optimizers.names[i],
+            optimizers.parameters[i],
+        )
+        factors = self._factors(i, compute_dtype(like.dtype))
         self._at(type(rule).__name__.lower(), i)
-        shape: Any = old.shape
-        ports = {key: self.argument(f"{name}.{key}", shape, old.dtype) for key in rule.keys}
-        with_a_dim = lambda value: ctx.reshape(value, shape or [1])
-        gradient = with_a_dim(gradient)
-        gradient = widened(ctx, operator.mul, gradient, scale) if scale else gradient
-        state = {key: with_a_dim(port.value) for key, port in ports.items()}
-        new, state = rule.update(ctx, with_a_dim(old), gradient, state, factors)
-        for key, port in ports.items():
-            self.tie(port, state[key])
-        return ctx.reshape(new, shape)
+        dim, strides = cut_of(like.shape, shards), strides_like(like)
+        port = self._ports.get(i) or self.argument(name, like.shape, like.dtype, strides)
+        states = {key: self.argument(f"{name}.{key}", like.shape, like.dtype) for key in rule.keys}
+        for state in states.values():
+            if dim is None:
+                state.strides = strides
+            else:
+                state.attributes["lap.sharded"] = Raw(f"#lap.sharded<{quote(GROUP)}, dim {dim}>")
+        old = self._with_a_dim(self._changed.get(i) or port.value)
+        olds = {key: self._with_a_dim(state.value) for key, state in states.items()}
+        new, news = rule.update(self.ctx, old, self._clipped(gradient, scale), olds, factors)
+        for key, state in states.items():
+            self.tie(state, self._if_sound(news[key], olds[key]))
+        self.tie(port, self._if_sound(new, old), name)

@@ -7,33 +7,25 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from .._compile.api import BEFORE_CALLS
-from .._distributed.flight import Flight
-from .._runtime import Collective, Communicator
-from .collectives import gather_label, members_of
-from .exchange import Exchange, Transfer
-from .shares import Share
+from .._distributed.plan import GROUP
+from .._programs.program import Program
+from .._runtime import Communicator, memory
+from .._runtime.execution import Run
+from .._torch import autograd
 
 _OPEN: set[Gathers] = set()
 
 
-class _Gather(NamedTuple):
-    flight: Flight
-    label: str
-    members: list[int]
-    unpack: Callable[[], object]
-
-
 @torch.compiler.disable
 def _wait_for_all(*_: Any) -> None:
-    """A hook that names no step, so that a model which has it can still be copied or saved."""
     for gathers in list(_OPEN):
-        gathers.wait()
+        gathers.finish()
 
 
 @atexit.register
@@ -43,94 +35,90 @@ def _let_them_arrive() -> None:
         _wait_for_all()
 
 
-class Gathers:
-    """Waiting for them is local. `naming` gives the context in which to wait for a label."""
+class _Arriving(nn.Parameter):
+    """A parameter's class while its new value is on its way. Any use of it ends that."""
 
-    def __init__(
-        self, model: nn.Module, naming: Callable[[str], contextlib.AbstractContextManager[Any]]
-    ) -> None:
-        self._model, self._naming = model, naming
-        self._pending = collections.deque[_Gather]()
-        self._hooks: list[Any] = []
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _wait_for_all()
+        return function(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        _wait_for_all()
+        return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        _wait_for_all()
+        return self.__reduce_ex__(protocol)
+
+
+class Gathers:
+    """Waiting for them is local. `guarded` gives the context in which they start and advance."""
+
+    def __init__(self, guarded: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self._guarded = guarded
+        self._runs: list[Run] = []  # the one that stands still, if any does
+        self._parameters: list[nn.Parameter] = []
+        self._ends: dict[int, int] = {}  # by `id`, the command from which on a parameter is whole
 
     def start(
-        self,
-        communicator: Communicator,
-        exchange: Exchange,
-        messages: Mapping[Transfer, Sequence[torch.Tensor | None]],
-        parameters: Sequence[torch.Tensor],
+        self, communicator: Communicator, program: Program, inputs: list[Any], symbols: list[int]
     ) -> None:
-        """`messages` is as in `collectives.messages`."""
-        for transfer, own in messages.items():
-            members = members_of(exchange, transfer)
-            for message, group in zip(
-                own, ([m] for m in members) if transfer.is_owned else [members]
-            ):
-                label = gather_label(exchange, transfer, group[0][0])
-                targets = [(parameters[i].detach(), share, start) for i, share, start in group]
-                collective, unpack = _prepare(label, message, targets)
-                with self._naming(label):
-                    flight = Flight(communicator, collective)
-                self._pending.append(_Gather(flight, label, [i for i, _, _ in group], unpack))
-        self.guard()
+        self.finish()
+        report, module = program.report, program.module
+        named = {n: t for n, t in zip(module.inputs, inputs) if isinstance(t, nn.Parameter)}
+        self._parameters = list(named.values())
+        self._ends = {id(p): report["last_uses"].get(name, 0) + 1 for name, p in named.items()}
+        starts = [at for at, command in enumerate(report["commands"]) if command["kind"] == "start"]
+        pause = (starts[-1] + 1, self._runs) if _can_guard(self._parameters) else None
+        with self._guarded():
+            communicators = {GROUP: communicator}
+            module.run(
+                inputs, symbols, communicators=communicators, take=memory.allocate, pause=pause
+            )
 
     def guard(self) -> None:
-        """From now on, whatever may read the parameters waits."""
-        if not self._pending or self._hooks:
-            return
-        _OPEN.add(self)
-        BEFORE_CALLS.append(self.finish)
-        for module in self._model.modules():
-            self._hooks += [
-                module.register_forward_pre_hook(_wait_for_all, prepend=True),
-                module.register_state_dict_pre_hook(_wait_for_all),
-                module.register_load_state_dict_pre_hook(_wait_for_all),
-            ]
+        """From now on, whatever reads or writes the parameters waits."""
+        if self._runs and self not in _OPEN:
+            _OPEN.add(self)
+            BEFORE_CALLS.append(self.finish)
+            for parameter in self._parameters:
+                parameter.__class__ = _Arriving
 
     def unguard(self) -> None:
-        """Dynamo must not see the hooks."""
-        _OPEN.discard(self)
-        if self.finish in BEFORE_CALLS:
-            BEFORE_CALLS.remove(self.finish)
-        while self._hooks:
-            self._hooks.pop().remove()
+        """Dynamo must see plain parameters."""
+        if self in _OPEN:
+            for parameter in self._parameters:
+                parameter.__class__ = nn.Parameter
+            if self.finish in BEFORE_CALLS:
+                BEFORE_CALLS.remove(self.finish)
+            _OPEN.remove(self)
 
-    def arrivals(self) -> dict[int, Callable[[], None]]:
-        """For each parameter that is on its way, what waits for it."""
-        return {i: functools.partial(self.wait, g) for g in self._pending for i in g.members}
+    def arrivals(self, inputs: Sequence[torch.Tensor]) -> Mapping[int, Callable[[], None]]:
+        """For each input that is on its way, what waits for it."""
+        ends = map(self._ends.get, map(id, inputs)) if self._runs else ()
+        return {at: functools.partial(self._advance, end) for at, end in enumerate(ends) if end}
 
-    def wait(self, last: _Gather | None = None) -> None:
-        """For all of them, or for that one and those before it."""
-        while self._pending and (last is None or any(g is last for g in self._pending)):
-            gather = self._pending[0]
-            with self._naming(gather.label):
-                gather.flight.finish()
-            gather.unpack()
-            self._pending.popleft()
+    def _advance(self, until: int) -> None:
+        if not self._runs:
+            return
+        try:
+            with self._guarded():
+                if self._runs[0].advance(until):
+                    self._runs.clear()
+        except Exception:
+            self._runs.pop().cancel()
+            raise
 
     def finish(self) -> None:
-        self.wait()
         self.unguard()
+        self._advance(0)
 
 
-def _prepare(
-    label: str, message: torch.Tensor | None, targets: Sequence[tuple[torch.Tensor, Share, int]]
-) -> tuple[Collective, Callable[[], object]]:
-    parameter, share, _ = targets[0]
-    if share.owner is not None:
-        whole = parameter.new_empty(share.width) if message is None else message
-        collective = Collective("broadcast", label, whole, whole, peer=share.owner)
-        return collective, lambda: parameter.data.copy_(whole.view(share.shape))
-    assert message is not None
-    count = share.ranks * len(message)
-    if count == parameter.numel() and share.outer == 1 and parameter.is_contiguous():
-        return Collective("all_gather", label, message, parameter.data), lambda: None
-    rows = message.new_empty(share.ranks, len(message))
-
-    def unpack() -> None:
-        for parameter, share, start in targets:
-            runs = rows[:, start : start + share.width].unflatten(1, (share.outer, -1))
-            padded = runs.transpose(0, 1).reshape(share.along(share.ranks * share.chunk))
-            parameter.data.copy_(padded.narrow(share.dim, 0, share.shape[share.dim]))
-
-    return Collective("all_gather", label, message, rows), unpack
+def _can_guard(parameters: Sequence[nn.Parameter]) -> bool:
+    """Another tensor with the same memory, as in a kept `state_dict`, would not wait."""
+    sharing = collections.Counter(map(autograd.storage_id, parameters))
+    return all(
+        type(p) is nn.Parameter and autograd.users_of(p) <= sharing[autograd.storage_id(p)]
+        for p in parameters
+    )

@@ -1,4 +1,4 @@
-"""Replays a module's run as a CUDA graph, once its sizes and addresses have come up twice.
+"""Replays a step's run as a CUDA graph, once its sizes and addresses have come up twice.
 
 NCCL pairs a captured collective only with the other ranks' replays of that same capture. So ranks
 run, capture and replay together: each makes an offer that stands for its own run, and all decide
@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .._distributed.plan import GROUP
-from .._runtime import Alone, Module, devices, library, memory, recording
+from .._runtime import Alone, devices, library, memory, recording
 from .._torch import core
+from .stages import Stages
 
 _MOST_GRAPHS, _MOST_REMEMBERED = 64, 1024
 # An offer is the serial number of a run's key, above these two flags.
@@ -50,7 +51,6 @@ class _Table:
 
 
 class Choice(NamedTuple):
-    table: _Table
     serials: tuple[int, ...]
     uses_graph: bool
 
@@ -62,7 +62,7 @@ class Replays:
         self.device = device
         self._workspace = memory.allocate(0, device)
         self._stream = torch.cuda.Stream(device)
-        self._own, self._shared = _Table(0), _Table(rank)
+        self._table = _Table(rank)
         self._new_serials = itertools.count(1)
         self.forget()
 
@@ -72,9 +72,8 @@ class Replays:
         self._drop_graphs()
 
     def _drop_graphs(self) -> None:
-        self._own.graphs.clear()
-        self._shared.graphs.clear()
-        self._pool = torch.cuda.graph_pool_handle()
+        self._table.graphs.clear()
+        self._pool = torch.cuda.graph_pool_handle()  # PyTorch frees a pool with its last graph.
         self._has_dropped = True
 
     def _take(self, size: int, device: torch.device) -> torch.Tensor:
@@ -95,50 +94,39 @@ class Replays:
 
     def _number(self, key: Hashable) -> int:
         if len(self._serials) >= _MOST_REMEMBERED:
-            tables = self._own, self._shared
-            captured = {serials[table.rank] for table in tables for serials in table.graphs}
+            captured = {serials[self._table.rank] for serials in self._table.graphs}
             self._serials = {k: serial for k, serial in self._serials.items() if serial in captured}
         self._serials[key] = next(self._new_serials)
         return self._serials[key]
 
-    def choose_alone(self, key: Hashable | None) -> Choice:
-        """For a run that has no other rank's collectives."""
-        return self._choose(self._own, [self.offer(key)])
-
-    def choose_together(self, offers: Sequence[int]) -> Choice:
+    def choose(self, offers: Sequence[int]) -> Choice:
         """From each rank's latest offer. All ranks get the same answer."""
         if any(offer & _HAS_DROPPED_GRAPHS for offer in offers):
-            self._shared.graphs.clear()
-            if not self._own.graphs:  # PyTorch frees a pool with its last graph.
-                self._pool = torch.cuda.graph_pool_handle()
-        self._has_dropped = False
-        return self._choose(self._shared, offers)
-
-    @staticmethod
-    def _choose(table: _Table, offers: Sequence[int]) -> Choice:
+            self._drop_graphs()
+        table, self._has_dropped = self._table, False
         serials = tuple([offer >> _FLAG_BITS for offer in offers])
         may_capture = serials in table.seen and len(table.graphs) < _MOST_GRAPHS
         may_replay = not any(offer & _MUST_RUN_DIRECTLY for offer in offers)
-        return Choice(table, serials, may_replay and (may_capture or serials in table.graphs))
+        return Choice(serials, may_replay and (may_capture or serials in table.graphs))
 
     def run(
         self,
         choice: Choice,
         fresh: Collection[int],
-        module: Module,
+        stages: Stages,
         inputs: list[torch.Tensor],
         symbols: Sequence[int],
         **options: Any,
     ) -> list[Any]:
-        """As `Module.run`. The inputs in `fresh` are new at each step, and are not written."""
-        table, serials = choice.table, choice.serials
+        """As `Stages.run`. The inputs in `fresh` are new at each step, and are not written."""
+        table, serials = self._table, choice.serials
         try:
             if not choice.uses_graph:
-                outputs = module.run(inputs, symbols, take=self._take, **options)
+                outputs = stages.run(inputs, symbols, take=self._take, **options)
                 table.note_run(serials)
                 return outputs
             if serials not in table.graphs:
-                table.graphs[serials] = self._capture(fresh, module, inputs, symbols, options)
+                table.graphs[serials] = self._capture(fresh, stages, inputs, symbols, options)
         except BaseException:
             self.forget()  # The other ranks may have got further.
             raise
@@ -162,7 +150,7 @@ class Replays:
     def _capture(
         self,
         fresh: Collection[int],
-        module: Module,
+        stages: Stages,
         inputs: list[torch.Tensor],
         symbols: Sequence[int],
         options: dict[str, Any],
@@ -177,7 +165,7 @@ class Replays:
             with torch.cuda.stream(self._stream):
                 graph.capture_begin(self._pool, capture_error_mode="relaxed")
                 try:
-                    outputs = module.run(fixed, symbols, take=self._take, **options)
+                    outputs = stages.run(fixed, symbols, take=self._take, **options)
                 except BaseException:
                     with contextlib.suppress(RuntimeError):  # It would hide the cause.
                         graph.capture_end()

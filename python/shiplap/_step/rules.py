@@ -15,6 +15,7 @@ import torch
 from .._ir import TensorType, Value
 from .._lower.context import Context
 from .._lower.scalar import Scalar, compute_dtype
+from .._torch import optim
 
 Values = Mapping[str, Value]
 Update = tuple[Value, dict[str, Value]]  # the new parameter, and the new state
@@ -30,15 +31,14 @@ def widened(
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    SETTINGS: ClassVar[tuple[str, ...]]
-    NEEDS_WHOLE_PARAMETERS: ClassVar[bool] = False
+    SETTINGS: ClassVar[tuple[str, ...]] = ()
 
     keys: tuple[str, ...]  # of the state that has the parameter's shape
 
     @staticmethod
     def read(group: Mapping[str, Any]) -> tuple[Any, ...]:
         """The value of each of `SETTINGS`."""
-        raise NotImplementedError
+        return ()
 
     def factors(self, step: Scalar, *settings: Scalar) -> dict[str, Scalar]:
         """All that is the same for each element. The first step is 1."""
@@ -49,9 +49,14 @@ class Rule:
         raise NotImplementedError
 
 
+FOREIGN = Rule(())  # of an optimizer that runs its own `step()`
+
+
 def _descent(ctx: Context, p: Value, g: Value, maximize: bool, decay: Value | None) -> Value:
     g = ctx.map(lambda g: -g, g) if maximize else g
-    return widened(ctx, lambda g, p, decay: g + decay * p, g, p, decay) if decay else g
+    # A weight may be infinite, and zero times that is NaN.
+    decayed = lambda g, p, decay: decay.eq(0).select(g, g + decay * p)
+    return widened(ctx, decayed, g, p, decay) if decay else g
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +125,11 @@ class Sgd(Rule):
     def update(self, ctx: Context, p: Value, g: Value, state: Values, f: Values) -> Update:
         g, new = _descent(ctx, p, g, self.maximize, f["decay"]), {}
         if state:
-            blend = lambda b, g, old, new: b * old + g * new
+
+            def blend(buffer: Scalar, g: Scalar, old: Scalar, new: Scalar) -> Scalar:
+                blended = buffer * old + g * new
+                return blended.eq(0).select(0, blended)  # -0.0 marks a buffer as unused.
+
             kept = widened(ctx, blend, state["momentum_buffer"], g, f["old"], f["new"])
             ahead = lambda g, b, old: g + b * old
             g = widened(ctx, ahead, g, kept, f["old"]) if self.nesterov else kept
@@ -139,7 +148,6 @@ _MUON_SCALES: dict[str | None, Callable[[int, int], float]] = {
 @dataclasses.dataclass(frozen=True)
 class Muon(Rule):
     SETTINGS = "lr", "weight_decay", "momentum", "eps", "ns_a", "ns_b", "ns_c"
-    NEEDS_WHOLE_PARAMETERS = True
 
     nesterov: bool
     iterations: int
@@ -192,17 +200,17 @@ def rule_of(optimizer: Any, group: Mapping[str, Any]) -> Rule:
         raise NotImplementedError(
             f"a TrainingStep cannot take {kind.__name__}(differentiable=True)"
         )
+    if not optim.is_pytorchs(kind.step):
+        return FOREIGN
     if kind in (torch.optim.AdamW, torch.optim.Adam):
         keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + bool(group["amsgrad"])]
         return Adam(keys, group["maximize"], group["decoupled_weight_decay"])
     if kind is torch.optim.SGD:
         keys = ("momentum_buffer",) if group["momentum"] else ()
         return Sgd(keys, group["maximize"], group["nesterov"])
-    if kind is torch.optim.Muon and group["adjust_lr_fn"] in _MUON_SCALES:
+    if kind is torch.optim.Muon and all(
+        each["adjust_lr_fn"] in _MUON_SCALES for each in optimizer.param_groups
+    ):
         scale = _MUON_SCALES[group["adjust_lr_fn"]]
         return Muon(("momentum_buffer",), group["nesterov"], group["ns_steps"], scale)
-    also = f" with adjust_lr_fn={group['adjust_lr_fn']!r}" if kind is torch.optim.Muon else ""
-    raise NotImplementedError(
-        f"a TrainingStep takes PyTorch's own AdamW, Adam, SGD and Muon, not {kind.__qualname__}"
-        f"{also}. Any optimizer works with shiplap.DistributedDataParallel or shiplap.compile"
-    )
+    return FOREIGN

@@ -1,107 +1,69 @@
-"""Which part of each parameter a rank updates, and how its state looks to a checkpoint."""
+"""Which part of a state each rank keeps, and how that looks to a checkpoint."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
-from .._torch import dtensor
-
-
-@dataclasses.dataclass(frozen=True)
-class Share:
-    """One rank owns the whole parameter, or else `dim` is cut as `torch.chunk` cuts it."""
-
-    shape: tuple[int, ...]
-    rank: int
-    ranks: int
-    owner: int | None = None
-    dim: int = 0
-
-    @property
-    def chunk(self) -> int:
-        return -(-self.shape[self.dim] // self.ranks)
-
-    @property
-    def start(self) -> int:
-        return min(self.rank * self.chunk, self.shape[self.dim])
-
-    @property
-    def length(self) -> int:
-        return min(self.chunk, self.shape[self.dim] - self.start)
-
-    @property
-    def outer(self) -> int:
-        """How many runs of elements each rank's part has."""
-        return math.prod(self.shape[: self.dim])
-
-    @property
-    def width(self) -> int:
-        """The elements of each rank's part, with padding; or those that the owner has."""
-        return math.prod(self.shape if self.owner is not None else self.along(self.chunk))
-
-    @property
-    def local_shape(self) -> tuple[int, ...]:
-        if self.owner is None:
-            return self.along(self.length)
-        return self.shape if self.owner == self.rank else (0,)
-
-    def along(self, size: int) -> tuple[int, ...]:
-        return (*self.shape[: self.dim], size, *self.shape[self.dim + 1 :])
-
-    def cut(self, whole: torch.Tensor) -> torch.Tensor:
-        if self.owner is None:
-            return whole.narrow(self.dim, self.start, self.length)
-        return whole if self.owner == self.rank else whole.new_empty(0)
+from .._torch import core, dtensor
 
 
-class Shares(dict[str, Share]):
-    """By the parameters' names. All ranks that `add` the same ones get the same owners."""
-
-    def __init__(self, rank: int, ranks: int) -> None:
-        self.rank, self.ranks, self._loads = rank, ranks, [0] * ranks
-
-    def add(self, parameters: Mapping[str, tuple[torch.Tensor, bool]]) -> None:
-        """With each parameter comes whether it must stay whole."""
-        for name in sorted(parameters, key=lambda name: -parameters[name][0].numel()):
-            parameter, stays_whole = parameters[name]
-            shape = tuple(parameter.shape)
-            if name in self and self[name].shape == shape:
-                continue
-            if stays_whole or not shape:
-                owner = self._loads.index(min(self._loads))
-                self._loads[owner] += parameter.numel()
-                self[name] = Share(shape, self.rank, self.ranks, owner)
-                continue
-            even = (dim for dim, size in enumerate(shape) if size % self.ranks == 0)
-            dim = next(even, shape.index(max(shape)))
-            self[name] = Share(shape, self.rank, self.ranks, dim=dim)
+def cut_of(shape: Sequence[int], ranks: int | None) -> int | None:
+    """The dimension that the ranks share, as `torch.chunk` cuts it. Each keeps all of a scalar."""
+    if not ranks or not shape:
+        return None
+    even = (dim for dim, size in enumerate(shape) if size % ranks == 0)
+    return next(even, list(shape).index(max(shape)))
 
 
-class Meshes:
-    """Turns a rank's part into a DTensor."""
+class Shares:
+    """Of one group of ranks."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._all = DeviceMesh.from_group(group, device.type)
-        ranks = dist.get_process_group_ranks(group)
-        self._of_one = functools.cache(lambda owner: dtensor.mesh_of_one(device, ranks[owner]))
+        self.rank, self.ranks, self._group = group.rank(), group.size(), group
+        self._mesh = DeviceMesh.from_group(group, device.type)
 
-    def _place(self, share: Share) -> tuple[DeviceMesh, tuple[Any, ...]]:
-        if share.owner is None:
-            return self._all, (Shard(share.dim),)
-        return self._of_one(share.owner), (Replicate(),)
+    def _place(self, shape: Sequence[int]) -> tuple[Shard]:
+        return (Shard(cut_of(shape, self.ranks) or 0),)
 
-    def wrap(self, share: Share, local: torch.Tensor) -> DTensor:
-        return dtensor.from_part(local, *self._place(share), share.shape)
+    def part_of(self, label: str, state: torch.Tensor) -> torch.Tensor:
+        """This rank's elements of a whole tensor, or of a DTensor that a step has made."""
+        if isinstance(state, DTensor) and state.device_mesh.size() == 1:
+            state = self._from_its_owner(label, state)
+        if not isinstance(state, DTensor):
+            dim = cut_of(state.shape, self.ranks)
+            if dim is None:
+                return state
+            chunk = -(-state.shape[dim] // self.ranks)
+            start = min(self.rank * chunk, state.shape[dim])
+            return state.narrow(dim, start, min(chunk, state.shape[dim] - start))
+        mesh = state.device_mesh
+        same_ranks = mesh.mesh.tolist() == self._mesh.mesh.tolist()
+        if not same_ranks or state.placements != self._place(state.shape):
+            raise refusal(label, "is sharded in another way than this step's")
+        if (owner := (mesh.get_coordinate() or [None])[0]) != self.rank:
+            raise refusal(label, f"holds the share of rank {owner}, and this is rank {self.rank}")
+        return core.local_of(state)
 
-    def fits(self, share: Share, tensor: DTensor) -> bool:
-        mesh, placements = self._place(share)
-        same_ranks = tensor.device_mesh.mesh.tolist() == mesh.mesh.tolist()
-        return same_ranks and tensor.placements == placements
+    def _from_its_owner(self, label: str, state: DTensor) -> torch.Tensor:
+        """A collective. In format version 2, one rank's file has all of a Muon matrix's state."""
+        box = [core.local_of(state).cpu()]
+        dist.broadcast_object_list(box, int(state.device_mesh.mesh), self._group)
+        if box[0].shape != state.shape:
+            raise refusal(label, "was saved by a rank that did not have it")
+        return box[0]
+
+    def wrap(self, local: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        if cut_of(shape, self.ranks) is None:
+            return local
+        return dtensor.from_part(local, self._mesh, self._place(shape), tuple(shape))
+
+
+def refusal(label: str, fault: str) -> ValueError:
+    return ValueError(
+        f"the optimizer's '{label}' {fault}. Save and load sharded state through "
+        "torch.distributed.checkpoint, or as whole tensors, or as one file for each rank"
+    )

@@ -58,6 +58,14 @@ def with_hooks(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [t for t in tensors if t._backward_hooks or t._post_accumulate_grad_hooks]
 
 
+def with_hooks_or_history(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [t for t in tensors if t.grad_fn or t._backward_hooks or t._post_accumulate_grad_hooks]
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def is_last_hook(tensor: torch.Tensor, own: int) -> bool:
     return next(reversed(tensor._post_accumulate_grad_hooks or ()), None) == own
 

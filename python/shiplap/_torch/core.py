@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sympy
@@ -288,6 +288,13 @@ def fake_mode_of(tree: Any) -> Any:
     from torch._guards import detect_fake_mode
 
     return detect_fake_mode(leaves(tree))
+
+
+def fakes_like(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """With the same strides, and no memory in common."""
+    layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    with torch._subclasses.FakeTensorMode():
+        return [torch.empty_strided(*sizes, dtype=d, device=at) for *sizes, d, at in layouts]
 
 
 def real_tensors() -> Any:

@@ -23,15 +23,10 @@ def sharded_like(model: Any, local: torch.Tensor) -> DTensor:
 def from_part(
     local: torch.Tensor, mesh: DeviceMesh, placements: tuple[Any, ...], shape: tuple[int, ...]
 ) -> DTensor:
-    """Unlike `DTensor.from_local`, it keeps the shape on a rank outside the mesh too."""
+    """Unlike `DTensor.from_local`, it holds `local` itself, and no view of it."""
     whole = torch.empty(shape, device="meta")
     spec = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), local.dtype))
     return DTensor(local, spec, requires_grad=False)
-
-
-def mesh_of_one(device: torch.device, rank: int) -> DeviceMesh:
-    """It has no process group, so making it is no collective."""
-    return DeviceMesh(device.type, torch.tensor([rank], device="cpu"), _init_backend=False)
 
 
 def is_context_parallel() -> bool:

@@ -51,6 +51,10 @@ def is_dynamo_off() -> bool:
     return eval_frame._stance.stance == "force_eager" or os.getenv("TORCHDYNAMO_DISABLE") == "1"
 
 
+def without_compiling() -> contextlib.AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager")
+
+
 def capture(
     function: Callable[..., Any], backend: Callable[..., Any], gate: Gate, whole: bool = False
 ) -> Callable[..., Any]:

@@ -1,20 +1,16 @@
 // RUN: shiplap-opt %s -lap-schedule="latency=1e-9 bandwidth=1e12" | FileCheck %s
 // RUN: shiplap-opt %s -lap-schedule="latency=1e-9 bandwidth=1e12" -lap-schedule | FileCheck %s
-// RUN: shiplap-opt %s -lap-schedule="latency=1e-9 bandwidth=1e6" | FileCheck %s --check-prefix=SLOW
+// RUN: shiplap-opt %s -lap-schedule="latency=1e-9 bandwidth=1e6" | FileCheck %s
 
-// An update runs once its bucket has arrived and its parameter has been read.
+// On any link, nothing is written until every gradient has arrived.
 // CHECK-LABEL: @two_layers
 // CHECK: lap.all_reduce_start {{.*}}"second"
-// CHECK: lap.matmul %arg1, %arg3
-// CHECK: lap.fusion(%arg3
-// CHECK: lap.fusion(%arg2
-
-// On a slow link it does not hold up the backward pass.
-// SLOW: lap.all_reduce_start {{.*}}"first"
-// SLOW: lap.wait
-// SLOW: lap.fusion(%arg3
-// SLOW: lap.wait
-// SLOW: lap.fusion(%arg2
+// CHECK-NOT: lap.fusion
+// CHECK: lap.all_reduce_start {{.*}}"first"
+// CHECK-NEXT: lap.wait
+// CHECK-NEXT: lap.wait
+// CHECK-DAG: lap.fusion(%arg2
+// CHECK-DAG: lap.fusion(%arg3
 !m = tensor<256x256xf32>
 func.func @two_layers(%x: !m, %dy: !m, %first: !m {lap.storage = array<i64: 0, 0>},
                       %second: !m {lap.storage = array<i64: 1, 0>})

@@ -83,13 +83,7 @@ def take_branches(rank, size, options):
         return torch.randn(5, 6, generator=generator), rank * (step % 2)
 
     pair = Pair(Branches(), ranks=size, **options)
-    first = copy.deepcopy(pair.reference.norm)
-
-    def keep_the_first_ranks_buffers():
-        first(batch_of(pair.count - 1, 0, "cpu")[0])
-        pair.reference.norm.load_state_dict(dict(first.named_buffers()), strict=False)
-
-    pair.run(4, batch_of, rank, after=keep_the_first_ranks_buffers)
+    pair.run(4, batch_of, rank)
 
 
 @pytest.mark.parametrize("options", [{}, OVERLAPPED], ids=str)
@@ -165,7 +159,7 @@ def save(rank, size, folder):
     pair.run(3, same_batches, tolerance=2e-2)
     dcp.save(checkpoint_of(pair.model, pair.optimizers), checkpoint_id=folder)
     states = (state for optimizer in pair.optimizers for state in optimizer.state.values())
-    return sum(t.to_local().numel() for state in states for k, t in state.items() if k != "step")
+    return sum(t.to_local().numel() for state in states for t in state.values() if t.dim())
 
 
 def resume(rank, size, folder):

@@ -173,7 +173,7 @@ def connect_with_a_limit(rank, size, limit):
         through_the_group = count_calls(patch, dist, "all_reduce")
         step = shiplap.TrainingStep(model, torch.optim.SGD(model.parameters()), process_group=group)
     assert latest.value == (limit or unset)
-    assert step._peers.communicator.started and not through_the_group
+    assert step._runner.peers.communicator.started and not through_the_group
 
 
 @pytest.mark.needs_emulator

@@ -10,10 +10,9 @@ import gpt
 import pytest
 import shiplap
 import torch
-from shiplap._runtime import memory
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
-from training import Pair, Tied, adamw, muon, near, tokens_of
+from training import Pair, Tied, adamw, muon, near, rows_of, tokens_of, workspace_of
 
 OPTIMIZERS = {
     "AdamW": adamw,
@@ -114,10 +113,6 @@ class Stateful(nn.Module):
         return y.sin().mean()
 
 
-def rows_of(step, rank=0, device="cpu"):
-    return (torch.randn(8, 6, generator=torch.Generator().manual_seed(step)).to(device),)
-
-
 @pytest.mark.gpu
 def test_a_forward_pass_that_writes_buffers_and_parameters(device):
     pair = Pair(Stateful().to(device), OPTIMIZERS["Nesterov"])
@@ -184,22 +179,15 @@ def test_hugging_faces_gpt2_with_equal_layers():
     near(model.state_dict(), twin.state_dict())
 
 
-def test_each_update_is_one_kernel_and_need_not_wait_for_the_backward_pass():
+def test_each_update_is_one_kernel_and_follows_the_backward_pass():
     model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(6)))
     step = shiplap.TrainingStep(model, optim.AdamW(model.parameters()), lambda m, x: m(x).sum())
     kernels = shiplap.explain(step, torch.randn(64, 1024)).kernels
     updates = [at for at, kernel in enumerate(kernels) if "adam" in kernel.name]
     assert len(updates) == 6 and not any(kernel.name.startswith("copy") for kernel in kernels)
     assert all(kernels[at].bytes < 7.01 * 4 * 2**20 for at in updates)
-    assert any(kernel.name == "matmul" for kernel in kernels[updates[0] :])
+    assert not any(kernel.name == "matmul" for kernel in kernels[updates[0] :])
     assert {kernel.module for kernel in kernels} == {"", *"012345"}
-
-
-def workspace_of(model, loss, *batch):
-    memory.cpu_workspace.shelf.kept = None
-    step = shiplap.TrainingStep(model, optim.SGD(model.parameters()), loss, strict=True)
-    step(*batch)  # The workspace goes when the step does.
-    return len(memory.cpu_workspace.shelf.kept)
 
 
 def test_the_logits_are_never_whole():
@@ -254,10 +242,6 @@ def test_a_failed_forward_pass_changes_nothing():
     pair.check_state()
 
 
-class Mine(optim.AdamW):
-    pass
-
-
 def breaks(model, x):
     print(end="")
     return model(x).sum()
@@ -268,21 +252,12 @@ def hooked(model):
     return optim.SGD(model.parameters())
 
 
-def with_a_hook(model):
-    optimizer = optim.SGD(model.parameters())
-    optimizer.register_step_post_hook(print)
-    return optimizer
-
-
 @pytest.mark.parametrize(
     ("words", "options"),
     [
-        ("not RMSprop.*DistributedDataParallel", {"make": lambda m: optim.RMSprop(m.parameters())}),
-        ("not Mine", {"make": lambda m: Mine(m.parameters())}),
         ("differentiable", {"make": lambda m: optim.SGD(m.parameters(), differentiable=True)}),
         ("'weight' would be updated twice", {"make": lambda m: [optim.SGD([m.weight])] * 2}),
         ("hook on the gradient of 'bias'", {"make": hooked}),
-        ("hooks would not run", {"make": with_a_hook}),
         ("that the optimizer has", {"make": lambda m: optim.SGD(nn.Linear(1, 1).parameters())}),
         ("breaks at .*test_step.py.*DistributedDataParallel", {"loss": breaks}),
         ("nonzero.*DistributedDataParallel", {"loss": lambda m, x: m(x).sum() * len(x.nonzero())}),
@@ -293,8 +268,8 @@ def with_a_hook(model):
         ("no gradient back", {"x": lambda: torch.randn(4, 6, requires_grad=True) * 2}),
     ],
 )
-def test_what_it_cannot_do_is_refused_by_name(words, options):
-    model, options = nn.Linear(6, 3), {"loss": lambda m, x: m(x).sum(), **options}
+def test_what_a_strict_step_cannot_do_is_refused_by_name(words, options):
+    model, options = nn.Linear(6, 3), {"loss": lambda m, x: m(x).sum(), "strict": True, **options}
     make = options.pop("make", lambda model: optim.SGD(model.parameters()))
     x, before = options.pop("x", lambda: torch.randn(4, 6))(), model.weight.clone()
     with pytest.raises((RuntimeError, ValueError), match=words):

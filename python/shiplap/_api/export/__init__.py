@@ -51,15 +51,20 @@ def export(
 
 
 def _of_step(step: TrainingStep, args: Any, kwargs: Any) -> tuple[str, Tensors, Tensors]:
-    options, optimizers = step._options, step._optimizers
+    options, optimizers = step._runner.options, step._runner.optimizers
     if options.shard or options.microbatches > 1:
         raise ValueError(
             "an exported step serves any number of ranks and runs its batch whole, so it must "
             "have shard=False and microbatches=1"
         )
     optimizers.refresh()
+    if optimizers.must_be_called():
+        raise NotImplementedError(
+            "an exported step never calls optimizer.step(), so it takes only PyTorch's own AdamW, "
+            "Adam, SGD and Muon, and their hooks would not run"
+        )
     optimizers.upload()
     parameters = dict(step._model.named_parameters())
     parameters.update(zip(optimizers.names, optimizers.parameters))
     traced = trace(step._model, options.loss, parameters, args, kwargs)
-    return build_step(traced, optimizers, options.max_grad_norm)
+    return build_step(traced, optimizers, options)

@@ -11,9 +11,9 @@ from ..._ir import Raw, quote
 from ..._lower import random
 from ..._lower.boundary import Lowered, Seeds
 from ..._lower.graph import lower_graph
-from ..._step.exchange import Exchange
-from ..._step.function import StepFunction
+from ..._step.function import StepFunction, Update
 from ..._step.optimizers import Optimizers
+from ..._step.options import Options
 from ..._support.errors import ShiplapError
 from .requirements import requirements
 from .state import read_from_rank0
@@ -41,7 +41,7 @@ def build(trace: Trace) -> tuple[str, Tensors, Tensors]:
 
 
 def build_step(
-    trace: Trace, optimizers: Optimizers, max_norm: float | None
+    trace: Trace, optimizers: Optimizers, options: Options
 ) -> tuple[str, Tensors, Tensors]:
     """The same for a function that also updates the state, all of which is among its results."""
     lowered, state = _lower(trace), trace.state
@@ -52,7 +52,9 @@ def build_step(
         trace.names[index]: function.results[_result(lowered, position)].value
         for index, position in trace.joint.written.items()
     }
-    step.update(Exchange(step.gradients.keys(), max_norm, reduction="mean"))
+    step.append(
+        Update(frozenset(step.gradients), None, options.max_grad_norm, options.skip_nonfinite)
+    )
     trace.reserve("loss", *(name for name in step.extras if name not in trace.parameters))
     loss.name = "loss"
     function.results[:] = [loss, *step.tied.values()]

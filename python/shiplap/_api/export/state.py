@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import fx
 
-from ..._compile.joint import Joint
+from ..._compile.joint import Joint, spell
 from ..._distributed.plan import GROUP
 from ..._ir import Value, i32
 from ..._lower.collectives import communicate
@@ -68,7 +68,7 @@ class PythonState:
             )
         if self._changes and not self._settles(trace_again):
             raise ShiplapError(
-                f"forward changes '{_spell(self._changes[0].source)}', which an exported step "
+                f"forward changes '{spell(self._changes[0].source)}', which an exported step "
                 "would leave as it is. Keep it in a buffer and write that in place, as `copy_` and "
                 "`+=` do. If only the first call changes it, call the model once before the export"
             )
@@ -83,10 +83,3 @@ class PythonState:
                 undo.enter_context(mock.patch.object(owner, name, value, create=True))
             second = trace_again()
         return not (second._changes or second._draws) and second._code == self._code
-
-
-def _spell(source: str) -> str:
-    """As the user would write it, more or less."""
-    source = re.sub(r"\._(?:modules|buffers|parameters)\['([^']*)'\]", r".\1", source)
-    source = re.sub(r"^L\['\w+'\](\.__closure__\[\d+\]\.cell_contents)*\.?", "", source)
-    return re.sub(r"^G\['(\w+)'\]", r"\1", source)

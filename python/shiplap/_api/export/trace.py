@@ -15,7 +15,7 @@ from torch import fx, nn
 from torch.nn.attention.flex_attention import BlockMask
 
 from ..._compile.attention import flex
-from ..._compile.joint import Joint, Tracer
+from ..._compile.joint import Joint, Tracer, with_loss
 from ..._ir import size_of
 from ..._support.errors import ShiplapError
 from ..._torch import autograd, core, dynamo
@@ -62,9 +62,22 @@ def trace(
     kwargs: Mapping[str, Any],
 ) -> Trace:
     """`loss` takes the model and the arguments."""
-    function = (lambda *args, **kwargs: loss(model, *args, **kwargs)) if loss else model
-    tracer, joint, values = _trace(function, args, kwargs)
-    tracer.python_state.refuse_if_frozen(lambda: _trace(function, args, kwargs)[0].python_state)
+    whole = (lambda *args, **kwargs: loss(model, *args, **kwargs)) if loss else model
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        """It leaves the metrics out."""
+        result = with_loss(whole(*args, **kwargs), lambda loss: loss)
+        return (
+            result["loss"]
+            if type(result) is dict
+            else result[0]
+            if type(result) is tuple
+            else result
+        )
+
+    once = lambda: _trace(function, model, args, kwargs)
+    tracer, joint, values = once()
+    tracer.python_state.refuse_if_frozen(lambda: once()[0].python_state)
     if hooked := autograd.with_hooks(parameters.values()):
         name = next(name for name, parameter in parameters.items() if parameter is hooked[0])
         raise ShiplapError(f"an exported step cannot run the hook on the gradient of '{name}'")
@@ -95,9 +108,9 @@ def trace(
 
 
 def _trace(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Callable[..., Any], model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[ExportTracer, Joint, Sequence[Any]]:
-    tracer = ExportTracer(function, "an exported step", seed=1)
+    tracer = ExportTracer(function, "an exported step", model)
     args, kwargs = core.map_leaves(_own_copy, (args, kwargs), BlockMask)
     try:
         with dynamo.sizes_of_one_stay_symbolic():

@@ -1,0 +1,32 @@
+"""Transformers hooks a model's layers when it is first asked for their outputs, under a lock."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import nn
+
+
+def install_lazy_hooks(model: nn.Module | None, file: str) -> bool:
+    """Does that now, if a graph has broken in that file. Gives whether anything has changed."""
+    library = sys.modules.get("transformers.utils.output_capturing")
+    if model is None or library is None or file != library.__file__:
+        return False
+
+    def count() -> int:
+        return sum(
+            hasattr(module, "_output_capturing_hooks_installed") for module in model.modules()
+        )
+
+    before = count()
+    for module in model.modules():
+        if _is_wrapped_in(type(module).forward, file):
+            library.maybe_install_capturing_hooks(module)
+    return count() > before
+
+
+def _is_wrapped_in(function: Any, file: str) -> bool:
+    inner = getattr(function, "__wrapped__", None)
+    own = getattr(getattr(function, "__code__", None), "co_filename", None)
+    return inner is not None and (own == file or _is_wrapped_in(inner, file))

@@ -1,0 +1,77 @@
+"""The modules that the compiler cuts a step into, run as one."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .._ir import Attribute
+from .._lower.boundary import Lowered
+from .._programs.program import Program, microbatch_symbols
+from .._runtime import memory
+
+Arrivals = Mapping[int, Callable[[], object]]
+
+
+class Stages:
+    """main: runs the last microbatch, or the whole batch, and then the update.
+    passes: each adds one microbatch's terms to sums that `main` takes as further arguments.
+    gathers: makes the parameters whole, if `main` leaves that out and gives its shares instead.
+    """
+
+    def __init__(self, lowered: Lowered, compile: Callable[[Lowered], Program]) -> None:
+        function = lowered.function
+        lines, attributes = function.builder.lines, function.attributes
+
+        def stage(more: Mapping[str, Attribute]) -> Program:
+            function.builder.lines, function.attributes = list(lines), {**attributes, **more}
+            return compile(lowered)
+
+        self.main = main = stage({})
+        self.notes: dict[str, Any] = self.main.report["stage"]
+        self.passes = [stage({"lap.pass": number}) for number in range(self.notes.get("passes", 0))]
+        self.gathers = stage({"lap.gathers": "alone"}) if self.notes.get("gathers") else None
+        self._describe = functools.lru_cache(maxsize=64)(lambda *s: main.module.describe(s).inputs)
+        self._most_parts: Any = attributes.get("lap.microbatches")
+
+    def in_order(self, rows: int) -> Iterator[tuple[Program, list[int]]]:
+        """Each run up to the update, and its microbatch's symbols."""
+        parts = microbatch_symbols(rows, self._most_parts) if self.passes else [[]]
+        runs = list(itertools.product(self.passes, parts))
+        yield from runs[:-1]
+        yield self.main, parts[-1]
+
+    def run(
+        self,
+        inputs: list[torch.Tensor],
+        symbols: Sequence[int],
+        arrivals: Arrivals | None = None,
+        start_gathers: Callable[[Program, list[torch.Tensor], list[int]], None] | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        """As `Module.run`. `start_gathers` gets the program, its inputs and its symbols."""
+        rows = len(inputs[self.notes["batch"]]) if self.passes else 0
+        *earlier, (_, last) = self.in_order(rows)
+        if self.passes:
+            inputs = inputs + self._zero_sums(len(inputs), [*symbols, *last])
+        for program, part in earlier:
+            kept = program.report["stage"]["arguments"]
+            own = arrivals and {new: arrivals[at] for new, at in enumerate(kept) if at in arrivals}
+            program.module.run(
+                [inputs[at] for at in kept], [*symbols, *part], arrivals=own, **options
+            )
+        symbols = [*symbols, *last]
+        outputs = self.main.module.run(inputs, symbols, arrivals=arrivals, **options)
+        if self.gathers and start_gathers:
+            inputs = inputs + outputs[len(outputs) - self.notes["messages"] :]
+            kept = self.gathers.report["stage"]["arguments"]
+            start_gathers(self.gathers, [inputs[at] for at in kept], symbols)
+        return outputs
+
+    def _zero_sums(self, first: int, symbols: Sequence[int]) -> list[torch.Tensor]:
+        views = self._describe(*symbols)[first:]
+        return [view.within(memory.allocate(view.span, self.main.device).zero_()) for view in views]
