@@ -69,6 +69,11 @@ def Lap_Dialect : Dialect {
 class Lap_Op<string mnemonic, list<Trait> traits = []>
     : Op<Lap_Dialect, mnemonic, traits>;
 
+// Every rank must issue the same collectives in the same order. Writing this
+// resource keeps any pass from dropping, merging or reordering them.
+def Lap_Communicator : Resource<"::shiplap::lap::Communicator">;
+defvar Lap_Communicates = MemoryEffects<[MemWrite<Lap_Communicator>]>;
+
 def Lap_SizeAttr : AttrDef<Lap_Dialect, "Size"> {
   let mnemonic = "size";
   let summary = "A symbolic integer";
@@ -111,6 +116,14 @@ def Lap_Reduction : I32Enum<"Reduction", "how ranks' values combine", [
   let cppNamespace = "::shiplap::lap";
 }
 def Lap_ReductionAttr : EnumAttr<Lap_Dialect, Lap_Reduction, "reduction">;
+
+def Lap_ScanKind : I32Enum<"ScanKind", "how a scan combines elements", [
+    I32EnumCase<"Sum", 0, "sum">, I32EnumCase<"Product", 1, "product">,
+    I32EnumCase<"Min", 2, "min">, I32EnumCase<"Max", 3, "max">,
+    I32EnumCase<"LogSumExp", 4, "logsumexp">]> {
+  let cppNamespace = "::shiplap::lap";
+}
+def Lap_ScanKindAttr : EnumAttr<Lap_Dialect, Lap_ScanKind, "scan">;
 
 def Lap_Tensor : Type<CPred<"::shiplap::lap::isSizedTensor($_self)">,
     "ranked tensor with a #lap.sizes entry for each '?'",

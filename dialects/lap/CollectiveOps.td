@@ -4,11 +4,6 @@
 include "dialects/lap/Base.td"
 include "dialects/lap/Interfaces.td"
 
-// Every rank must issue the same collectives in the same order. Writing this
-// resource keeps any pass from dropping, merging or reordering them.
-def Lap_Communicator : Resource<"::shiplap::lap::Communicator">;
-defvar Lap_Communicates = MemoryEffects<[MemWrite<Lap_Communicator>]>;
-
 class Lap_StartOp<string mnemonic>
     : Lap_Op<mnemonic, [Lap_Communicates, Lap_StartOpInterface]> {
   let results = (outs Lap_FutureType:$future);

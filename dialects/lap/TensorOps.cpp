@@ -1,4 +1,4 @@
-// Verifiers and folders of the views, matmul, scatter, call and fusion.
+// Verifiers and folders of the ops in TensorOps.td.
 #include "dialects/lap/Lap.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -242,12 +242,45 @@ LogicalResult ScatterOp::verify() {
   return success();
 }
 
+LogicalResult SortOp::verify() {
+  Sizes sizes = getSizes(getSource()), kept = getSizes(getValues());
+  auto dim = static_cast<int64_t>(getDim());
+  if (failed(verifyDim(*this, dim, std::min(sizes.size(), kept.size()))))
+    return failure();
+  if ((kept[dim] - sizes[dim] - 1).isNonNegative())
+    return emitOpError("keeps ")
+           << kept[dim].str() << " of " << sizes[dim].str() << " elements";
+  if (getSizes(getIndices()) != kept ||
+      !getElementTypeOrSelf(getIndices()).isInteger(64))
+    return emitOpError("indices must be i64 of shape ") << describe(kept);
+  sizes[dim] = kept[dim];
+  return verifyResultShape(*this, sizes);
+}
+
+LogicalResult ScanOp::verify() {
+  Sizes sizes = getSizes(getSource());
+  if (failed(verifyDim(*this, static_cast<int64_t>(getDim()), sizes.size())))
+    return failure();
+  Type from = getElementTypeOrSelf(getSource());
+  Type to = getType().getElementType();
+  bool widens = from.isIntOrFloat() && to.isIntOrFloat() &&
+                from.isInteger() == to.isInteger() &&
+                from.getIntOrFloatBitWidth() < to.getIntOrFloatBitWidth();
+  if ((from != to && !widens) || to.isInteger(1))
+    return emitOpError("cannot total elements of ") << from << " as " << to;
+  if (getKind() == ScanKind::LogSumExp && !isa<FloatType>(to))
+    return emitOpError("needs floating-point elements for logsumexp");
+  return verifyResultShape(*this, sizes);
+}
+
 void CallOp::getEffects(
     SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
   // A callback may communicate, so it keeps its place among collectives too.
   if (!getPure())
     effects.emplace_back(MemoryEffects::Write::get(), Communicator::get());
 }
+
+LogicalResult FaultedOp::verify() { return verifyResultShape(*this, Sizes{1}); }
 
 LogicalResult FusionOp::verifyRegions() {
   Block *body = getBody();

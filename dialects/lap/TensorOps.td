@@ -232,6 +232,56 @@ def Lap_ScatterOp : Lap_Op<"scatter", [Pure, AllTypesMatch<["base", "result"]>,
   let hasVerifier = 1;
 }
 
+def Lap_SortOp : Lap_Op<"sort",
+    [Pure, AllElementTypesMatch<["source", "values"]>]> {
+  let summary = "The first elements along one dimension, in sorted order";
+  let description = [{
+    The results' type says how many, so this is also a top-k. `indices` holds
+    the `i64` position of each in the source. The sort is stable: equal elements
+    keep their order. NaN is the largest number, and the two zeros are equal.
+    Integers are signed, except for `i1` and with `is_unsigned`.
+
+    The dimension may have at most 2^31 - 1 elements.
+
+    ```mlir
+    %best, %where = lap.sort %scores dim 1 {descending}
+        : tensor<6x64xf32> -> tensor<6x2xf32>, tensor<6x2xi64>
+    ```
+  }];
+  let arguments = (ins Lap_Tensor:$source, I64Attr:$dim, UnitAttr:$descending,
+                       UnitAttr:$is_unsigned);
+  let results = (outs Lap_Tensor:$values, Lap_Tensor:$indices);
+  let assemblyFormat = [{
+    $source `dim` $dim attr-dict `:` type($source) `->` type($values) `,`
+    type($indices)
+  }];
+  let hasVerifier = 1;
+}
+
+def Lap_ScanOp : Lap_Op<"scan", [Pure]> {
+  let summary = "Running totals along one dimension";
+  let description = [{
+    Each element of the result combines the source's up to and including its
+    own position, or with `reverse` from there to the end. A minimum or maximum
+    keeps NaN, and takes integers as signed. The order of the operations is not
+    specified, but is the same in every run.
+
+    The result has the source's shape. Its elements are as wide or wider, and
+    are not `i1`. Both are floats, or both integers; `logsumexp` needs floats.
+
+    ```mlir
+    %ends = lap.scan sum %counts dim 0 : tensor<8xi32> -> tensor<8xi64>
+    ```
+  }];
+  let arguments = (ins Lap_ScanKindAttr:$kind, Lap_Tensor:$source, I64Attr:$dim,
+                       UnitAttr:$reverse);
+  let results = (outs Lap_Tensor:$result);
+  let assemblyFormat = [{
+    $kind $source `dim` $dim attr-dict `:` type($source) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
 def Lap_CallOp : Lap_Op<"call",
     [DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
   let summary = "Calls back into the program that runs the module";
@@ -256,6 +306,27 @@ def Lap_CallOp : Lap_Op<"call",
   let assemblyFormat = [{
     $id $callee `(` $inputs `)` attr-dict `:` functional-type(operands, results)
   }];
+  let hasVerifier = 1;
+}
+
+def Lap_FaultedOp : Lap_Op<"faulted", [Lap_Communicates]> {
+  let summary = "Whether a kernel has faulted, without a wait of the host";
+  let description = [{
+    A GPU's kernel that meets an index out of range or a division by zero goes
+    on, and the host learns of it later. The result is 1 if that has happened in
+    an op before this one, or in any earlier run on the same GPU whose error was
+    not yet raised when this run began. Otherwise it is 0, as it always is on a
+    CPU, where a fault stops the run.
+
+    Each op that stands before this one also runs before it. Only the waits for
+    gradients, and what follows from those, may run later.
+
+    ```mlir
+    %flag = lap.faulted : tensor<1xi32>
+    ```
+  }];
+  let results = (outs StaticShapeTensorOf<[I32]>:$flag);
+  let assemblyFormat = "attr-dict `:` type($flag)";
   let hasVerifier = 1;
 }
 

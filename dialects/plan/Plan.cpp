@@ -36,15 +36,15 @@ void PlanDialect::initialize() {
 }
 
 bool plan::isCommand(Operation *op) {
-  return isa<LaunchOp, DispatchOp, ZeroOp, MatmulOp, CallOp, StartOp, WaitOp>(
-      op);
+  return isa<LaunchOp, DispatchOp, ZeroOp, FaultedOp, MatmulOp, CallOp, StartOp,
+             WaitOp>(op);
 }
 
 ValueRange plan::getWrittenViews(Operation *command) {
   return TypeSwitch<Operation *, ValueRange>(command)
       .Case<LaunchOp, DispatchOp, CallOp>(
           [](auto op) { return op.getOutputs(); })
-      .Case([](ZeroOp op) { return op->getOperands().take_back(); })
+      .Case<ZeroOp, FaultedOp>([](auto op) { return op->getOperands(); })
       .Case([](MatmulOp op) {
         return op->getOperands().take_back(op.getExtra() ? 2 : 1);
       })

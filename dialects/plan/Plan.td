@@ -166,6 +166,12 @@ def Plan_ZeroOp : Plan_Op<"zero"> {
   let assemblyFormat = "$view attr-dict";
 }
 
+def Plan_FaultedOp : Plan_Op<"faulted"> {
+  let summary = "Writes the result of a `lap.faulted` to a view of one `i32`";
+  let arguments = (ins Plan_ViewType:$view);
+  let assemblyFormat = "$view attr-dict";
+}
+
 def Plan_BitcodeOp : Op<Plan_Dialect, "bitcode", [HasParent<"::mlir::ModuleOp">]> {
   let summary = "The code of a kernel that is made from a C++ skeleton";
   let description = [{

@@ -32,6 +32,7 @@ private:
 
   void write(plan::DispatchOp dispatch);
   void write(plan::ZeroOp zero);
+  void write(plan::FaultedOp faulted);
   void write(plan::BufferOp buffer);
   void write(plan::InputOp port) {
     module.inputs.push_back(describePort(port));
@@ -164,6 +165,12 @@ void ModuleWriter::write(plan::ZeroOp op) {
   addCommand(op, std::move(zero));
 }
 
+void ModuleWriter::write(plan::FaultedOp op) {
+  format::FaultedT faulted;
+  faulted.flag = useView(op.getView());
+  addCommand(op, std::move(faulted));
+}
+
 void ModuleWriter::write(plan::MatmulOp op) {
   format::MatmulT matmul;
   matmul.lhs = useView(op.getLhs());
@@ -238,8 +245,9 @@ std::string ModuleWriter::run(func::FuncOp plan, const Target &target,
   for (Operation &op : plan.front())
     TypeSwitch<Operation *>(&op)
         .Case<plan::BufferOp, plan::InputOp, plan::OutputOp, plan::RequireOp,
-              plan::DispatchOp, plan::ZeroOp, plan::MatmulOp, plan::CallOp,
-              plan::StartOp, plan::WaitOp>([&](auto known) { write(known); });
+              plan::DispatchOp, plan::ZeroOp, plan::FaultedOp, plan::MatmulOp,
+              plan::CallOp, plan::StartOp, plan::WaitOp>(
+            [&](auto known) { write(known); });
   return serialise(module);
 }
 

@@ -95,8 +95,9 @@ static json::Object describeCommand(Operation *op) {
           })
           .Default(std::string());
   json::Object command{
-      {"kind", isa<plan::DispatchOp>(op) ? "launch"
-                                         : op->getName().stripDialect().str()},
+      {"kind", isa<plan::DispatchOp, plan::FaultedOp>(op)
+                   ? "launch"
+                   : op->getName().stripDialect().str()},
       {"name", json::fixUTF8(getCommandName(op))},
       {"variant", variant},
       {"source", json::fixUTF8(lap::getOriginLine(op->getLoc()))},

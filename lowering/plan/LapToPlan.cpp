@@ -250,6 +250,8 @@ Operation *PlanBuilder::buildCommand(Operation *op) {
     return plan::CallOp::create(builder, loc, call.getId(), call.getCallee(),
                                 inputs, outputs);
   }
+  if (auto faulted = dyn_cast<FaultedOp>(op))
+    return plan::FaultedOp::create(builder, loc, getView(faulted));
   if (auto start = dyn_cast<StartOpInterface>(op))
     return buildStart(start);
   if (auto wait = dyn_cast<WaitOp>(op))

@@ -45,6 +45,7 @@ struct Read {
 struct Expression {
   SmallVector<Read> reads;
   unsigned cost = 0;
+  bool mayFault = false;
 };
 
 struct Member {
@@ -58,7 +59,8 @@ struct Member {
 class GroupFinder {
 public:
   explicit GroupFinder(Block &block)
-      : block(block), typical(getTypicalSymbols(block.getParentOp())) {}
+      : block(block), typical(getTypicalSymbols(block.getParentOp())),
+        faultedOps(block.getOps<FaultedOp>()) {}
   FusionGroups run();
 
 private:
@@ -84,6 +86,8 @@ private:
 
   Block &block;
   ArrayRef<int64_t> typical;
+  /// No op that may fault moves past one of these.
+  SmallVector<FaultedOp> faultedOps;
   FusionGroups result;
   DenseMap<Operation *, Expression> inlinedExpressions;
   DenseMap<Operation *, Member> members;
@@ -185,6 +189,7 @@ void GroupFinder::addReads(Expression &expression, Value tensor,
     if (own != kNoLoop)
       loops[own] = loop;
   expression.cost += inner->second.cost;
+  expression.mayFault |= inner->second.mayFault;
   for (const Read &read : inner->second.reads)
     add({read.tensor, compose(read.access, loops), read.needsMemory});
 }
@@ -201,6 +206,10 @@ Expression GroupFinder::describe(GenericOp op) {
   }
   for (Operation &scalar : *op.getBody()) {
     expression.cost += getScalarCost(scalar);
+    expression.mayFault |=
+        isa<tensor::ExtractOp, arith::DivSIOp, arith::DivUIOp, arith::RemSIOp,
+            arith::RemUIOp, arith::FloorDivSIOp, arith::CeilDivSIOp,
+            arith::CeilDivUIOp>(scalar);
     if (auto extract = dyn_cast<tensor::ExtractOp>(scalar))
       expression.reads.push_back({skipViews(extract.getTensor()), {}, true});
   }
@@ -227,6 +236,12 @@ bool GroupFinder::shouldInline(GenericOp op,
       expression.cost > kMaxInlinedCost ||
       expression.reads.size() > kMaxInlinedReads)
     return false;
+  for (FaultedOp faulted : faultedOps)
+    if (expression.mayFault && op->isBeforeInBlock(faulted) &&
+        llvm::any_of(readers, [&](Operation *reader) {
+          return faulted->isBeforeInBlock(reader);
+        }))
+      return false;
   int64_t count = product(getLoopSizes(op)).evaluate(typical);
   int64_t uses = 0;
   for (Operation *reader : readers)
@@ -466,6 +481,9 @@ FusionGroups GroupFinder::run() {
       }
       result.inlined.insert(generic);
       inlinedExpressions[generic] = std::move(expression);
+    } else if (isa<FaultedOp>(op)) {
+      for (FusionGroup &group : result.groups)
+        group.hasReader = true;
     } else if (!isa<ViewOpInterface>(op)) {
       for (Value operand : op.getOperands())
         noteRead(skipViews(operand), nullptr);

@@ -120,11 +120,14 @@ void BackwardOrder::findTriggers() {
   // does better to run beside it than before it.
   for (const Job &job : jobs) {
     ArrayRef<int> next(llvm::upper_bound(chain, getTrigger(job)), chain.end());
-    for (int position : next.take_front(2))
-      if (isa<lap::StartOpInterface>(schedule[position].op)) {
+    for (int position : next.take_front(2)) {
+      Operation *op = schedule[position].op;
+      if (isa<lap::StartOpInterface>(op))
         triggers[job.start] = position;
+      // The gradient cannot pass a lap.faulted.
+      if (isa<lap::StartOpInterface, lap::FaultedOp>(op))
         break;
-      }
+    }
   }
 }
 

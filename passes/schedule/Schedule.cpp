@@ -1,5 +1,6 @@
 #include "passes/schedule/Schedule.h"
 
+#include "passes/analysis/CostModel.h"
 #include "passes/analysis/GradientSync.h"
 #include "passes/layout/InPlaceUpdates.h"
 
@@ -32,6 +33,8 @@ Schedule::Schedule(Block &block, function_ref<bool(Operation *)> keepsOrder)
     });
     for (Operation *reader : overwrites.lookup(&op))
       needs.insert(getPosition(reader));
+    if (isa<lap::FaultedOp>(op))
+      needs.insert_range(findOpsToWatch());
     if (keepsOrder(&op)) {
       if (lastOrdered)
         needs.insert(*lastOrdered);
@@ -45,6 +48,30 @@ Schedule::Schedule(Block &block, function_ref<bool(Operation *)> keepsOrder)
   for (Value result : block.getTerminator()->getOperands())
     if (Operation *producer = result.getDefiningOp())
       nodes[getPosition(producer)].returned = true;
+}
+
+/// What a lap.faulted after the nodes so far must follow. An op that a start
+/// needs is left to that start, so that its users stay those of its results.
+SmallVector<int> Schedule::findOpsToWatch() const {
+  std::vector<bool> isUpdate(size()), isNeeded(size());
+  for (auto [position, node] : llvm::enumerate(nodes))
+    isUpdate[position] =
+        (isa<lap::WaitOp>(node.op) &&
+         isOnGradientGroup(node.op->getOperand(0).getDefiningOp())) ||
+        llvm::any_of(node.needs,
+                     [&](int need) -> bool { return isUpdate[need]; });
+  SmallVector<int> watched;
+  for (int position = size(); position-- > 0;) {
+    const Node &node = nodes[position];
+    if (!isNeeded[position] &&
+        (isUpdate[position] || isFree(node.op) || isa<lap::WaitOp>(node.op)))
+      continue;
+    if (!isNeeded[position])
+      watched.push_back(position);
+    for (int need : node.needs)
+      isNeeded[need] = true;
+  }
+  return watched;
 }
 
 SmallVector<int> Schedule::getMissing(int position) const {

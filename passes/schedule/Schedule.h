@@ -16,7 +16,8 @@ public:
   struct Node {
     mlir::Operation *op;
     /// The producers of what it and its regions read, the readers of what it
-    /// overwrites, and for an op that keeps its order, the one before it.
+    /// overwrites, and for an op that keeps its order, the one before it. A
+    /// lap.faulted needs the ops whose faults it must see.
     llvm::SmallVector<int, 4> needs;
     llvm::SmallVector<int, 2> users;
     bool returned = false;
@@ -39,6 +40,8 @@ public:
   void apply();
 
 private:
+  llvm::SmallVector<int> findOpsToWatch() const;
+
   mlir::Block &block;
   std::vector<Node> nodes;
   llvm::DenseMap<mlir::Operation *, int> positions;

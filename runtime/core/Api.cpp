@@ -223,8 +223,10 @@ shiplap_status shiplap_internal_watch_replay(int32_t gpu,
                                              const char *name, void *stream) {
   return guarded([&] {
     Device &device = Device::get(gpu);
-    if (name)
+    if (name) {
+      device.clearReportedFaults(stream);
       device.reportErrors();
+    }
     if (!communicator)
       return;
     Device::Scope scope(device);

@@ -248,6 +248,14 @@ private:
       if (program && tensor.elements)
         step.operation = program->prepareZero(
             tensor.address, tensor.elements * byteWidth(tensor.dtype));
+    } else if (const auto *faulted = command.action_as_Faulted()) {
+      info.kind = SHIPLAP_COMMAND_LAUNCH;
+      Tensor flag = bindView(*faulted->flag());
+      require(flag.dtype == SHIPLAP_I32 && flag.elements == 1,
+              "the flag of a fault must be one int32");
+      binding.readsFaults = true;
+      if (program)
+        step.operation = program->prepareFaulted(flag.address);
     } else if (const auto *start = command.action_as_CollectiveStart()) {
       info.kind = SHIPLAP_COMMAND_START;
       bindCollective(*start, info);

@@ -30,6 +30,8 @@ public:
   const uint32_t flags;
   std::vector<Step> steps;
   shiplap_layout layout;
+  /// Whether it has a Faulted command.
+  bool readsFaults = false;
 
 private:
   friend class Binder;

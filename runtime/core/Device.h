@@ -81,6 +81,10 @@ public:
   virtual std::unique_ptr<Operation> prepare(const BoundMatmul &) const = 0;
   virtual std::unique_ptr<Operation> prepareZero(Address address,
                                                  size_t bytes) const = 0;
+  /// The Faulted command. Where a fault stops the run, the flag is always 0.
+  virtual std::unique_ptr<Operation> prepareFaulted(Address flag) const {
+    return prepareZero(flag, sizeof(int32_t));
+  }
   virtual int64_t matmulScratchBytes() const { return 0; }
 };
 
@@ -105,6 +109,9 @@ public:
   virtual std::unique_ptr<Stopwatch> startStopwatch(void *stream) = 0;
   /// Fails with what has gone wrong in queued work since the last call.
   virtual void reportErrors() {}
+  /// Hides the faults that have been reported from the Faulted commands that
+  /// are queued next. If there are any, it first waits for the stream.
+  virtual void clearReportedFaults(void *stream) {}
   /// Waits for the stream, then reports errors.
   virtual void synchronize(void *stream) {}
 

@@ -25,6 +25,8 @@ public:
         fail(SHIPLAP_INVALID_ARGUMENT, "the communicator of the group '",
              binding.module->signature.group_names[i],
              "' is for another device");
+    if (binding.readsFaults)
+      device.clearReportedFaults(state.stream);
     device.reportErrors();
     state.command = 0;
     state.internal = &state;

@@ -164,6 +164,8 @@ private:
       return matmul->ends() ? checkGroups(*matmul) : checkMatmul(*matmul);
     if (const Zero *zero = command->action_as_Zero()) {
       checkView(zero->view());
+    } else if (const Faulted *faulted = command->action_as_Faulted()) {
+      checkView(faulted->flag());
     } else if (const auto *start = command->action_as_CollectiveStart()) {
       checkCollective(*start);
       inFlight[position] = true;

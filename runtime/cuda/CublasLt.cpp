@@ -3,6 +3,7 @@
 #include "runtime/cuda/Elementwise.h"
 
 #include <cublasLt.h>
+#include <list>
 #include <map>
 #include <numeric>
 

@@ -96,6 +96,41 @@ done:
 }
 )";
 
+// One block reads the FaultWords::Table, whose word 0 counts those after it.
+static constexpr char kReadFaults[] = R"(
+.version 7.0
+.target sm_80
+.address_size 64
+.visible .entry run(.param .u64 count, .param .u64 table, .param .u64 flag) {
+  .reg .pred %isDone, %isSet, %isFirst, %anyIsSet;
+  .reg .b32 %thread, %threads, %i, %words, %word, %all;
+  .reg .b64 %table, %flag, %address;
+  ld.param.u64 %table, [table];
+  ld.param.u64 %flag, [flag];
+  mov.u32 %thread, %tid.x;
+  mov.u32 %threads, %ntid.x;
+  ld.volatile.global.u32 %words, [%table];
+  mov.u32 %i, %thread;
+  mov.u32 %all, 0;
+next:
+  setp.ge.u32 %isDone, %i, %words;
+  @%isDone bra done;
+  mad.wide.u32 %address, %i, 4, %table;
+  ld.volatile.global.u32 %word, [%address+4];
+  or.b32 %all, %all, %word;
+  add.u32 %i, %i, %threads;
+  bra next;
+done:
+  bar.warp.sync -1;
+  setp.ne.u32 %isSet, %all, 0;
+  bar.red.or.pred %anyIsSet, 0, %isSet;
+  selp.u32 %all, 1, 0, %anyIsSet;
+  setp.eq.u32 %isFirst, %thread, 0;
+  @%isFirst st.global.u32 [%flag], %all;
+  ret;
+}
+)";
+
 /// Never freed, as the GPU is not.
 template <typename Kernel>
 static const Kernel &loadOnce(const Gpu &gpu) {
@@ -145,4 +180,15 @@ void RowRepeater::fill(const BoundMatmul &matmul, const void *row, void *result,
                rowBytes, matmul.m, matmul.result.leading * width,
                matmul.result.batchStride * width),
         "write the bias of '", matmul.name, "'");
+}
+
+FaultReader::FaultReader(const Gpu &gpu)
+    : ElementwiseKernel(gpu, kReadFaults) {}
+
+const FaultReader &FaultReader::of(const Gpu &gpu) {
+  return loadOnce<FaultReader>(gpu);
+}
+
+void FaultReader::read(CUdeviceptr table, void *flag, CUstream stream) const {
+  check(launch(stream, /*count=*/1, table, flag), "look for faults");
 }

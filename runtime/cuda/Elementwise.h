@@ -1,4 +1,4 @@
-// The two small kernels that make up for what NCCL and cuBLASLt lack.
+// The runtime's own small kernels.
 #ifndef SHIPLAP_RUNTIME_CUDA_ELEMENTWISE_H
 #define SHIPLAP_RUNTIME_CUDA_ELEMENTWISE_H
 
@@ -39,6 +39,15 @@ public:
 
   void fill(const BoundMatmul &matmul, const void *row, void *result,
             CUstream stream) const;
+};
+
+/// Writes whether any of the GPU's fault words is set.
+class FaultReader : ElementwiseKernel {
+public:
+  explicit FaultReader(const Gpu &gpu);
+  static const FaultReader &of(const Gpu &gpu);
+
+  void read(CUdeviceptr table, void *flag, CUstream stream) const;
 };
 
 } // namespace shiplap::runtime::cuda

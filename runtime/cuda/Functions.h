@@ -32,7 +32,6 @@
   X(cuMemsetD8Async)                                                           \
   X(cuMemHostAlloc)                                                            \
   X(cuMemHostGetDevicePointer)                                                 \
-  X(cuMemFreeHost)                                                             \
   X(cuStreamCreateWithPriority)                                                \
   X(cuStreamDestroy)                                                           \
   X(cuStreamIsCapturing)                                                       \

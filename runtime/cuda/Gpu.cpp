@@ -136,27 +136,35 @@ void Gpu::withdraw(const Error &error) {
     pending.reset();
 }
 
-void Gpu::watch(const FaultWords &words) {
+CUdeviceptr Gpu::watch(const format::Command &command) {
   std::lock_guard lock(mutex);
-  watched.push_back(&words);
+  return faults.take(command);
 }
 
-void Gpu::forget(const FaultWords &words) {
+void Gpu::forget(std::span<const CUdeviceptr> words) {
   std::lock_guard lock(mutex);
-  collect(words);
-  watched.remove(&words);
+  faults.giveBack(words, pending);
 }
 
-void Gpu::collect(const FaultWords &words) {
-  for (size_t i = 0; i < words.commands.size(); ++i) {
-    std::atomic_ref word(words.host[i]);
-    if (word.load(std::memory_order_relaxed) == abi::Fault::None)
-      continue;
-    Error error =
-        describeFault(word.exchange(abi::Fault::None), *words.commands[i]);
-    if (!pending)
-      pending = error;
-  }
+CUdeviceptr Gpu::getFaultTable() {
+  std::lock_guard lock(mutex);
+  return faults.getTable();
+}
+
+void Gpu::clearReportedFaults(void *stream) {
+  if (!faults.hasReported || isInherited())
+    return;
+  Scope scope(*this);
+  CUstreamCaptureStatus status;
+  check(driver().cuStreamIsCapturing(CUstream(stream), &status),
+        "query a stream");
+  if (status != CU_STREAM_CAPTURE_STATUS_NONE)
+    return; // Nothing runs yet, and the host may not wait.
+  // The run that faulted may not have read its own fault yet.
+  check(driver().cuStreamSynchronize(CUstream(stream)),
+        "finish the work on GPU ", ordinal);
+  std::lock_guard lock(mutex);
+  faults.clearReported();
 }
 
 void Gpu::reportErrors() {
@@ -164,8 +172,7 @@ void Gpu::reportErrors() {
     fail(SHIPLAP_UNAVAILABLE, "GPU ", ordinal,
          " was opened before this process was forked");
   std::lock_guard lock(mutex);
-  for (const FaultWords *words : watched)
-    collect(*words);
+  faults.findNew(pending);
   if (pending)
     throw *std::exchange(pending, std::nullopt);
 }

@@ -4,9 +4,9 @@
 
 #include "runtime/core/Communicator.h"
 #include "runtime/cuda/Driver.h"
+#include "runtime/cuda/FaultWords.h"
 
 #include <atomic>
-#include <list>
 #include <mutex>
 #include <nvtx3/nvToolsExt.h>
 
@@ -20,6 +20,7 @@ public:
   std::unique_ptr<Program> load(const format::Module &module) override;
   std::unique_ptr<Stopwatch> startStopwatch(void *stream) override;
   void reportErrors() override;
+  void clearReportedFaults(void *stream) override;
   void synchronize(void *stream) override;
 
   /// Leaves an error for the next reportErrors, unless one is already there.
@@ -42,15 +43,13 @@ public:
   /// Compiles PTX, which ends in a NUL. Call it within a Scope.
   CUmodule loadPtx(const void *text) const;
 
-  /// Words of host memory that kernels store faults in, one for each command.
-  struct FaultWords {
-    abi::Fault *host = nullptr;
-    CUdeviceptr device = 0;
-    std::vector<const format::Command *> commands;
-  };
-  void watch(const FaultWords &words);
-  /// Keeps a fault that has not been reported yet.
-  void forget(const FaultWords &words);
+  /// Gives the address of a word in which that command's kernel stores a fault.
+  /// Call these within a Scope.
+  CUdeviceptr watch(const format::Command &command);
+  /// Takes words back, and keeps a fault that has not been reported yet.
+  void forget(std::span<const CUdeviceptr> words);
+  /// The address of the FaultWords::Table.
+  CUdeviceptr getFaultTable();
 
   const int ordinal;
   int capability; // 80 for sm_80
@@ -60,14 +59,13 @@ private:
   explicit Gpu(int ordinal);
   void enter() override;
   void leave() override;
-  void collect(const FaultWords &words);
 
   CUcontext context;
   int process;
   int processorCount;
   std::mutex mutex;
   std::optional<Error> pending;
-  std::list<const FaultWords *> watched;
+  FaultWords faults;
 };
 
 class Event {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <list>
 #include <nccl.h>
 #include <thread>
 

@@ -1,10 +1,9 @@
 // A module's kernels on a GPU.
 #include "runtime/core/Verifier.h"
-#include "runtime/cuda/Gpu.h"
+#include "runtime/cuda/Elementwise.h"
 
 #include <algorithm>
 #include <climits>
-#include <cstring>
 
 using namespace shiplap;
 using namespace shiplap::runtime;
@@ -143,6 +142,21 @@ private:
   size_t bytes;
 };
 
+class Faulted final : public Operation {
+public:
+  Faulted(Gpu &gpu, Address flag)
+      : reader(FaultReader::of(gpu)), table(gpu.getFaultTable()), flag(flag) {}
+
+  void run(const shiplap_run_state &state) const override {
+    reader.read(table, flag.in(state.buffers), CUstream(state.stream));
+  }
+
+private:
+  const FaultReader &reader;
+  CUdeviceptr table;
+  Address flag;
+};
+
 class GpuProgram final : public Program {
 public:
   explicit GpuProgram(Gpu &gpu) : gpu(gpu) {}
@@ -161,14 +175,13 @@ public:
     constexpr uint32_t kSharedWithoutAsking = 48 << 10;
     std::vector<uint32_t> allowed(functions.size(), kSharedWithoutAsking);
     for (const format::Command *command : *module.commands()) {
-      faultIndices.push_back(faults.commands.size());
+      faultWords.push_back(0);
       const format::Launch *launch = command->action_as_Launch();
       if (!launch)
         continue;
       for (const format::Argument *argument : *launch->arguments())
-        if (argument->kind() == ArgumentKind::Fault &&
-            faults.commands.size() == faultIndices.back())
-          faults.commands.push_back(command);
+        if (argument->kind() == ArgumentKind::Fault && !faultWords.back())
+          faultWords.back() = gpu.watch(*command);
       uint32_t bytes = launch->local_bytes();
       if (bytes > uint32_t(gpu.maxSharedBytes))
         fail(SHIPLAP_WRONG_TARGET, "'", command->name()->c_str(), "' needs ",
@@ -181,8 +194,6 @@ public:
                   int(allowed[launch->entry()] = bytes)),
               "reserve shared memory for '", command->name()->c_str(), "'");
     }
-    if (!faults.commands.empty())
-      allocateFaultWords();
   }
 
   ~GpuProgram() override {
@@ -190,17 +201,14 @@ public:
       return;
     Device::Scope scope(gpu);
     driver().cuCtxSynchronize(); // Its kernels may still be queued.
-    if (faults.host) {
-      gpu.forget(faults);
-      driver().cuMemFreeHost(faults.host);
-    }
+    gpu.forget(faultWords);
     driver().cuModuleUnload(code);
   }
 
   std::unique_ptr<Operation> prepare(const BoundLaunch &launch) const override {
-    return std::make_unique<Launch>(
-        gpu, launch, functions[launch.format->entry()],
-        faults.device + sizeof(abi::Fault) * faultIndices[launch.position]);
+    return std::make_unique<Launch>(gpu, launch,
+                                    functions[launch.format->entry()],
+                                    faultWords[launch.position]);
   }
 
   std::unique_ptr<Operation> prepare(const BoundMatmul &matmul) const override {
@@ -213,28 +221,20 @@ public:
     return std::make_unique<Zero>(address, bytes);
   }
 
+  std::unique_ptr<Operation> prepareFaulted(Address flag) const override {
+    Device::Scope scope(gpu);
+    return std::make_unique<Faulted>(gpu, flag);
+  }
+
   int64_t matmulScratchBytes() const override {
     return cuda::matmulScratchBytes(gpu);
   }
 
 private:
-  /// In host memory, so that reading them never waits for the GPU.
-  void allocateFaultWords() {
-    size_t bytes = sizeof(abi::Fault) * faults.commands.size();
-    void *host;
-    check(driver().cuMemHostAlloc(&host, bytes, CU_MEMHOSTALLOC_DEVICEMAP),
-          "allocate pinned memory");
-    faults.host = static_cast<abi::Fault *>(std::memset(host, 0, bytes));
-    check(driver().cuMemHostGetDevicePointer(&faults.device, host, 0),
-          "map pinned memory");
-    gpu.watch(faults);
-  }
-
   Gpu &gpu;
   CUmodule code = nullptr;
   std::vector<CUfunction> functions;
-  Gpu::FaultWords faults;
-  std::vector<size_t> faultIndices; // for each command
+  std::vector<CUdeviceptr> faultWords; // for each command, or 0
 };
 
 } // namespace

@@ -24,7 +24,9 @@ inline constexpr int64_t kGpuBufferAlignment = 16;
 
 /// What a kernel stores in its fault word, which starts as None. It then
 /// finishes without the faulting access, and the runtime reports the error.
-enum class Fault : int32_t { None, IndexOutOfRange, DivisionByZero };
+/// On a GPU the runtime then stores Reported, until no queued run needs the
+/// word.
+enum class Fault : int32_t { None, IndexOutOfRange, DivisionByZero, Reported };
 
 } // namespace shiplap::abi
 

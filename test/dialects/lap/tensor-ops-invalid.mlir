@@ -220,3 +220,11 @@ func.func @f(%x: tensor<4x6xf32>, %g: tensor<6x8xf32>, %e: tensor<3xi32>) {
       : (tensor<4x6xf32>, tensor<6x8xf32>, tensor<3xi32>) -> tensor<4x8xf32>
   return
 }
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{result should have shape [1]}}
+  %flag = lap.faulted : tensor<2xi32>
+  return
+}
