@@ -1,14 +1,17 @@
 """The memory traffic and launches of real-size models on an H100, beside Inductor's.
 
 It needs no GPU: it traces fake CUDA tensors under the emulator, and runs nothing. Bytes and
-launches are counted, and times are modelled. With a GPU it runs gpt2_gpu.py, which measures.
+launches are counted, and times are modelled. It also times the references with which a
+first run checks its kernels. With a GPU it runs gpt2_gpu.py, which measures.
 """
 
 import argparse
 import contextlib
 import functools
+import logging
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +21,8 @@ import shiplap
 import torch
 import transformers
 from shiplap._programs import program
+from shiplap._programs.trials import samples
+from shiplap._programs.trials.trial import Trial, read_trials
 from timing import milliseconds, print_table
 from torch import nn
 from torch._functorch.aot_autograd import make_boxed_func
@@ -31,6 +36,7 @@ sys.path.append(str(ROOT / "examples"))
 import gpt  # noqa: E402
 
 BATCH, LENGTH = 16, 1024
+PROCESSORS = 132
 Case = tuple[Callable[..., Any], Sequence[Any]]
 
 
@@ -149,13 +155,40 @@ ROWS: dict[str, Callable[[Any], Count]] = {
 }
 
 
+def cpu_seconds() -> float:
+    """Of all threads, and of the compiler's processes."""
+    return sum(os.times()[:4])
+
+
+def time_references(make: Callable[..., Case], *args: Any) -> tuple[int, str]:
+    """How many checks a first run makes, and the CPU time of their references with no cache."""
+    trials: dict[str, Trial] = {}
+
+    def note(report: Any, _: torch.device, *rest: Any) -> dict[int, Any]:
+        trials.update({repr(t.checked_code): t for t in read_trials(report, *rest).values()})
+        return {}
+
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, SHIPLAP_CHECK_KERNELS="1", SHIPLAP_CACHE_DIR=cache),
+        mock.patch.object(program, "choose_kernels", note),
+    ):
+        measure(explain, make, *args)
+        started = cpu_seconds()
+        for trial in trials.values():
+            samples.make_samples(trial, PROCESSORS)
+        return len(trials), f"{cpu_seconds() - started:.1f}"
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     if "emulated_torch" not in sys.modules:
         if torch.cuda.is_available():
             os.execl(sys.executable, sys.executable, ROOT / "benchmarks/gpt2_gpu.py")
-        os.environ.update(SHIPLAP_EMULATOR_SMS="132", SHIPLAP_CHECK_KERNELS="0")
+        os.environ.update(SHIPLAP_EMULATOR_SMS=str(PROCESSORS), SHIPLAP_CHECK_KERNELS="0")
         os.execl(ROOT / "scripts/on-emulator", "on-emulator", sys.executable, __file__)
+    # Inductor keeps asking for Triton's driver, which cannot load on the emulator.
+    logging.getLogger("triton.runtime.build").setLevel(logging.ERROR)
     rows = []
     with_epilogues = functools.partial(program.compile_ir, kernels=['#lap.kernel<"epilogue">'])
     for name, row in ROWS.items():
@@ -181,6 +214,13 @@ def main() -> None:
         kind = kernel.name.partition("_")[0]
         seconds[kind if kind in seconds else "other"] += kernel.seconds
     print_table(("Modelled", *seconds), [("GPT-2's step", *map(milliseconds, seconds.values()))])
+    print_table(
+        ("A first run", "Checks", "CPU seconds of their references"),
+        [
+            ("GPT-2 small", *time_references(plain_gpt2, 12)),
+            ("Hugging Face's blocks, with dropout", *time_references(hugging_face_gpt2, 12)),
+        ],
+    )
 
 
 if __name__ == "__main__":
