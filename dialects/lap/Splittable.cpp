@@ -271,6 +271,18 @@ static std::optional<Split> splitOp(ScatterOp op, unsigned tensor,
   return chooseWay(ways, 1, tensor, cut);
 }
 
+static std::optional<Split> splitOp(SortOp op, unsigned, const Cut &cut) {
+  if (cut.dim == op.getDim())
+    return std::nullopt;
+  return Split{{cut}, {cut, cut}};
+}
+
+static std::optional<Split> splitOp(ScanOp op, unsigned, const Cut &cut) {
+  if (cut.dim == op.getDim())
+    return std::nullopt;
+  return splitAlike(op, cut);
+}
+
 static std::optional<Split> splitOp(CallOp op, unsigned tensor,
                                     const Cut &cut) {
   if (!op.getRows() || !op.getPure())
@@ -421,7 +433,8 @@ static void attachModels(MLIRContext &context) {
 void lap::registerSplittableModels(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, LapDialect *) {
     attachModels<SavedOp, ScaledSumOp, PermuteOp, BroadcastOp, ReshapeOp,
-                 SliceOp, ConcatOp, MatmulOp, ScatterOp, CallOp>(*context);
+                 SliceOp, ConcatOp, MatmulOp, ScatterOp, SortOp, ScanOp,
+                 CallOp>(*context);
     attachAttentionModels(*context);
   });
   registry.addExtension(+[](MLIRContext *context, linalg::LinalgDialect *) {

@@ -189,6 +189,11 @@ void ScalarEmitter::store(const TensorMemory &tensor, LaneValue offset,
                           LaneValue value, LaneValue mask, unsigned alignment) {
   mlir::Location loc = builder.getUnknownLoc();
   uint32_t bytes = lap::getElementBytes(tensor.element);
+  if (lanes > 1 && offset.step == -1)
+    return store(tensor,
+                 LaneValue::consecutive(wrap(offset.value) - (lanes - 1)),
+                 {reverse(wrap(spread(value)))},
+                 mask ? LaneValue(reverse(wrap(mask.value))) : mask);
   bool scalar = lanes == 1 || (offset.isUniform() && value.isUniform());
   Expr bits = pack(wrap(scalar ? value.value : spread(value)), tensor.element);
   if (scalar || (offset.step == 1 && (!mask || mask.isUniform()))) {

@@ -22,6 +22,6 @@ function(shiplap_skeleton library name source)
   target_include_directories(${library} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 endfunction()
 
-foreach(folder loops tiles attention attention/cpu attention/gpu grouped_matmul)
+foreach(folder loops tiles attention attention/cpu attention/gpu grouped_matmul sort)
   add_subdirectory(${folder})
 endforeach()

@@ -28,8 +28,8 @@ struct KernelTensor {
 };
 
 struct KernelRequest {
-  /// A lap.fusion, lap.scatter, lap.grouped_matmul, lap.attention or
-  /// lap.attention_backward.
+  /// A lap.fusion, lap.scatter, lap.sort, lap.scan, lap.grouped_matmul,
+  /// lap.attention or lap.attention_backward.
   mlir::Operation *op;
   /// The op's operands, then its results. A scatter's result already holds the
   /// base. In attention, query, key, value, output and their gradients have a

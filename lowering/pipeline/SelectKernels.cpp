@@ -3,6 +3,7 @@
 #include "lowering/kernels/attention/gpu/GpuAttention.h"
 #include "lowering/kernels/grouped_matmul/GpuGroupedMatmul.h"
 #include "lowering/kernels/loops/LoopKernel.h"
+#include "lowering/kernels/sort/Sort.h"
 #include "lowering/pipeline/Passes.h"
 #include "passes/analysis/CostModel.h"
 #include "passes/analysis/GradientSync.h"
@@ -93,6 +94,8 @@ static KernelTensor describeView(plan::ViewOp view, const Target &target) {
 static FailureOr<Kernel> emitKernel(const KernelRequest &request) {
   if (isa<lap::GroupedMatmulOp>(request.op))
     return emitGpuGroupedMatmul(request);
+  if (isa<lap::SortOp>(request.op))
+    return emitSort(request);
   if (!isa<lap::AttentionOpInterface>(request.op))
     return emitLoopKernel(request);
   return request.target.isGpu() ? emitGpuAttention(request)
@@ -201,8 +204,8 @@ KernelSelector::getKernel(plan::LaunchOp launch) {
       return &entry;
 
   Operation *op = function.isExternal() ? nullptr : &function.front().front();
-  if (!isa_and_present<lap::FusionOp, lap::ScatterOp, lap::GroupedMatmulOp,
-                       lap::AttentionOpInterface>(op))
+  if (!isa_and_present<lap::FusionOp, lap::ScatterOp, lap::SortOp, lap::ScanOp,
+                       lap::GroupedMatmulOp, lap::AttentionOpInterface>(op))
     return launch.emitOpError("needs a kernel that holds one lap op");
   // The number keeps names apart from each other and from the C library's.
   KernelRequest request{
@@ -232,7 +235,7 @@ KernelSelector::getKernel(plan::LaunchOp launch) {
     return failure();
   if (target.isGpu()) {
     llvm::json::Object fields;
-    if (!isa<lap::FusionOp, lap::ScatterOp>(op) ||
+    if (isa<lap::GroupedMatmulOp, lap::AttentionOpInterface>(op) ||
         kernel->candidates.size() > 1)
       fields = describeAsProgram(op, tensors, call != nullptr);
     fields["family"] = kernel->variant;

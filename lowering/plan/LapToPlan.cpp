@@ -238,7 +238,7 @@ Operation *PlanBuilder::buildGroupedMatmul(GroupedMatmulOp matmul) {
 
 Operation *PlanBuilder::buildCommand(Operation *op) {
   Location loc = op->getLoc();
-  if (isa<FusionOp, ScatterOp, AttentionOpInterface>(op))
+  if (isa<FusionOp, ScatterOp, SortOp, ScanOp, AttentionOpInterface>(op))
     return absorbed.contains(op) ? nullptr : buildLaunch(op, false);
   if (auto matmul = dyn_cast<MatmulOp>(op))
     return buildMatmul(matmul);

@@ -85,6 +85,13 @@ void shiplap::buildRequirements(OpBuilder &builder, func::FuncOp program) {
         if (dim >= 0)
           require(size - updates[dim], "updates of shape " + describe(updates) +
                                            " do not fit in " + describe(base));
+    } else if (auto sort = dyn_cast<SortOp>(op)) {
+      Size length = getSizes(sort.getSource())[sort.getDim()];
+      Size count = getSizes(sort.getValues())[sort.getDim()];
+      require(length - count, "cannot keep the first " + count.str() + " of " +
+                                  length.str() + " elements");
+      require(INT32_MAX - length,
+              "cannot sort more than 2^31 - 1 elements along a dimension");
     } else if (auto attention = dyn_cast<AttentionOpInterface>(op);
                attention && attention.getBlockMap()) {
       Sizes map = getSizes(attention.getBlockMap());

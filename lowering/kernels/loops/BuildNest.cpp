@@ -1,4 +1,4 @@
-// Reads a lap.fusion or a lap.scatter into a LoopNest.
+// Reads a lap.fusion, a lap.scatter or a lap.scan into a LoopNest.
 #include "dialects/lap/Generics.h"
 #include "lowering/kernels/loops/LoopNest.h"
 
@@ -28,6 +28,7 @@ public:
 
   LogicalResult read(lap::FusionOp fusion);
   void read(lap::ScatterOp scatter);
+  void read(lap::ScanOp scan);
   LoopNest take() {
     nest.simplify();
     return std::move(nest);
@@ -517,10 +518,22 @@ void NestBuilder::read(lap::ScatterOp scatter) {
   nest.stores.push_back(std::move(store));
 }
 
+void NestBuilder::read(lap::ScanOp scan) {
+  for (auto [dim, size] : llvm::enumerate(request.tensors[0].sizes))
+    nest.loops.push_back({size, dim == scan.getDim()});
+  Positions positions;
+  for (unsigned loop = 0; loop < nest.loops.size(); ++loop)
+    positions.push_back(along(loop));
+  nest.stores.push_back(
+      {{1}, locate(1, positions), addLoad(0, positions), /*everyStep=*/true});
+}
+
 FailureOr<LoopNest> buildNest(const KernelRequest &request) {
   NestBuilder builder(request);
   if (auto scatter = dyn_cast<lap::ScatterOp>(request.op))
     builder.read(scatter);
+  else if (auto scan = dyn_cast<lap::ScanOp>(request.op))
+    builder.read(scan);
   else if (failed(builder.read(cast<lap::FusionOp>(request.op))))
     return failure();
   return builder.take();

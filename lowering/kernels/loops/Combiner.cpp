@@ -35,6 +35,7 @@ Expr getIdentity(OpBuilder &builder, Combiner combiner, Type type) {
   case Combiner::Mul:
     return constant(builder, type, 1);
   case Combiner::Max:
+  case Combiner::LogAddExp:
     return constant(builder, type,
                     isFloat ? Expr(-kInfinity) : Expr(llvm::minIntN(width)));
   case Combiner::Min:
@@ -67,6 +68,11 @@ Expr combine(Combiner combiner, Expr a, Expr b) {
     return a & b;
   case Combiner::Or:
     return a | b;
+  case Combiner::LogAddExp: {
+    // The difference of equal infinities would be NaN.
+    Expr gap = select(a == b, 0, -abs(a - b));
+    return max(a, b) + gap.apply<math::ExpOp>().apply<math::Log1pOp>();
+  }
   }
   llvm_unreachable("the switch covers every combiner");
 }

@@ -1,4 +1,4 @@
-// The operators that reductions apply.
+// The operators that reductions and scans apply.
 #ifndef SHIPLAP_LOWERING_KERNELS_LOOPS_COMBINER_H
 #define SHIPLAP_LOWERING_KERNELS_LOOPS_COMBINER_H
 
@@ -6,7 +6,17 @@
 
 namespace shiplap::loops {
 
-enum class Combiner { Add, Mul, Max, Min, MaxUnsigned, MinUnsigned, And, Or };
+enum class Combiner {
+  Add,
+  Mul,
+  Max,
+  Min,
+  MaxUnsigned,
+  MinUnsigned,
+  And,
+  Or,
+  LogAddExp
+};
 
 std::optional<Combiner> getCombiner(mlir::Operation *op);
 

@@ -102,12 +102,6 @@ void CpuEmitter::findTile(Expr task) {
   }
 }
 
-/// The first `count` lanes, or all if there are fewer.
-static LaneValue getFirstLanes(Expr count, unsigned lanes) {
-  Type i32 = count.getBuilder().getI32Type();
-  return {iota(count.getBuilder(), i32, lanes) < min(count, lanes).to(i32)};
-}
-
 Exprs CpuEmitter::walkLanes(const Scope &outer, const Walk &walk,
                             const Exprs &initial) {
   Expr begin = begins[laneLoop], end = ends[laneLoop];

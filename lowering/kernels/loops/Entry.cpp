@@ -14,6 +14,8 @@ namespace shiplap::loops {
 
 static constexpr unsigned kGlobalSpace = 1, kSharedSpace = 3;
 static constexpr int64_t kLocalAlignment = 64, kScratchAlignment = 256;
+/// It tells the round apart from the other integer arguments.
+static constexpr unsigned kRoundIndex = 1;
 
 Entry::Entry(KernelDraft &draft)
     : draft(draft), target(draft.request.target),
@@ -73,6 +75,11 @@ void Entry::countWork(const LoopNest &nest) {
 
 void Entry::finish(const LoopNest &nest, const Size &grid, uint32_t threads) {
   countWork(nest);
+  finish(grid, threads, launch.bytes);
+}
+
+void Entry::finish(const Size &grid, uint32_t threads, double bytes) {
+  launch.bytes = bytes;
   LLVM::ReturnOp::create(builder, builder.getUnknownLoc(), ValueRange());
   launch.grid[0] = grid;
   launch.threads = threads;
@@ -87,6 +94,21 @@ void Entry::finish(const LoopNest &nest, const Size &grid, uint32_t threads) {
         builder.getStrArrayAttr({"nvvm.maxntid", std::to_string(threads)})));
   }
   draft.kernel.launches.push_back(std::move(launch));
+}
+
+Expr Entry::getRound() {
+  return {builder, getArgument({LaunchArgument::Kind::Integer, kRoundIndex})};
+}
+
+void Entry::addRound(const Size &grid, double bytes) {
+  KernelLaunch next = draft.kernel.launches.back();
+  next.grid[0] = grid;
+  next.bytes = bytes;
+  for (LaunchArgument &argument : next.arguments)
+    if (argument.kind == LaunchArgument::Kind::Integer &&
+        argument.index == kRoundIndex)
+      argument.value += 1;
+  draft.kernel.launches.push_back(std::move(next));
 }
 
 Value Entry::getArgument(const LaunchArgument &argument) {

@@ -26,6 +26,12 @@ public:
   Entry(const Entry &) = delete;
   /// Ends the function, which runs `nest`, and adds its launch to the kernel.
   void finish(const LoopNest &nest, const Size &grid, uint32_t threads = 1);
+  /// The same for a function that is no nest, and touches that many bytes.
+  void finish(const Size &grid, uint32_t threads, double bytes);
+  /// Launches the finished function once more, with the next `getRound`.
+  void addRound(const Size &grid, double bytes);
+  /// An i64 that counts the function's launches from 0.
+  emit::Expr getRound();
 
   /// An i64, which the runtime works out unless it is a constant.
   emit::Expr getSize(const Size &size);

@@ -21,7 +21,10 @@ FailureOr<Kernel> shiplap::emitLoopKernel(const KernelRequest &request) {
       })))
     return std::move(draft.kernel);
 
-  (request.target.isGpu() ? emitForGpu : emitForCpu)(std::move(*nest), draft);
+  auto *emit = isa<lap::ScanOp>(request.op) ? emitScan
+               : request.target.isGpu()     ? emitForGpu
+                                            : emitForCpu;
+  emit(std::move(*nest), draft);
   if (draft.failed)
     return failure();
   emit::defineTables(*draft.module);

@@ -1,4 +1,4 @@
-// The kernel of a fusion or a scatter.
+// The kernel of a fusion, a scatter or a scan.
 #ifndef SHIPLAP_LOWERING_KERNELS_LOOPS_LOOPKERNEL_H
 #define SHIPLAP_LOWERING_KERNELS_LOOPS_LOOPKERNEL_H
 

@@ -165,7 +165,8 @@ private:
   void analyse();
 };
 
-/// The simplified nest of a lap.fusion or a lap.scatter.
+/// The simplified nest of a lap.fusion or a lap.scatter. That of a lap.scan
+/// copies the source to the result, and its reduced loop is the one to scan.
 mlir::FailureOr<LoopNest> buildNest(const KernelRequest &request);
 
 } // namespace shiplap::loops

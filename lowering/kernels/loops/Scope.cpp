@@ -107,6 +107,11 @@ LaneValue Scope::getIndex(const Linear &linear) const {
   return index.within(low, high);
 }
 
+LaneValue getFirstLanes(Expr count, unsigned lanes) {
+  Type i32 = count.getBuilder().getI32Type();
+  return {iota(count.getBuilder(), i32, lanes) < min(count, lanes).to(i32)};
+}
+
 int64_t countAligned(const Linear &position, unsigned laneLoop, int64_t lanes,
                      const Linear *anchor) {
   Linear rest = anchor ? position + *anchor * -1 : position;

@@ -71,6 +71,9 @@ private:
   std::map<NodeId, std::function<LaneValue(const Scope &)>> redirections;
 };
 
+/// A mask of the first `count` lanes, or of all if there are fewer.
+LaneValue getFirstLanes(emit::Expr count, unsigned lanes);
+
 /// The most elements, up to `lanes`, of which a position is a multiple wherever
 /// that along `laneLoop` is. `anchor` is as in Scope::alignTo.
 int64_t countAligned(const Linear &position, unsigned laneLoop, int64_t lanes,

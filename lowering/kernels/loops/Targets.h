@@ -9,6 +9,9 @@ namespace shiplap::loops {
 void emitForCpu(LoopNest nest, KernelDraft &draft);
 void emitForGpu(LoopNest nest, KernelDraft &draft);
 
+/// For the nest of a lap.scan, on either device.
+void emitScan(LoopNest nest, KernelDraft &draft);
+
 // Two kinds of nest have GPU kernels of their own. These say whether it is one.
 bool tryGpuTranspose(const LoopNest &nest, KernelDraft &draft);
 bool tryGpuOrderedScatter(const LoopNest &nest, KernelDraft &draft);

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._ir import Value, product
+from .._ir import Raw, TensorType, Value, product
 from .context import Context, axis, identity
 from .registry import lowers
 from .scalar import Scalar, compute_dtype
@@ -18,8 +18,6 @@ aten = torch.ops.aten
 prims = torch.ops.prims
 
 Dims = Sequence[int] | int | None
-
-_SCAN_BLOCK = 32
 
 
 def axes(source: Value, dims: Dims) -> list[int]:
@@ -122,47 +120,68 @@ lowers(aten.max.dim)(functools.partial(_with_position, "max"))
 lowers(aten.min.dim)(functools.partial(_with_position, "min"))
 
 
-def to_last(ctx: Context, source: Value, dim: int) -> tuple[Value, list[int]]:
-    """The source with `dim` last, and the order that puts it back."""
+def scan(
+    ctx: Context, kind: str, source: Value, dim: int, dtype: torch.dtype, reverse: bool = False
+) -> Value:
     source = source if source.rank else ctx.reshape(source, [1])
-    order = sorted(range(source.rank), key=axis(source, dim).__eq__)
-    return ctx.permute(source, order), [order.index(dim) for dim in range(source.rank)]
+    options: dict[str, Any] = {
+        "kind": Raw(f"#lap<scan {kind}>"),
+        "dim": axis(source, dim),
+        "reverse": reverse,
+    }
+    return ctx.builder.op1("lap.scan", [source], TensorType(source.shape, dtype), options)
 
 
-def _scan_last(ctx: Context, kind: str, source: Value, inclusive: bool, typical: int) -> Value:
-    """Short rows take every pair of positions. Long ones are cut into blocks, whose totals are
-    scanned in turn, so the work is linear near the typical length and right at any."""
-    *lead, length = source.shape
-    last, neutral = len(lead), identity(kind, source.dtype)
-    if typical <= 4 * _SCAN_BLOCK:
-
-        def term(x: Scalar) -> Scalar:
-            i, j = ctx.position(last), ctx.position(last + 1)
-            return (j <= i if inclusive else j < i).select(x, neutral)
-
-        terms = ctx.map(term, ctx.reshape(source, [*lead, 1, length]), shape=[*lead, *[length] * 2])
-        return ctx.reduce(kind, terms, [last + 1], keep=False)
-    count = ctx.ceil_div(length, _SCAN_BLOCK)
-    padding = ctx.full([*lead, count * _SCAN_BLOCK - length], neutral, source.dtype)
-    padded = source if padding.shape[-1] == 0 else ctx.concat([source, padding], last)
-    blocks = ctx.reshape(padded, [*lead, count, _SCAN_BLOCK])
-    totals = ctx.reduce(kind, blocks, [last + 1], keep=False)
-    before = _scan_last(ctx, kind, totals, False, typical // _SCAN_BLOCK)
-    within = _scan_last(ctx, kind, blocks, inclusive, _SCAN_BLOCK)
-    combine = Scalar.__add__ if kind == "sum" else Scalar.__mul__
-    whole = ctx.map(combine, within, ctx.reshape(before, [*lead, count, 1]))
-    return ctx.slice(ctx.reshape(whole, padded.shape), last, 0, length)
+def _running_total(
+    kind: str, ctx: Context, source: Value, dim: int, reverse: bool = False, **_: Any
+) -> Value:
+    dtype = ctx.result.dtype
+    # The op itself widens the signed integers, and a mask.
+    if dtype != torch.int64 or source.dtype.is_floating_point or source.dtype == torch.uint8:
+        source = ctx.cast(source, dtype)
+    dtype = torch.int64 if dtype == torch.bool else dtype
+    return shaped(ctx, scan(ctx, kind, source, dim, dtype, reverse))
 
 
-def _scan(kind: str, ctx: Context, source: Value, dim: int, **_: Any) -> Value:
-    rows, back = to_last(ctx, widened(ctx, ctx.cast(source, ctx.result.dtype)), dim)
-    length = rows.shape[-1]
-    typical = length if isinstance(length, int) else max(ctx.hint(length), _SCAN_BLOCK**2)
-    return shaped(ctx, ctx.permute(_scan_last(ctx, kind, rows, True, typical), back))
+_SCANS = {
+    aten.cumsum.default: "sum",
+    aten.cumprod.default: "product",
+    aten.logcumsumexp.default: "logsumexp",
+}
+for _target, _kind in _SCANS.items():
+    lowers(_target)(functools.partial(_running_total, _kind))
 
 
-lowers(aten.cumsum.default)(functools.partial(_scan, "sum"))
-lowers(aten.cumprod.default)(functools.partial(_scan, "prod"))
+def reverse_scan(ctx: Context) -> Value | None:
+    """Lowers the flip that ends `x.flip(d).cumsum(d).flip(d)`, as in a scan's gradient.
+    None for any other flip."""
+    last: Any = ctx.node
+    middle, rank = last.args[0], len(ctx.result.shape)
+    if middle.target not in _SCANS or middle.args[0].target != last.target or not rank:
+        return None
+    first, dim = middle.args[0], middle.args[1] % rank
+    if any([d % rank for d in flip.args[1]] != [dim] for flip in (first, last)):
+        return None
+    if first.meta["val"].dtype != ctx.result.dtype:
+        return None
+    return _running_total(_SCANS[middle.target], ctx, ctx.value_of(first.args[0]), dim, True)
+
+
+def _running_extreme(kind: str, ctx: Context, source: Value, dim: int) -> Any:
+    """The value and its last position. NaN beats every number."""
+    source = source if source.rank else ctx.reshape(source, [1])
+    source = ctx.cast(source, torch.int16) if source.dtype in (torch.bool, torch.uint8) else source
+    best = scan(ctx, kind, source, dim, source.dtype)
+
+    def position(x: Scalar, wanted: Scalar) -> Scalar:
+        return (x.eq(wanted) | x.ne(x)).select(ctx.position(axis(source, dim)), 0)
+
+    positions = ctx.map(position, source, best, dtype=torch.int64)
+    return shaped(ctx, best, scan(ctx, "max", positions, dim, torch.int64))
+
+
+lowers(aten.cummax.default)(functools.partial(_running_extreme, "max"))
+lowers(aten.cummin.default)(functools.partial(_running_extreme, "min"))
 
 
 @lowers(aten.logsumexp.default)

@@ -13,6 +13,7 @@ from .._support.errors import Unsupported
 from .._torch import core
 from .boundary import Layout
 from .context import Context, axis
+from .reductions import reverse_scan
 from .registry import lowers
 from .scalar import Scalar
 
@@ -195,7 +196,7 @@ def _pad(ctx: Context, source: Value, pads: Sequence[Size], value: Any = 0) -> V
 def _flip(ctx: Context, source: Value, dims: Sequence[int]) -> Value:
     flipped = [axis(source, dim) for dim in dims] if source.rank else []
     mirrors = {dim: lambda i, dim=dim: (source.shape[dim] - 1) - i for dim in flipped}
-    return ctx.gather(source, source.shape, mirrors)
+    return reverse_scan(ctx) or ctx.gather(source, source.shape, mirrors)
 
 
 @lowers(aten.diagonal.default)

@@ -228,3 +228,35 @@ func.func @f() {
   %flag = lap.faulted : tensor<2xi32>
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<6x4xf32>) {
+  // expected-error @below {{keeps 5 of 4 elements}}
+  %v, %i = lap.sort %x dim 1 : tensor<6x4xf32> -> tensor<6x5xf32>, tensor<6x5xi64>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<6x4xf32>) {
+  // expected-error @below {{indices must be i64 of shape [6, 2]}}
+  %v, %i = lap.sort %x dim 1 : tensor<6x4xf32> -> tensor<6x2xf32>, tensor<6x2xi32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<6x4xf32>) {
+  // expected-error @below {{cannot total elements of 'f32' as 'f16'}}
+  %y = lap.scan sum %x dim 1 : tensor<6x4xf32> -> tensor<6x4xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<6xi32>) {
+  // expected-error @below {{needs floating-point elements for logsumexp}}
+  %y = lap.scan logsumexp %x dim 0 : tensor<6xi32> -> tensor<6xi32>
+  return
+}

@@ -135,11 +135,16 @@ def test_an_op(device, op, takes_all):
     unseeded = lambda op, *args, **kwargs: op(*args, **kwargs)
     for dtype in dtypes_of(op.full_name, op.supported_dtypes("cpu"), takes_all):
         is_loose = op.name in LOOSE_ON_INTEGERS and not dtype.is_floating_point
+        is_loose |= op.name == "topk" and dtype.itemsize == 2  # These floats have ties too.
         learns = op.supports_autograd and dtype == torch.float32
         samples = list(itertools.islice(op.sample_inputs(device, dtype, requires_grad=learns), 30))
         samples = samples[:: -(-len(samples) // 3) or 1]
         with contextlib.suppress(Exception):  # Sparse tensors have no strides.
             samples[1::2] = [sample.noncontiguous() for sample in samples[1::2]]
+        if op.name in ("sort", "argsort"):  # Or else eager puts ties in any order.
+            for sample in samples:
+                named = dict(zip(("dim", "descending"), sample.args))
+                sample.args, sample.kwargs = (), {**named, **sample.kwargs, "stable": True}
         calls = [(sample.input, sample.args, sample.kwargs) for sample in samples]
         with mock.patch.object(invocations, "wrapper_set_seed", unseeded):
             calls = [call for call in calls if runs_in_eager(plainly, call)]

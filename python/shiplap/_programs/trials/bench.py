@@ -81,6 +81,8 @@ def find_error(got: dict[str, Tensor], sample: Sample, is_pytorchs: bool = False
         scale = size.amax(-1, keepdim=True) + size.square().mean().sqrt() + 1e-30
         if name in ("row_max", "log_sum"):  # These are logarithms.
             scale = 1 + size / 256
+        elif not wanted[name].is_floating_point():
+            scale = torch.zeros(())
         is_right = ((ours - exact).abs() <= tolerance * scale) | (ours == exact) | exact.isnan()
         if not is_right.all():
             return f"{int((~is_right).sum())} of {exact.numel()} elements of '{name}' are wrong"

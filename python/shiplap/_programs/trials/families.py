@@ -13,7 +13,9 @@ import torch
 from ..._ir import Function, TensorType, Value, i64_array
 from ..._lower.boundary import Lowered, SymbolValues
 from ..._lower.context import Context
+from ..._lower.reductions import scan
 from ..._lower.scalar import Scalar
+from ..._lower.sorting import sort
 
 _HALF, _SINGLE = torch.bfloat16, torch.float32
 
@@ -92,6 +94,18 @@ def _scatter(w: _Writer, rows: int, is_ordered: bool = False) -> Iterator[Value]
     yield w.builder.op1("lap.scatter", [base, updates, places], base.type, options)  # type: ignore[arg-type]
 
 
+def _scans(w: _Writer, rows: int) -> Iterator[Value]:
+    for dtype, shape, dim in ((_SINGLE, (rows, 13), 1), (_HALF, (37, rows), 0)):
+        yield scan(w, "sum", w.input(dtype, *shape), dim, dtype)
+    yield scan(w, "sum", w.input(torch.int32, 3, 16 * rows + 4001), 1, torch.int64)
+
+
+def _sorts(w: _Writer, rows: int) -> Iterator[Value]:
+    yield from sort(w, w.input(_HALF, rows, 13), 1, descending=True, count=2)
+    yield from sort(w, w.input(_SINGLE, 2, 4 * rows + 4001), 1, descending=True, count=50)
+    yield from sort(w, w.input(torch.float64, rows + 4099), 0, descending=False, count=None)
+
+
 LOOPS: dict[str, Callable[[_Writer, int], Iterator[Value]]] = {
     "pointwise": _pointwise,
     "transposing pointwise": _transposes,
@@ -101,6 +115,8 @@ LOOPS: dict[str, Callable[[_Writer, int], Iterator[Value]]] = {
     "row reduction and column sums": _rows_and_columns,
     "scatter": _scatter,
     "ordered scatter": lambda w, rows: _scatter(w, rows, is_ordered=True),
+    "scan": _scans,
+    "sort": _sorts,
 }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..._torch.fused_attention import METHODS, FusedAttention
 
+_LOOP_OPS = ("fusion", "scatter", "scan", "sort")
 _SIZE_FUNCTIONS = {
     "floordiv": lambda a, b: b and a // b,
     "mod": lambda a, b: b and operator.mod(a, b),
@@ -44,7 +45,7 @@ class Candidate:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """op: the `lap` op, such as "attention_backward". A loop kernel's is "fusion" or "scatter".
+    """op: the `lap` op, such as "attention_backward". A loop kernel's is one of `_LOOP_OPS`.
     family: the kind of a loop kernel, or of a matmul's epilogue.
     candidates: the first is what the compiler takes unasked.
     program: IR with the op alone. A loop kernel has one only if it has several candidates.
@@ -79,7 +80,7 @@ class Trial:
 
     @property
     def is_loops(self) -> bool:
-        return self.op in ("fusion", "scatter")
+        return self.op in _LOOP_OPS
 
     @property
     def checked_code(self) -> Any:
@@ -102,7 +103,7 @@ def read_trials(
     def read(fields: dict[str, Any], users: list[Any]) -> Trial:
         sizes, call = fields.pop("symbols", []), fields.pop("call", None)
         what = fields["op"].replace("_", " ")
-        if what in ("fusion", "scatter"):
+        if what in _LOOP_OPS:
             what = f"the {fields['family']} kernel '{users[0]['name']}'"
         return Trial(
             candidates=list(map(Candidate, fields.pop("candidates"))),

@@ -1,0 +1,1 @@
+shiplap_library(lowering/kernels/loops)
