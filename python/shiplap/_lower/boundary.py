@@ -90,18 +90,23 @@ def _same(stride: Size, span: Size) -> bool:
     return stride == span or sympy.expand(stride - span) == 0
 
 
+def _carrier(dtype: torch.dtype) -> torch.dtype:
+    """A dtype that the IR lacks travels as its bytes, and complex64 as its two parts."""
+    return torch.float32 if dtype == torch.complex64 else torch.uint8
+
+
 def carried_type(tensor: torch.Tensor) -> TensorType:
-    """A tensor whose dtype the IR lacks travels between calls to PyTorch as its bytes."""
     if tensor.dtype in ELEMENTS:
         return TensorType.of(tensor)
-    return TensorType([*tensor.shape, tensor.dtype.itemsize], torch.uint8)
+    carrier = _carrier(tensor.dtype)
+    return TensorType([*tensor.shape, tensor.dtype.itemsize // carrier.itemsize], carrier)
 
 
 def to_carried(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dtype in ELEMENTS:
         return tensor
     dense = tensor.new_empty((*tensor.shape, 1))
-    return dense.copy_(tensor.unsqueeze(-1)).view(torch.uint8)
+    return dense.copy_(tensor.unsqueeze(-1)).view(_carrier(tensor.dtype))
 
 
 def send_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
@@ -118,7 +123,7 @@ def from_carried(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if dtype in ELEMENTS:  # Within a module, uint8 is int8.
         return tensor if tensor.dtype == dtype else tensor.view(dtype)
     whole = torch.empty((*tensor.shape[:-1], 1), dtype=dtype, device=tensor.device)
-    whole.view(torch.uint8).copy_(tensor)
+    whole.view(_carrier(dtype)).copy_(tensor)
     return whole.squeeze(-1)
 
 

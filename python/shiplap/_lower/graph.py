@@ -17,12 +17,13 @@ from .._support.errors import ShiplapError, Unsupported, raise_as_internal
 from .._torch import core
 from . import (
     collectives,
+    complex_numbers,
+    convolutions,
     creation,
     grouped,
     indexing,
     matmul,
     normalization,
-    patch_embedding,
     pointwise,
     random,
     reductions,
@@ -40,12 +41,12 @@ __all__ = ["lower_graph", "output_nodes"]
 # Importing these fills `LOWERINGS`.
 _RULE_MODULES = (
     collectives,
+    convolutions,
     creation,
     grouped,
     indexing,
     matmul,
     normalization,
-    patch_embedding,
     pointwise,
     random,
     reductions,
@@ -204,7 +205,12 @@ class _GraphLowering:
         self.ctx.node = node
         emitted = len(builder.lines)
         try:
-            _check_dtypes(node)
+            foreign = _foreign_dtypes(node)
+            if foreign == {torch.complex64} and node.target in complex_numbers.RULES:
+                value = complex_numbers.RULES[node.target](self.ctx, *args, **kwargs)
+                return self.ctx.conform(value, carried_type(core.fake_of(node)).shape)
+            if foreign:
+                raise Unsupported(f"unsupported dtype {min(foreign, key=str)}")
             if node.target not in LOWERINGS:
                 raise Unsupported("Shiplap has no kernel for it")
             return self._conform(LOWERINGS[node.target](self.ctx, *args, **kwargs), fake)
@@ -291,12 +297,10 @@ def _fills(view: Layout, base: Layout) -> bool:
     return same_count and view.dtype == base.dtype and view.dense_order() is not None
 
 
-def _check_dtypes(node: fx.Node) -> None:
-    for other in (*node.all_input_nodes, node):
-        fake = core.fake_of(other)
-        for leaf in fake if isinstance(fake, list | tuple) else [fake]:
-            if isinstance(leaf, torch.Tensor) and leaf.dtype not in ELEMENTS:
-                raise Unsupported(f"unsupported dtype {leaf.dtype}")
+def _foreign_dtypes(node: fx.Node) -> set[torch.dtype]:
+    """Those of its tensors that the IR lacks."""
+    fakes = core.leaves([core.fake_of(other) for other in (*node.all_input_nodes, node)])
+    return {fake.dtype for fake in fakes if isinstance(fake, torch.Tensor)} - set(ELEMENTS)
 
 
 def _device_of(graph: fx.GraphModule) -> torch.device:

@@ -95,7 +95,7 @@ def test_a_custom_op_falls_back_with_one_warning():
 
 def test_an_unsupported_dtype_is_named():
     with pytest.raises(RuntimeError, match="unsupported dtype torch.complex64"):
-        shiplap.compile(lambda x: x * x, strict=True)(torch.ones(3, dtype=torch.complex64))
+        shiplap.compile(lambda x: x / x, strict=True)(torch.ones(3, dtype=torch.complex64))
 
 
 def test_a_recording_and_the_profiler_name_kernels(tmp_path):
