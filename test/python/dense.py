@@ -1,6 +1,7 @@
 """Attention from its definition, with every score in memory."""
 
 import math
+import warnings
 
 import torch
 
@@ -9,7 +10,9 @@ def _on_grid(function, *grids):
     """Calls a function of one pair on all pairs."""
     for _ in range(4):
         function = torch.vmap(function)
-    return function(*grids)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*batching rule")
+        return function(*grids)
 
 
 def attention(q, k, v, score_mod=None, mask_mod=None, scale=None, kept=None):

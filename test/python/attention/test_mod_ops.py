@@ -36,6 +36,7 @@ SCORES = {
 }
 
 
+@pytest.mark.filterwarnings("error:.*batching rule")
 @pytest.mark.parametrize("name", sweeps.on_gpus_every(2, SCORES))
 def test_a_score_function(device, name):
     score_of = lambda table: lambda s, b, h, i, j: SCORES[name](s, i, j, table)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -81,7 +82,7 @@ def _call_on(function: Callable[..., Any], chosen: Tensor, *scores: Tensor) -> T
         positions: Tensor | None = places
 
     try:
-        result = function(*(x.as_subclass(Pairs) for x in (*scores, *places.unbind(1))))
+        result = function(*(x.as_subclass(Pairs) for x in (*scores, *places.T.contiguous())))
     finally:
         Pairs.positions = None
     code = mods.code_of(function)
@@ -143,7 +144,9 @@ class _Pairs(Tensor):
             return list(filter(torch.is_tensor, core.leaves(results)))
 
         varying = [_unwrapped(x) for x in core.leaves(given) if type(x) is cls]
-        tensors = iter(torch.vmap(one, randomness="different")(varying))
+        with warnings.catch_warnings():  # The user has not called vmap, and cannot act on this.
+            warnings.filterwarnings("ignore", ".*not yet implemented the batching rule")
+            tensors = iter(torch.vmap(one, randomness="different")(varying))
         if not any(map(torch.is_tensor, core.leaves(results))):
             return results[0]
         return core.map_tensors(lambda _: next(tensors), results[0])
