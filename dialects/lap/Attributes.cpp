@@ -232,6 +232,7 @@ static constexpr Rule kRules[] = {
     {kCostAttr, Inner, is<FloatAttr>, "a float"},
     {kKernelAttr, Inner, is<KernelAttr>, "#lap.kernel<...>"},
     {kCallAttr, Inner, isNatural, "an integer that is not negative"},
+    {kFindMasksAttr, Inner, isNaturals, "array<i64: ...>, with no negatives"},
     {kSkippedAttr, Inner, is<FloatAttr>, "a float"},
     {kParametersAttr, Inner, isListOf<StringAttr>, "a list of names"},
     {kPieceAttr, Inner, is<IntegerAttr>, "an integer"},

@@ -45,6 +45,7 @@ def Lap_Dialect : Dialect {
     | `lap.cost = 0.25` | op | Its seconds, in place of the cost model's |
     | `lap.kernel = #lap.kernel<"mma.sync">` | op | The GPU kernel that is to compute it |
     | `lap.call = 3` | attention | The caller's callback of that number computes the same, so `#lap.kernel<"call">` may choose it |
+    | `lap.find_masks = array<i64: 0>` | attention | Its score function may apply masks, and may add these captures as one. See `-lap-find-attention-masks` |
 
     Passes leave their results in `lap.skipped`, `lap.parameters`, `lap.piece`,
     `lap.stage`, `lap.modelled`, `lap.beside_collective`, `lap.buffers` and `lap.layouts`.

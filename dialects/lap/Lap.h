@@ -38,6 +38,7 @@ inline constexpr llvm::StringLiteral kGradientAttr = "lap.gradient";
 inline constexpr llvm::StringLiteral kCostAttr = "lap.cost";
 inline constexpr llvm::StringLiteral kKernelAttr = "lap.kernel";
 inline constexpr llvm::StringLiteral kCallAttr = "lap.call";
+inline constexpr llvm::StringLiteral kFindMasksAttr = "lap.find_masks";
 inline constexpr llvm::StringLiteral kSkippedAttr = "lap.skipped";
 inline constexpr llvm::StringLiteral kParametersAttr = "lap.parameters";
 inline constexpr llvm::StringLiteral kPieceAttr = "lap.piece";

@@ -25,6 +25,8 @@ static void buildGraphPasses(OpPassManager &function) {
   // After a tied embedding's terms have become one scatter, and after the
   // passes that need plain matmuls.
   function.addPass(createFoldScaledSums());
+  // It adds masks and ops, which the next pass simplifies like any others.
+  function.addPass(createFindAttentionMasks());
   // Before layouts: captures that no region reads go, and their producers too.
   function.addPass(createSimplifyAttention());
   // After that there is less to differentiate: masking has left the score.

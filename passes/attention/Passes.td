@@ -3,6 +3,44 @@
 
 include "mlir/Pass/PassBase.td"
 
+def FindAttentionMasks
+    : Pass<"lap-find-attention-masks", "::mlir::func::FuncOp"> {
+  let summary = "Skips the tiles that a score function masks with a low number";
+  let description = [{
+    Attention that is written around a softmax has no mask. Its score function
+    puts -inf or a very low number in a score's place, or adds one. On an op
+    that has `lap.find_masks`, and neither a mask nor a block map, the pass:
+
+    - moves constant factors of the old score into `scale`;
+    - makes a mask of each `select` of a number up to -1,000. Where something is
+      added to that, the number must be up to -60,000, and the other summands
+      are taken to be below half its size;
+    - does the same where a summand that is read from one of the listed
+      captures, or is scaled that much, turns out to be that low;
+    - builds a block map, if the mask reads tensors.
+
+    The results stay those of the score function. A masked pair has no weight,
+    unless its row has no score above half the mask's number. A second forward
+    op computes those rows, with every key, and the backward op keeps all their
+    pairs. Neither is needed if each query surely keeps its own key.
+
+    Given the score
+
+    ```mlir
+    ^bb0(%s: f32, %b: index, %h: index, %i: index, %j: index):
+      %keep = arith.cmpi sge, %i, %j : index
+      %low = arith.constant -1.0e9 : f32
+      %masked = arith.select %keep, %s, %low : f32
+      lap.yield %masked : f32
+    ```
+
+    the mask yields `%keep`, and the score `%s`.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
 def SimplifyAttention : Pass<"lap-simplify-attention", "::mlir::func::FuncOp"> {
   let summary = "Leaves attention's kernels the least work that is still right";
   let description = [{

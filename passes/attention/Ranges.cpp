@@ -130,7 +130,7 @@ static Ranges analyse(lap::AttentionOpInterface op, Region &region) {
           }};
 }
 
-void shiplap::foldByRanges(lap::AttentionOpInterface op, Region &region) {
+static void foldByRanges(lap::AttentionOpInterface op, Region &region) {
   if (region.empty())
     return;
   Ranges ranges = analyse(op, region);
@@ -147,6 +147,13 @@ void shiplap::foldByRanges(lap::AttentionOpInterface op, Region &region) {
           builder.getIntegerAttr(result.getType(), *value)));
     }
   }
+}
+
+void shiplap::fold(lap::AttentionOpInterface op) {
+  cleanUpRegions(op);
+  for (Region &region : op->getRegions())
+    foldByRanges(op, region);
+  cleanUpRegions(op);
 }
 
 static bool isWide(Value value) {

@@ -6,8 +6,9 @@
 
 namespace shiplap {
 
-/// Replaces with a constant each integer of `region` that can have one value.
-void foldByRanges(lap::AttentionOpInterface op, mlir::Region &region);
+/// Cleans up the regions of `op`, and replaces with a constant each integer
+/// that can have one value.
+void fold(lap::AttentionOpInterface op);
 
 /// Does in 32 bits the wider arithmetic of `region` that provably fits. That
 /// doubles the lanes, and AVX2 has no conversion from 64-bit integers at all.

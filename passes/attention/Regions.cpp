@@ -17,6 +17,12 @@ Block *shiplap::addFunctionBlock(lap::AttentionOpInterface op, Region &region,
                              SmallVector<Location>(types.size(), op.getLoc()));
 }
 
+MutableOperandRange shiplap::getCapturesMutable(lap::AttentionOpInterface op) {
+  if (auto backward = dyn_cast<lap::AttentionBackwardOp>(*op))
+    return backward.getCapturesMutable();
+  return cast<lap::AttentionOp>(*op).getCapturesMutable();
+}
+
 void shiplap::cleanUpRegions(Operation *op) {
   MLIRContext *context = op->getContext();
   RewritePatternSet patterns(context);

@@ -16,6 +16,13 @@ inline mlir::Value getYielded(mlir::Region &region) {
   return region.front().getTerminator()->getOperand(0);
 }
 
+inline void clear(mlir::Region &region) {
+  region.dropAllReferences();
+  region.getBlocks().clear();
+}
+
+mlir::MutableOperandRange getCapturesMutable(lap::AttentionOpInterface op);
+
 /// Canonicalises the regions of `op`, and drops repeated and dead code.
 void cleanUpRegions(mlir::Operation *op);
 

@@ -1,4 +1,5 @@
 #include "dialects/lap/Generics.h"
+#include "passes/attention/Masks.h"
 #include "passes/attention/Passes.h"
 #include "passes/attention/Ranges.h"
 #include "passes/attention/Regions.h"
@@ -18,33 +19,6 @@ namespace shiplap {
 using namespace mlir;
 using namespace shiplap;
 using lap::AttentionOpInterface;
-
-static void clear(Region &region) {
-  region.dropAllReferences();
-  region.getBlocks().clear();
-}
-
-static void fold(AttentionOpInterface op) {
-  cleanUpRegions(op);
-  for (Region &region : op->getRegions())
-    foldByRanges(op, region);
-  cleanUpRegions(op);
-}
-
-/// The ops that `value` is computed by, in order.
-static SmallVector<Operation *> getComputation(Value value) {
-  DenseSet<Value> needed = {value};
-  SmallVector<Operation *> ops;
-  for (Operation &op : llvm::reverse(*value.getParentBlock())) {
-    if (llvm::none_of(op.getResults(),
-                      [&](Value result) { return needed.contains(result); }))
-      continue;
-    needed.insert_range(op.getOperands());
-    ops.push_back(&op);
-  }
-  std::reverse(ops.begin(), ops.end());
-  return ops;
-}
 
 /// Turns the score `select(c, s, -inf)` into the score `s` and the mask `c`.
 static bool moveConditionToMask(AttentionOpInterface op) {
@@ -172,9 +146,7 @@ static void dropUnusedCaptures(AttentionOpInterface op) {
       if (!region.empty())
         region.eraseArgument(region.getNumArguments() -
                              op.getCaptures().size() + position);
-    (backward ? backward.getCapturesMutable()
-              : cast<lap::AttentionOp>(*op).getCapturesMutable())
-        .erase(position);
+    getCapturesMutable(op).erase(position);
   }
   if (backward && unused.any())
     relearn(backward, unused);

@@ -7,7 +7,7 @@
 namespace shiplap {
 
 /// Fills the empty `tiles` region of `op` from its mask. The code is sound for
-/// all values, and unfolded: `foldByRanges` removes most of its checks.
+/// all values, and unfolded: `fold` removes most of its checks.
 void deriveTiles(lap::AttentionOpInterface op);
 
 } // namespace shiplap
