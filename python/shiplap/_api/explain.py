@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"shiplap.explain takes a module or a function, not {model!r}")
     if isinstance(model, TrainingStep):
-        return explain_step(model, args, kwargs)
+        report = explain_step(model, args, kwargs)
+        return dataclasses.replace(report, unfused=list(model._tracer.unfused))
     wrapper = model if isinstance(model, DistributedDataParallel) else None
     model = wrapper.module if wrapper else model
     backend, outside = _Explainer(), list[Fallback]()
@@ -58,7 +60,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         step = Step(model, forwards, backwards[::-1], wrapper._reducer if wrapper else None)
         programs += step.backward_programs
     graph_breaks = [Fallback("graph break", why, Location("", file, n)) for why, file, n in breaks]
-    return Report._of(programs, [*backend.in_pytorch, *outside], graph_breaks, step)
+    report = Report._of(programs, [*backend.in_pytorch, *outside], graph_breaks, step)
+    return dataclasses.replace(report, unfused=list(backend.unfused))
 
 
 class _Explainer(Backend):

@@ -92,6 +92,7 @@ class Report:
     fallbacks: list[Fallback]
     graph_breaks: list[Fallback]
     _step: Forecast = field(compare=False)
+    unfused: list[Fallback] = field(default_factory=list)  # softmaxes between matmuls
 
     def predict(
         self, ranks: int | None = None, bandwidth: float | None = None, latency: float | None = None
@@ -155,10 +156,12 @@ class Report:
         ]
         fallbacks = [(f.op, _short(f.source), f.reason) for f in self.fallbacks]
         breaks = [(_short(f.source), _plainly(f.reason)) for f in self.graph_breaks]
+        unfused = list(dict.fromkeys((_short(f.source), f.reason) for f in self.unfused))
         sections = [
             f"Shiplap for {self.target}: {', '.join(counts)}",
             _table(("Fallback", "Source", "Reason"), fallbacks),
             _table(("Graph break", "Reason"), breaks),
+            _table(("Unfused softmax", "Reason"), unfused),
             _table(("Sent after its graph", "Reason"), late if self.buckets else []),
             _table(("Chosen on this GPU", "Choice"), _choices(self.kernels)),
             _table(("Module", "Modelled time"), _time_by_module(self.kernels)),

@@ -19,7 +19,15 @@ from .._lower.graph import output_nodes
 from .._support import progress, versions
 from .._support.errors import BUGS, raise_as_internal
 from .._torch import aot, autograd, core, dtensor, dynamo, watcher
-from . import aliases, equal_layers, one_stream, saved_inputs, segments, trace_cache
+from . import (
+    aliases,
+    equal_layers,
+    one_stream,
+    saved_inputs,
+    segments,
+    trace_cache,
+    written_attention,
+)
 from .attention import capture, routing
 from .fallbacks import Announcer
 from .graphs import BackwardGraph, Graph, Traced, first_line
@@ -64,6 +72,7 @@ class Backend:
         self.announcer = announcer
         self.graphs = 0  # how many Dynamo has handed over
         self.labels = False  # whether every backward node gets a GRAPH_LABEL
+        self.unfused: dict[Fallback, None] = {}  # each softmax between matmuls that stays one
         self.is_data_parallel = False
         self.runs_backward_at_once = False  # so nothing can write an input in between
         self.__name__ = "shiplap"
@@ -84,6 +93,7 @@ class Backend:
             return self.compile_in_segments(graph, inputs, readers)
         fallback = _find_obstacle(graph, inputs, readers)
         entry = trace_cache.Entry(graph, inputs)
+        self.unfused |= dict.fromkeys([] if fallback else written_attention.fuse(graph))
         layers = [] if fallback else equal_layers.outline(graph)
         modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
         for module in modules:

@@ -14,7 +14,9 @@ from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing as n
 from torch._functorch.autograd_function import autograd_function_apply as APPLY_FUNCTION
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.flex_attention import flex_attention as STOCK_FLEX
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import flex_attention
@@ -27,6 +29,9 @@ INDEXERS = (mod_index, ModIndex.apply)
 # And of `no_grad`, and of `tensor.data`.
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+# And of autocast, and of a checkpoint.
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
+CHECKPOINT = tag_activation_checkpoint
 # How `nn.Transformer` and its parts tell that a mask is causal, and stock flex_attention that it
 # may run on a device.
 CAUSAL_TEST = transformer._detect_is_causal_mask
@@ -83,6 +88,12 @@ def trace_to_aten(
         traceback.preserve_node_meta(),
     ):
         return make_fx(function, dict(decompositions))(*fakes)
+
+
+def functional(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Its trace has no op that writes in place."""
+    run = dispatch_functionalize(function, FunctionalTensorMode())
+    return lambda *args: run(*args)
 
 
 def out_of_place(op: Any) -> Any:

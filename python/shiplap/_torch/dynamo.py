@@ -40,6 +40,18 @@ def is_plain_example(example: Any) -> bool:
     return is_fake and example.layout == torch.strided
 
 
+def is_local_op(node: fx.Node) -> bool:
+    """Whether it calls a function of PyTorch's or of Python's that runs no user's code, and does
+    not communicate."""
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(target).startswith("aten.")
+    module = "torch" if node.op == "call_method" else getattr(target, "__module__", None) or ""
+    is_known = module.startswith(("torch", "_operator", "builtins", "math", "shiplap._torch"))
+    is_known |= module.endswith("symbolic_floats")
+    return is_known and "distributed" not in module and not core.is_higher_order(target)
+
+
 def sets_grad_mode(node: fx.Node) -> bool:
     return node.target is torch._C._set_grad_enabled
 

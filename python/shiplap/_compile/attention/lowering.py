@@ -90,6 +90,8 @@ def _emit(
         block_size=block_map and variant.block_size and i64_array(variant.block_size),
         allow_tf32=ctx.allow_tf32 and q.dtype == torch.float32,
     )
+    if variant.masks is not None:
+        attributes["lap.find_masks"] = i64_array(variant.masks)
     if variant.stock_is_causal is not None and ctx.device.type == "cuda":
         stock = FusedAttention(variant.scale, variant.stock_is_causal, bool(captures), bool(saved))
         attributes["lap.call"] = _offer(ctx.lowered.calls, stock)

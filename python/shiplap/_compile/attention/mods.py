@@ -20,9 +20,10 @@ from . import errors, gradients
 aten = torch.ops.aten
 
 
-def trace(module: fx.GraphModule, scores: bool, captures: Sequence[Any], model: Any) -> fx.Graph:
+def trace(function: Any, scores: bool, captures: Sequence[Any], model: Any) -> fx.Graph:
     """A graph of the score (if `scores`), the four positions and the captures.
 
+    `function` is Dynamo's graph of a function, or a Python function of ATen ops.
     The captures are fake tensors and symbolic integers. `model` is a fake tensor on the device.
     """
     with attention.fake_mode([model]):
@@ -33,7 +34,7 @@ def trace(module: fx.GraphModule, scores: bool, captures: Sequence[Any], model: 
             torch.empty(c.shape, dtype=c.dtype, device=c.device) if torch.is_tensor(c) else c
             for c in captures
         ]
-        run = _Interpreter(module).run
+        run = _Interpreter(function).run if isinstance(function, fx.GraphModule) else function
         # Ops stay whole at first, for it is of whole ops that autograd knows the slopes.
         table: dict[Any, Any] = {aten.detach.default: gradients.detached}
         whole = _retrace(run, fakes, table)

@@ -43,6 +43,10 @@ class Variant:
     block_size: tuple[int, int] | None = None
     # If one of PyTorch's own GPU kernels could compute it: whether it is causal.
     stock_is_causal: bool | None = None
+    # If the score may apply masks: the captures that may be added as one.
+    masks: tuple[int, ...] | None = None
+    # Whether a row with only scores of -inf gives NaN, as a softmax does, rather than zeros.
+    empty_is_nan: bool = False
 
 
 VARIANTS: list[Variant] = []
@@ -110,6 +114,11 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, numbers: Any, variant: int, *tensors: Any) -> tuple[Tensor, ...]:
         block_map, seed, q, k, v, *captures = tensors
         output, row_max, log_sum = FORWARD(q, k, v, captures, numbers, block_map, seed, variant)
+        if VARIANTS[variant].empty_is_nan:
+            is_empty = row_max == -math.inf
+            output = output.masked_fill(is_empty.unsqueeze(-1), math.nan)
+            # Backward then finds weights of NaN.
+            row_max, log_sum = (x.masked_fill(is_empty, math.nan) for x in (row_max, log_sum))
         ctx.numbers, ctx.variant = numbers, variant
         ctx.save_for_backward(output, row_max, log_sum, *tensors)
         ctx.set_materialize_grads(False)
@@ -144,6 +153,10 @@ def expanded(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
     return tensor if tuple(tensor.shape) == tuple(shape) else tensor.expand(shape)
 
 
+def draw_seed(device: torch.device) -> Tensor:
+    return random.seed(device).reshape(())
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -153,6 +166,7 @@ def attend(
     numbers: Sequence[Any] = (),
     block_map: Tensor | None = None,
     origin: Sequence[Any] = (0, 0),
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """While tracing: the output, the log-sum-exp and the largest score of each row.
 
@@ -163,12 +177,12 @@ def attend(
     for tensor in (q, k, v):
         int(tensor.shape[1]), int(tensor.shape[3])
     k, v = (expanded(x, (q.shape[0], k.shape[1], k.shape[2], x.shape[3])) for x in (k, v))
-    scale, rate, seed = variant.scale, variant.dropout, None
+    scale, rate = variant.scale, variant.dropout
     if isinstance(scale, torch.SymFloat):
         usual = 1 / math.sqrt(int(q.shape[3]))
         q, scale = q * (scale / usual), usual
-    if rate != 0:
-        seed = random.seed(q.device).reshape(())
+    if seed is not None or rate != 0:
+        seed = draw_seed(q.device) if seed is None else seed
         # lowering/kernels/Dropout.h has this rule.
         golden = random.GOLDEN - (1 << 64)
         if any(not isinstance(first, int) or first for first in origin):

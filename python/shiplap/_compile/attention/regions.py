@@ -14,6 +14,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -58,6 +59,11 @@ def _origin(node: Any) -> fx.Node:
 
 def _broadcast(place: Place, shape: Sequence[Any]) -> Place:
     return tuple(0 if size == 1 else p for p, size in zip(place[len(place) - len(shape) :], shape))
+
+
+def _covers(size: Any, part: Any) -> bool:
+    """Whether a product of sizes is known to be a multiple of another."""
+    return bool((sympy.sympify(size) / part).is_integer)
 
 
 class _Lowering:
@@ -209,14 +215,25 @@ class _Lowering:
 
     def cat(self, node: fx.Node, place: Place, parts: Sequence[fx.Node], dim: int = 0) -> Value:
         position, dim = place[dim], dim % len(place)
-        if not isinstance(position, int):
-            raise Unsupported("a table must be made outside the function, and captured")
-        for part in parts:
-            size = int(core.fake_of(part).shape[dim]) if 0 not in _shape(part) else 0
-            if position < size:
-                break
-            position -= size
-        return self._of(part)((*place[:dim], position, *place[dim + 1 :]))
+        parts = [part for part in parts if 0 not in _shape(part)]
+        read = lambda part, at: self._of(part)((*place[:dim], at, *place[dim + 1 :]))
+        size, dtype = _shape(parts[0])[dim], core.fake_of(node).dtype
+        rest = lambda at: self.cat(node, (*place[:dim], at, *place[dim + 1 :]), parts[1:], dim)
+        if len(parts) == 1:
+            return read(parts[0], position)
+        if isinstance(position, int) and isinstance(size, int):
+            return read(parts[0], position) if position < size else rest(position - size)
+        position = self._integer(position)
+        first = scalar(self.builder, read(parts[0], position.minimum(size - 1)), dtype)
+        other = scalar(self.builder, rest((position - size).maximum(0)), dtype)
+        return (position < size).select(first, other).value
+
+    def gather(
+        self, node: fx.Node, place: Place, source: fx.Node, dim: int, index: fx.Node, **_: Any
+    ) -> Value:
+        moved = list(place)
+        moved[dim] = scalar(self.builder, self._of(index)(place))
+        return self._of(source)(tuple(moved))
 
     def expand(self, node: fx.Node, place: Place, source: fx.Node, *_: Any, **__: Any) -> Value:
         return self._of(source)(_broadcast(place, _shape(source)))
@@ -227,14 +244,23 @@ class _Lowering:
         if [size for _, size in kept] == [size for size in wanted if size != 1]:
             positions = (position for position, _ in kept)
             return self._of(source)(tuple(0 if size == 1 else next(positions) for size in wanted))
-        flat = self._integer(0)
-        for position, size in kept:
-            flat = flat * size + position
-        unravelled: list[Scalar] = []
-        for size in reversed(wanted[1:]):
-            unravelled.insert(0, flat % size)
-            flat = flat // size
-        return self._of(source)((flat, *unravelled))
+        # Each run of dimensions that keeps its number of elements is unravelled by itself.
+        result: list[Any] = []
+        flat, given, run = 0, 1, list[Any]()
+        for dim, size in enumerate(wanted, 1):
+            run.append(size)
+            while kept and (dim == len(wanted) or not _covers(given, math.prod(run))):
+                position, inner = kept.pop(0)
+                flat = position if given == 1 else self._integer(flat) * inner + position
+                given *= inner
+            if dim == len(wanted) or given == math.prod(run):
+                start = len(result)
+                for inner in reversed(run[1:]):
+                    result.insert(start, self._integer(flat) % inner)
+                    flat = self._integer(flat) // inner
+                result.insert(start, flat)
+                flat, given, run = 0, 1, []
+        return self._of(source)(tuple(result))
 
     def _fold(self, combine: Any, sizes: Sequence[Any], term: Callable[[Place], Scalar]) -> Scalar:
         # Asking for a symbolic size makes it a constant of the graph.
@@ -297,6 +323,7 @@ _RULES: dict[Any, Any] = {
     getattr(aten, name): rule
     for names, rule in {
         "index _unsafe_index": _Lowering.index,
+        "gather": _Lowering.gather,
         "select": _Lowering.select,
         "slice": _Lowering.slice,
         "permute": _Lowering.permute,
@@ -307,7 +334,7 @@ _RULES: dict[Any, Any] = {
         " ".join(_COMBINERS): _Lowering.reduce,
         "dot vdot mv mm": _Lowering.product,
         "full": _Lowering.full,
-        "zeros": lambda *_, **__: 0,
+        "zeros empty": lambda *_, **__: 0,
         "ones": lambda *_, **__: 1,
         "arange": _Lowering.arange,
     }.items()
