@@ -7,16 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 
-def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def interleaved(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """Each one's median seconds. They take turns, so that drift in the machine meets them all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(2 + rounds):
         for name, run in contenders.items():
-            begin = time.perf_counter()
+            begin = clock()
             run()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            times[name].append(time.perf_counter() - begin)
+            times[name].append(clock() - begin)
     return {name: statistics.median(values[2:]) for name, values in times.items()}
 
 
