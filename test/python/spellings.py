@@ -383,7 +383,15 @@ def with_a_prefix(q, k, v, k2):
 @fused
 def activations(q, k, v):
     s = q @ k.mT / 4
-    s = F.elu(s) + F.gelu(s) + F.softplus(s) - F.silu(s) - F.mish(s) + F.hardtanh(s) + F.logsigmoid(s)
+    s = (
+        F.elu(s)
+        + F.gelu(s)
+        + F.softplus(s)
+        - F.silu(s)
+        - F.mish(s)
+        + F.hardtanh(s)
+        + F.logsigmoid(s)
+    )
     return (s + F.hardswish(s) - s.relu().square() / 8).softmax(-1) @ v
 
 
