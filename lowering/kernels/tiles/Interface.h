@@ -57,8 +57,6 @@ struct Matrices {
 struct BlockMap {
   Address data;
   int64_t batch, head, query, key;
-  /// Negative if the map is too small for the queries and keys.
-  int64_t slack;
 };
 
 struct Arguments {

@@ -156,14 +156,6 @@ void Planner::addCommon(Op concrete, unsigned output) {
 
   if (op.getBlockMap()) {
     addStrided(getTensorIndex(concrete.getBlockMapMutable()[0]), 4);
-    Sizes map = lap::getSizes(op.getBlockMap());
-    ArrayRef<int64_t> block = *op.getBlockSize();
-    Size slack =
-        (map[2] - q[2].ceilDiv(block[0])).min(map[3] - k[2].ceilDiv(block[1]));
-    for (unsigned i : {0, 1})
-      if (map[i] != 1)
-        slack = slack.min(map[i] - q[i]);
-    add(slack);
   } else {
     arguments.insert(arguments.end(), sizeof(BlockMap) / sizeof(int64_t),
                      {Kind::Integer});

@@ -27,8 +27,6 @@ struct Matrices {
 struct BlockMap {
   const int8_t *data;
   int64_t batchStride, headStride, queryStride, keyStride;
-  /// Negative if the map is too small for the op.
-  int64_t slack;
 };
 
 /// The forward launch's arguments. The regions' environment follows.

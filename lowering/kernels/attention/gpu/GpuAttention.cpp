@@ -341,14 +341,6 @@ void Planner::addBlockMap(MutableOperandRange operand) {
     return;
   }
   addStrided(getTensorIndex(operand[0]), 4);
-  Sizes map = lap::getSizes(op.getBlockMap());
-  ArrayRef<int64_t> block = *op.getBlockSize();
-  Size slack =
-      (map[2] - q[2].ceilDiv(block[0])).min(map[3] - k[2].ceilDiv(block[1]));
-  for (unsigned i : {0, 1})
-    if (map[i] != 1)
-      slack = slack.min(map[i] - q[i]);
-  add(slack);
 }
 
 /// Adds an Arguments. The tensors of row_max and log_sum follow `output`.

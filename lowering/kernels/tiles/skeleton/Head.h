@@ -64,10 +64,7 @@ struct Visit {
 /// Holds a thread's fault, and reports it at the end of its scope.
 class Fault {
 public:
-  explicit Fault(const Arguments &op) : op(op) {
-    if (shiplap_block_queries && op.map.slack < 0)
-      word = int32_t(abi::Fault::IndexOutOfRange);
-  }
+  explicit Fault(const Arguments &op) : op(op) {}
   ~Fault() {
     if (word)
       ptx::global<int32_t>(op.fault) = word;
@@ -204,8 +201,6 @@ private:
     bool maskSome = some, maskAll = all;
     some = false;
     all = true;
-    if (op.map.slack < 0)
-      return;
     auto meet = [&](int mark) {
       some |= mark == kAll || (mark == kAsk && maskSome);
       all &= mark == kAll || (mark == kAsk && maskAll);

@@ -32,11 +32,6 @@ static Range getBlocks(Range positions, uint32_t size) {
 static Verdict judgeBlocks(const Head &head, Range queries, Range keys) {
   if (!head.variant.blockQueries)
     return Verdict::Some;
-  if (head.arguments.blockMap.slack < 0) {
-    __atomic_store_n(head.arguments.fault, int32_t(abi::Fault::IndexOutOfRange),
-                     __ATOMIC_RELAXED);
-    return Verdict::None;
-  }
   Range rows = getBlocks(queries, head.variant.blockQueries);
   Range columns = getBlocks(keys, head.variant.blockKeys);
   Verdict first = readBlock(head, rows.begin, columns.begin);
