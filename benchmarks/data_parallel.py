@@ -11,9 +11,12 @@ import functools
 import statistics
 import sys
 import time
+import types
 from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import shiplap
 import torch
@@ -34,9 +37,12 @@ import gpt  # noqa: E402
 
 # Vocabulary, layers, width, heads; then batch and length.
 SHAPES = {"alibi": (256, 6, 384, 6, 8, 256), "gpt2": (50257, 12, 768, 12, 2, 256)}
+# The embedding, whose gradient is the last to be ready, is over half of this one.
+SHAPES["tied"] = 32768, 6, 384, 6, 4, 256
 FIXED_BYTES = {"1 MB buckets": 1 << 20, "4 MB buckets": 4 << 20, "25 MB buckets": 25 << 20}
 FIXED_BYTES["no overlap"] = 1 << 60
 _WARM_UP = 2  # rounds
+_SILENT = "Shiplap, no communication"
 
 
 class Timed(NamedTuple):
@@ -44,24 +50,70 @@ class Timed(NamedTuple):
     idle: float  # wall time less processor time, on the busier rank
 
 
+def sample(
+    steps: Mapping[str, Callable[[], object]],
+    rounds: int,
+    around: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> dict[str, list[Timed]]:
+    """Each contender's time in each round. Each runs in its own context, which is not timed.
+
+    The order rotates from round to round and changes direction, so that no contender always runs
+    first, or always after the same other.
+    """
+    samples: dict[str, list[Timed]] = {name: [] for name in steps}
+    names = list(steps)
+    for number in range(_WARM_UP + rounds):
+        first = number // 2 % len(names)
+        for name in (names[first:] + names[:first])[:: -1 if number % 2 else 1]:
+            dist.barrier()
+            with around(name):
+                wall, busy = time.perf_counter(), time.process_time()
+                steps[name]()
+                wall, busy = time.perf_counter() - wall, time.process_time() - busy
+            worst = torch.tensor([wall, busy - wall], dtype=torch.float64)
+            dist.all_reduce(worst, dist.ReduceOp.MAX)
+            samples[name].append(Timed(worst[0].item(), max(0, -worst[1].item())))
+    return {name: times[_WARM_UP:] for name, times in samples.items()}
+
+
 def measure(
     steps: Mapping[str, Callable[[], object]],
     rounds: int,
     around: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> dict[str, Timed]:
-    """The contenders take turns, each in its own context, which is not timed. These are medians."""
-    samples: dict[str, list[Timed]] = {name: [] for name in steps}
-    for _ in range(_WARM_UP + rounds):
-        for name, step in steps.items():
-            dist.barrier()
-            with around(name):
-                wall, busy = time.perf_counter(), time.process_time()
-                step()
-                wall, busy = time.perf_counter() - wall, time.process_time() - busy
-            worst = torch.tensor([wall, busy - wall], dtype=torch.float64)
-            dist.all_reduce(worst, dist.ReduceOp.MAX)
-            samples[name].append(Timed(worst[0].item(), max(0, -worst[1].item())))
-    return {n: Timed(*map(statistics.median, zip(*s[_WARM_UP:]))) for n, s in samples.items()}
+    """The medians of `sample`."""
+    samples = sample(steps, rounds, around)
+    return {name: Timed(*map(statistics.median, zip(*own))) for name, own in samples.items()}
+
+
+def with_spread(values: Sequence[float], form: str) -> str:
+    """The median, and the range of the middle half."""
+    low, middle, high = torch.tensor(values).quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
+    return f"{middle:{form}} ({low:{form}} to {high:{form}})"
+
+
+class DelayedAllReduce:
+    """Stands in for `dist.all_reduce`, so that each asynchronous one first waits for some seconds.
+
+    It makes a link of high latency where the kernel has no netem. Stock DDP does not call it.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._stock = seconds, dist.all_reduce
+        self._link = futures.ThreadPoolExecutor(1)
+
+    def __call__(self, *args: Any, async_op: bool = False, **kwargs: Any) -> Any:
+        if not async_op:
+            return self._stock(*args, **kwargs)
+
+        def send() -> None:
+            time.sleep(self._seconds)
+            self._stock(*args, **kwargs)
+
+        sent = self._link.submit(send)
+        return types.SimpleNamespace(
+            is_completed=sent.done, wait=lambda *_: sent.result(), get_future=lambda: sent
+        )
 
 
 def time_waits(step: Callable[[], object], timeline: str | None) -> float:
@@ -117,15 +169,28 @@ def regroup(report: Any, model: nn.Module, size: int) -> list[list[str]]:
     return buckets
 
 
+def follow(buckets: list[list[str]], first_step: Callable[[], object]) -> None:
+    """Takes a wrapper's first step, in which it gets these buckets in the place of a plan."""
+    wanted = {"buckets": [{"parameters": names, "others_after": 0} for names in buckets]}
+    given = lambda graphs, costs, _: (graphs.lay_out(costs, following=wanted), costs)
+    with mock.patch("shiplap._ddp.state.stable_layout", given):
+        first_step()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="alibi")
     parser.add_argument("--peers", choices=["stock", "fixed-buckets"], default="stock")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=19)
+    parser.add_argument("--latency", type=float, default=0, help="ms to add to each all-reduce")
     parser.add_argument("--timeline", help="where to save one of Shiplap's steps, as SVG or JSON")
     parser.add_argument("--memory", choices=["shiplap", "stock"], help="only that one's peak")
     parser.add_argument("--microbatches", type=int, default=1, help="in a step of --memory")
     options = parser.parse_args()
+    if options.latency:
+        if options.peers == "stock":
+            parser.error("--latency needs --peers fixed-buckets: it cannot delay stock DDP")
+        dist.all_reduce = DelayedAllReduce(options.latency / 1e3)  # type: ignore[assignment]
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     *sizes, batch, length = SHAPES[options.shape]
@@ -153,6 +218,8 @@ def main() -> None:
 
     ours = shiplap.DistributedDataParallel(copy.deepcopy(model))
     steps = {"Shiplap": functools.partial(step, ours)}
+    step(ours)
+    report, predictions = functools.cache(lambda: shiplap.explain(ours, *inputs)), []
     if options.peers == "stock":
         require_vectorised_inductor()
         plain = functools.partial(with_dense_bias, model, length)
@@ -166,31 +233,39 @@ def main() -> None:
     else:
         for name, size in FIXED_BYTES.items():
             fixed = shiplap.DistributedDataParallel(copy.deepcopy(model))
-            fixed._reducer.fixed_buckets = regroup(shiplap.explain(ours, *inputs), model, size)
-            steps[f"Shiplap's kernels, {name}"] = functools.partial(step, fixed)
-    steps["Shiplap, no communication"] = functools.partial(step, ours, ours.no_sync)
+            steps[f"Shiplap's kernels, {name}"] = its_step = functools.partial(step, fixed)
+            follow(regroup(report(), model, size), its_step)
+    steps[_SILENT] = functools.partial(step, ours, ours.no_sync)
     gradients = torch.zeros(sum(parameter.numel() for parameter in model.parameters()))
-    steps["all-reduce"] = lambda: dist.all_reduce(gradients)
-    report, predictions = functools.cache(lambda: shiplap.explain(ours, *inputs)), []
+    steps["all-reduce"] = lambda: dist.all_reduce(gradients, async_op=True).wait()
 
     def predict() -> None:
         """A shared machine's speed drifts, so the cost model times it anew in each round."""
         machine._measure_cpu.cache_clear()
         predictions.append(report().predict().step)
 
-    times = measure({**steps, "model": predict}, options.rounds)
+    times = sample({**steps, "model": predict}, options.rounds)
     del times["model"]
     waited = time_waits(steps["Shiplap"], options.timeline)
     if dist.get_rank() == 0:
-        transfer, own = times.pop("all-reduce").step, times["Shiplap"].step
+        transfer = statistics.median(t.step for t in times.pop("all-reduce"))
+        own, silent = times["Shiplap"], times[_SILENT]
         rows = [
-            (name, milliseconds(t.step), f"{t.step / own:.2f}", f"{1 - t.idle / transfer:.0%}")
-            for name, t in times.items()
+            (
+                name,
+                milliseconds(statistics.median(t.step for t in each)),
+                with_spread([t.step / o.step for t, o in zip(each, own)], ".2f"),
+                with_spread(
+                    [1 - (t.idle - s.idle) / transfer for t, s in zip(each, silent)], ".0%"
+                ),
+            )
+            for name, each in times.items()
         ]
-        print_table(("System", "Step", "Against Shiplap", "Hidden"), rows)
+        print_table(("System", "Step", "Against Shiplap", "Hidden, net"), rows)
+        print("\nBoth figures pair the steps of one round. The middle half is in brackets.", end="")
         print(f"\nThe all-reduce alone takes {milliseconds(transfer)}.")
-        print(f"Shiplap's slower rank waits {milliseconds(waited)} for its buckets.")
-        errors = [seconds / own - 1 for seconds in predictions[_WARM_UP:]]
+        print(f"Shiplap's slower rank waits {milliseconds(waited)} for buckets and its peer.")
+        errors = [seconds / t.step - 1 for seconds, t in zip(predictions[_WARM_UP:], own)]
         print(
             f"The cost model's error is {statistics.median(errors):+.0%}, "
             f"and from {min(errors):+.0%} to {max(errors):+.0%} in single rounds."

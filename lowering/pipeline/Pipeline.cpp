@@ -61,6 +61,8 @@ void shiplap::buildPlanningPipeline(OpPassManager &module) {
   OpPassManager &function = module.nest<func::FuncOp>();
   buildGraphPasses(function);
   buildBucketPlanning(function);
+  // It keeps the order of collectives, but the modelled time depends on it.
+  function.addPass(createOverlap());
 }
 
 static void buildSchedulingPipeline(OpPassManager &module) {

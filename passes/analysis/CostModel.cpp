@@ -53,9 +53,22 @@ int64_t CostModel::getBytes(ValueRange values) const {
 
 Machine Machine::of(Operation *function) {
   constexpr double kGpuLaunchSeconds = 1.5e-6;
+  Machine machine;
   if (const GpuTarget *gpu = findGpuTarget(lap::getTargetName(function)))
-    return {gpu->flops, gpu->halfFlops, gpu->bandwidth, kGpuLaunchSeconds};
-  return {};
+    machine = {gpu->flops, gpu->halfFlops, gpu->bandwidth, kGpuLaunchSeconds};
+  auto measured = function->getAttrOfType<lap::MachineAttr>(lap::kMachineAttr);
+  if (!measured)
+    return machine;
+  auto replace = [](double &value, FloatAttr given) {
+    if (given)
+      value = given.getValueAsDouble();
+  };
+  replace(machine.flops, measured.getFlops());
+  replace(machine.halfFlops, measured.getFlops());
+  replace(machine.halfFlops, measured.getHalfFlops());
+  replace(machine.bandwidth, measured.getBandwidth());
+  replace(machine.launch, measured.getLaunch());
+  return machine;
 }
 
 double Machine::getMatmulRate(Type element, bool allowTf32) const {

@@ -13,7 +13,7 @@ struct Machine {
   double bandwidth = 1e10;
   double launch = 2e-6;
 
-  /// What is assumed of the function's target until it has been measured.
+  /// The function's `lap.machine`. What that leaves out is its target's.
   static Machine of(mlir::Operation *function);
   /// The operations a second of a matmul with such elements.
   double getMatmulRate(mlir::Type element, bool allowTf32) const;

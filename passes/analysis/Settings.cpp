@@ -10,19 +10,6 @@ static void replace(double &value, FloatAttr given) {
     value = given.getValueAsDouble();
 }
 
-static Machine readMachine(func::FuncOp function) {
-  Machine machine = Machine::of(function);
-  if (auto given =
-          function->getAttrOfType<lap::MachineAttr>(lap::kMachineAttr)) {
-    replace(machine.flops, given.getFlops());
-    replace(machine.halfFlops, given.getFlops());
-    replace(machine.halfFlops, given.getHalfFlops());
-    replace(machine.bandwidth, given.getBandwidth());
-    replace(machine.launch, given.getLaunch());
-  }
-  return machine;
-}
-
 static Link readLink(Operation *function, StringRef name) {
   Link link;
   lap::GroupAttr group = findGroup(function, name);
@@ -95,7 +82,7 @@ FailureOr<ScheduleSettings> ScheduleSettings::read(func::FuncOp function) {
   if (!function.getBody().hasOneBlock())
     return function.emitError("a program must have exactly one block");
   ScheduleSettings settings{
-      CostModel(readMachine(function), lap::getTypicalSymbols(function))};
+      CostModel(Machine::of(function), lap::getTypicalSymbols(function))};
   settings.link = readLink(function, kGradientGroup);
   if (auto link = function->getAttrOfType<lap::LinkAttr>(lap::kLinkAttr))
     replace(settings.backlog, link.getBacklog());

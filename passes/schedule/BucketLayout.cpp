@@ -23,8 +23,6 @@ LogicalResult BucketLayout::append(func::FuncOp function) {
     for (auto [i, gradient] : llvm::enumerate(start.getInputs()))
       wholes[getParameter(start, i)] += count(gradient);
 
-  double sending = 0;
-  int64_t others = 0;
   for (auto collective : function.getOps<lap::StartOpInterface>()) {
     if (!isGradientStart(collective)) {
       ++others;
@@ -47,7 +45,6 @@ LogicalResult BucketLayout::append(func::FuncOp function) {
     }
     if (start->hasAttr(lap::kPieceAttr))
       bucket.label = start.getLabelAttr();
-    sending += settings->link.getSeconds((bucket.end - bucket.begin) * width);
 
     // A graph's plan ends in small buckets, so that little is left to send when
     // its compute ends. They need not be small if another graph follows.
@@ -65,14 +62,7 @@ LogicalResult BucketLayout::append(func::FuncOp function) {
     }
   }
 
-  auto seconds = [&](StringRef name) {
-    auto times = function->getAttrOfType<DictionaryAttr>(lap::kModelledAttr);
-    return 1e-9 * static_cast<double>(times.getAs<IntegerAttr>(name).getInt());
-  };
-  finish = std::max(finish + sending, computed + seconds("finish"));
-  computed += seconds("compute");
-  graphs.push_back(
-      json::Object{{"compute", seconds("compute")}, {"sending", sending}});
+  replay.play(function, *settings);
   return success();
 }
 
@@ -85,17 +75,19 @@ json::Object BucketLayout::describe() const {
     std::string label =
         bucket.label ? bucket.label.str()
                      : getBucketLabel(bucket.parameters[0], names.size());
-    listed.push_back(json::Object{{"label", json::fixUTF8(label)},
-                                  {"parameters", std::move(names)},
-                                  {"begin", bucket.begin},
-                                  {"end", bucket.end},
-                                  {"others_before", bucket.othersBefore}});
+    listed.push_back(
+        json::Object{{"label", json::fixUTF8(label)},
+                     {"parameters", std::move(names)},
+                     {"begin", bucket.begin},
+                     {"end", bucket.end},
+                     {"others_before", bucket.othersBefore},
+                     {"others_after", others - bucket.othersBefore}});
   }
   json::Object places;
   for (auto [name, offset] : offsets)
     places[json::fixUTF8(name)] = offset;
   return json::Object{{"buckets", std::move(listed)},
                       {"offsets", std::move(places)},
-                      {"graphs", json::Array(graphs)},
-                      {"finish", finish}};
+                      {"compute", replay.getTimeline().getCompute()},
+                      {"finish", replay.getTimeline().getFinish()}};
 }

@@ -3,7 +3,8 @@
 #ifndef SHIPLAP_PASSES_SCHEDULE_BUCKETLAYOUT_H
 #define SHIPLAP_PASSES_SCHEDULE_BUCKETLAYOUT_H
 
-#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "passes/analysis/Replay.h"
+
 #include "llvm/ADT/MapVector.h"
 #include "llvm/Support/JSON.h"
 
@@ -12,13 +13,16 @@ namespace shiplap {
 /// There is one buffer for each element type. Offsets count elements.
 class BucketLayout {
 public:
+  explicit BucketLayout(Timeline timeline) : replay(timeline) {}
+
   /// Takes a scheduled function, which runs after those before it.
   mlir::LogicalResult append(mlir::func::FuncOp function);
 
   /// "buckets": each has a "label", its "parameters", a "begin" and an "end".
-  /// Its "others_before" counts the collectives of its graph that precede it
-  /// and are no buckets. "offsets": where each parameter's gradient begins.
-  /// "graphs": each one's modelled seconds of "compute" and of "sending".
+  /// Its "others_before" and "others_after" count the collectives of all graphs
+  /// that are no buckets, and that start before it and after it.
+  /// "offsets": where each parameter's gradient begins.
+  /// "compute": the modelled seconds of all ops.
   /// "finish": when the last op or transfer ends.
   llvm::json::Object describe() const;
 
@@ -37,8 +41,9 @@ private:
   /// How much of each buffer is taken, and the end of each gradient so far.
   llvm::DenseMap<mlir::Type, int64_t> lengths;
   llvm::DenseMap<mlir::StringAttr, int64_t> ends;
-  llvm::json::Array graphs;
-  double computed = 0, finish = 0;
+  /// How many collectives that are no buckets have started so far.
+  int64_t others = 0;
+  Replay replay;
 };
 
 } // namespace shiplap

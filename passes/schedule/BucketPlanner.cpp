@@ -90,19 +90,91 @@ BucketEnds shiplap::coarsenBuckets(std::span<const ReadyGradient> transfers,
 }
 
 BucketEnds shiplap::splitBuckets(std::span<const ReadyGradient> transfers,
-                                 const BucketEnds &ends, Link link) {
-  constexpr double kLatenciesInBucket = 100;
+                                 const BucketEnds &ends, double limit) {
   BucketEnds parted;
   size_t next = 0;
   for (size_t end : ends) {
     for (int64_t bytes = 0; next < end;) {
       bytes += transfers[next++].bytes;
-      if (next == end ||
-          link.getSeconds(bytes) > kLatenciesInBucket * link.latency) {
+      if (next == end || static_cast<double>(bytes) > limit) {
         parted.push_back(next);
         bytes = 0;
       }
     }
   }
   return parted;
+}
+
+/// Each bucket is as large as `cap` and the transfers that go alone allow.
+static BucketEnds getLargestBuckets(std::span<const ReadyGradient> transfers,
+                                    int64_t cap) {
+  BucketEnds ends;
+  int64_t bytes = 0;
+  for (size_t end = 1; end <= transfers.size(); ++end) {
+    bytes += transfers[end - 1].bytes;
+    if (end == transfers.size() || transfers[end - 1].alone ||
+        transfers[end].alone || bytes + transfers[end].bytes > cap) {
+      ends.push_back(end);
+      bytes = 0;
+    }
+  }
+  return ends;
+}
+
+namespace {
+/// One way in which the measurements may be wrong.
+struct Scenario {
+  std::vector<ReadyGradient> transfers;
+  Link link;
+  /// The earliest finish that any split has.
+  double best;
+};
+} // namespace
+
+BucketEnds shiplap::planRobustBuckets(std::span<const ReadyGradient> transfers,
+                                      Link link, int64_t cap) {
+  // Only ratios of times matter, so a wrong bandwidth is among these too.
+  constexpr double kComputeErrors[] = {1, 1.4, 2, 0.7, 0.5};
+  // Noise only ever adds to a measured latency.
+  constexpr double kLatencyErrors[] = {1, 0.35, 0.125};
+  // Limits on a bucket's time, in latencies. At the first, latency is 1% of it.
+  constexpr double kLimits[] = {100, 50, 200, 25, 400, 12, 6, 3};
+  // A candidate must be this much better than one that comes before it.
+  constexpr double kLeastGain = 1.003;
+
+  std::vector<Scenario> scenarios;
+  std::vector<BucketEnds> splits;
+  for (double compute : kComputeErrors)
+    for (double latency : kLatencyErrors) {
+      Scenario &scenario = scenarios.emplace_back(
+          Scenario{{transfers.begin(), transfers.end()},
+                   {latency * link.latency, link.bandwidth},
+                   0});
+      for (ReadyGradient &transfer : scenario.transfers)
+        transfer.ready *= compute;
+      BucketEnds ends = planBuckets(scenario.transfers, scenario.link, cap);
+      scenario.best = getFinishTime(scenario.transfers, ends, scenario.link);
+      splits.push_back(
+          coarsenBuckets(scenario.transfers, ends, scenario.link, cap));
+    }
+  splits.push_back(getLargestBuckets(transfers, cap));
+
+  BucketEnds chosen;
+  double leastLoss = 0;
+  for (double latencies : kLimits)
+    for (const BucketEnds &split : splits) {
+      BucketEnds candidate = splitBuckets(
+          transfers, split, latencies * link.latency * link.bandwidth);
+      double loss = 1; // the worst ratio of its finish to the earliest
+      for (const Scenario &scenario : scenarios)
+        if (scenario.best > 0)
+          loss = std::max(loss, getFinishTime(scenario.transfers, candidate,
+                                              scenario.link) /
+                                    scenario.best);
+      if (chosen.empty() || loss * kLeastGain < leastLoss) {
+        chosen = std::move(candidate);
+        leastLoss = loss;
+      }
+    }
+  return chosen;
 }

@@ -39,11 +39,18 @@ BucketEnds coarsenBuckets(std::span<const ReadyGradient> transfers,
                           const BucketEnds &ends, Link link,
                           int64_t cap = kNoCap);
 
-/// Closes a bucket as soon as latency is under 1% of its cost. On a busy link
-/// the best plan lets buckets grow for as long as the link has work. If compute
-/// then runs slower than modelled, the link idles until such a bucket is full.
+/// Closes a bucket as soon as it has more than `limit` bytes.
 BucketEnds splitBuckets(std::span<const ReadyGradient> transfers,
-                        const BucketEnds &ends, Link link);
+                        const BucketEnds &ends, double limit);
+
+/// Of several candidates, the split that loses least if the times or the link
+/// were measured wrongly. Buckets of one size are among the candidates.
+///
+/// The earliest finish alone would be fragile. On a busy link it lets buckets
+/// grow for as long as the link has work. If compute then runs slower than
+/// modelled, the link idles until such a bucket is full.
+BucketEnds planRobustBuckets(std::span<const ReadyGradient> transfers,
+                             Link link, int64_t cap = kNoCap);
 
 } // namespace shiplap
 

@@ -1,6 +1,8 @@
-#include "passes/analysis/Settings.h"
+#include "passes/analysis/Replay.h"
 #include "passes/schedule/Passes.h"
 #include "passes/schedule/Schedule.h"
+
+#include <cmath>
 
 namespace shiplap {
 #define GEN_PASS_DEF_MARKOVERLAP
@@ -14,30 +16,38 @@ using namespace shiplap;
 /// the link is busy for a smaller share of it, waiting for them costs less.
 static constexpr double kYieldedShare = 0.125;
 
+static void noteReplay(func::FuncOp function, const Replay &replay) {
+  Builder builder(function);
+  auto entry = [&](StringRef name, int64_t value) {
+    return builder.getNamedAttr(name, builder.getI64IntegerAttr(value));
+  };
+  auto nanoseconds = [](double seconds) {
+    return std::llround(std::min(seconds, 1e9) * 1e9);
+  };
+  const Timeline &timeline = replay.getTimeline();
+  function->setAttr(lap::kModelledAttr,
+                    builder.getDictionaryAttr(
+                        {entry("compute", nanoseconds(timeline.getCompute())),
+                         entry("finish", nanoseconds(timeline.getFinish())),
+                         entry("peak_bytes", replay.getPeakBytes())}));
+}
+
 static void markOverlap(func::FuncOp function,
                         const ScheduleSettings &settings) {
-  const CostModel &costs = settings.costs;
-  DenseMap<Value, double> arrivals;
-  double device = 0, link = settings.backlog;
   // The marks follow this rank's sizes, and a marked op may round differently.
   // Every rank's update must give the same bits.
   Schedule schedule(function.front(), hasOrderedEffect);
   std::vector<bool> updates = findUpdates(schedule);
-  for (Operation &op : function.front().without_terminator()) {
+  for (Operation &op : function.front())
     op.removeAttr(lap::kBesideCollectiveAttr);
-    if (auto start = dyn_cast<lap::StartOpInterface>(op)) {
-      link = std::max(link, device) + settings.getSeconds(start);
-      arrivals[op.getResult(0)] = link;
-    } else if (auto wait = dyn_cast<lap::WaitOp>(op)) {
-      device = std::max(device, arrivals.at(wait.getFuture()));
-    } else if (!isFree(&op)) {
-      double seconds = costs.getSeconds(&op);
-      bool isUpdate = !updates.empty() && updates[schedule.getPosition(&op)];
-      if (!isUpdate && link - device > kYieldedShare * seconds)
-        op.setAttr(lap::kBesideCollectiveAttr, UnitAttr::get(op.getContext()));
-      device += seconds;
-    }
-  }
+  Replay replay{Timeline(settings.backlog)};
+  replay.play(function, settings, [&](Operation *op, double seconds) {
+    bool isUpdate = !updates.empty() && updates[schedule.getPosition(op)];
+    if (!isUpdate &&
+        replay.getTimeline().getBacklog() > kYieldedShare * seconds)
+      op->setAttr(lap::kBesideCollectiveAttr, UnitAttr::get(op->getContext()));
+  });
+  noteReplay(function, replay);
 }
 
 namespace {

@@ -1,6 +1,7 @@
 #include "passes/analysis/GradientSync.h"
 #include "passes/analysis/Settings.h"
 #include "passes/analysis/Strides.h"
+#include "passes/analysis/Timeline.h"
 #include "passes/schedule/Passes.h"
 #include "passes/schedule/Schedule.h"
 
@@ -65,8 +66,8 @@ static bool isSum(Operation *op) {
 
 namespace {
 
-/// A list scheduler, with one modelled clock for the device and one for the
-/// link. Free ops and waits are placed only when something needs them.
+/// A list scheduler. Free ops and waits are placed only when something needs
+/// them.
 class Overlapper {
 public:
   Overlapper(func::FuncOp function, const ScheduleSettings &settings)
@@ -103,7 +104,7 @@ private:
   /// Those of them that could run now.
   std::set<int> held;
   bool isInForward = true;
-  double deviceClock = 0, linkClock = 0;
+  Timeline timeline;
 };
 
 } // namespace
@@ -144,11 +145,10 @@ void Overlapper::place(int position) {
   schedule.place(position);
   ready.erase(position);
   held.erase(position);
-  deviceClock += settings.costs.getSeconds(op);
+  timeline.run(settings.costs.getSeconds(op));
   if (auto start = dyn_cast<lap::StartOpInterface>(op)) {
     readyStart.reset();
-    arrivals[position] = linkClock =
-        std::max(linkClock, deviceClock) + kSlack * settings.getSeconds(start);
+    arrivals[position] = timeline.send(kSlack * settings.getSeconds(start));
   }
   release(position);
 }
@@ -182,7 +182,7 @@ void Overlapper::fill(int wait) {
     // An op that stood before the wait stays before it.
     if (next > wait) {
       budget -= settings.costs.getBytes(schedule[next].op->getResults());
-      if (deviceClock >= arrival || budget < 0)
+      if (timeline.getNow() >= arrival || budget < 0)
         break;
     }
     place(next);
@@ -202,7 +202,8 @@ void Overlapper::placeWithNeeds(int position) {
   }
 }
 
-/// No gradient overtakes it. The chunks of a loss head would all stay alive.
+/// Places the whole forward pass before any gradient, so that each chunk of
+/// logits is freed before the next is made.
 void Overlapper::finishForwardPass() {
   int end = 0;
   for (int position = 0; position < schedule.size(); ++position)

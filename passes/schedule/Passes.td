@@ -62,17 +62,13 @@ def PlanBuckets : SchedulePass<"lap-plan-buckets"> {
   let summary = "Groups the gradients' all-reduces into buckets";
   let description = [{
     The cost model says when each gradient is ready, pricing attention by the
-    tiles that its mask leaves. The planner finds the split of that sequence
-    whose last transfer ends soonest. It then joins neighbouring buckets where
-    that costs no time, even on a link of half the bandwidth. A bucket closes
-    early once latency is under 1% of its cost, so that the plan stays good if
-    compute is slower than modelled. Gradients of different element types never
-    share a bucket.
+    tiles that its mask leaves. The planner makes several splits of that
+    sequence: those whose last transfer ends soonest, and those with buckets of
+    one size. It takes the one that loses least if the costs are wrong, by up to
+    2 times for the speed of compute and 8 times for the latency. Gradients of
+    different element types never share a bucket.
 
     `lap.messages`, if given, is followed as it stands.
-
-    The model's times are left on the function, in nanoseconds, as
-    `lap.modelled = {compute, finish}`.
   }];
 }
 
@@ -101,5 +97,9 @@ def MarkOverlap : SchedulePass<"lap-mark-overlap"> {
 
     An update is never marked. Its roundings could depend on the number of SMs,
     and all ranks must compute the same bits.
+
+    The result of the replay is left on the function as `lap.modelled`: the
+    nanoseconds of `compute`, the `finish` of the last op or collective, and the
+    `peak_bytes` of its arguments and live tensors.
   }];
 }

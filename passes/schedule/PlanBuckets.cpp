@@ -6,7 +6,6 @@
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/MapVector.h"
 
-#include <cmath>
 #include <map>
 
 namespace shiplap {
@@ -48,10 +47,9 @@ static std::vector<Bucket> chooseBuckets(ArrayRef<Member> members,
     std::vector<ReadyGradient> transfers;
     for (const Member &member : sequence)
       transfers.push_back(member.transfer);
-    BucketEnds ends = planBuckets(transfers, settings.link, settings.cap);
-    ends = coarsenBuckets(transfers, ends, settings.link, settings.cap);
     size_t begin = 0;
-    for (size_t end : splitBuckets(transfers, ends, settings.link)) {
+    for (size_t end :
+         planRobustBuckets(transfers, settings.link, settings.cap)) {
       buckets.emplace_back(sequence.begin() + begin, sequence.begin() + end);
       begin = end;
     }
@@ -110,10 +108,6 @@ findFirstReader(ArrayRef<lap::AllReduceStartOp> starts) {
   return first;
 }
 
-static int64_t toNanoseconds(double seconds) {
-  return std::llround(std::min(seconds, 1e9) * 1e9);
-}
-
 static void buildBucket(const Bucket &bucket, Operation *startBefore,
                         Operation *waitBefore) {
   SmallVector<Value> gradients;
@@ -136,17 +130,6 @@ static void buildBucket(const Bucket &bucket, Operation *startBefore,
   auto wait = lap::WaitOp::create(builder, first.getLoc(), start);
   for (auto [member, reduced] : llvm::zip(bucket, wait.getResults()))
     getWait(member.start).getResult(member.operand).replaceAllUsesWith(reduced);
-}
-
-static void noteTimes(func::FuncOp function, double compute, double finish) {
-  Builder builder(function);
-  auto entry = [&](StringRef name, double seconds) {
-    return builder.getNamedAttr(
-        name, builder.getI64IntegerAttr(toNanoseconds(seconds)));
-  };
-  function->setAttr(lap::kModelledAttr,
-                    builder.getDictionaryAttr(
-                        {entry("compute", compute), entry("finish", finish)}));
 }
 
 static LogicalResult planFunction(func::FuncOp function) {
@@ -174,10 +157,8 @@ static LogicalResult planFunction(func::FuncOp function) {
                          {compute, bytes, op.hasAttr(lap::kPieceAttr)}});
     }
   }
-  if (starts.empty()) {
-    noteTimes(function, compute, compute);
+  if (starts.empty())
     return success();
-  }
   FailureOr<Operation *> reader = findFirstReader(starts);
   if (failed(reader))
     return failure();
@@ -194,7 +175,6 @@ static LogicalResult planFunction(func::FuncOp function) {
   auto followers = llvm::map_to_vector(
       others, [](Operation *op) { return op->getNextNode(); });
   const Member *latest = &members.front();
-  double finish = 0;
   for (const Bucket &bucket : *buckets) {
     if (const Member &own = getLatest(bucket); own.position > latest->position)
       latest = &own;
@@ -207,17 +187,11 @@ static LogicalResult planFunction(func::FuncOp function) {
         next = followers[before - 1];
     }
     buildBucket(bucket, next, *reader);
-    int64_t bytes = 0;
-    for (const Member &member : bucket)
-      bytes += member.transfer.bytes;
-    finish = std::max(finish, latest->transfer.ready) +
-             settings->link.getSeconds(bytes);
   }
   for (lap::AllReduceStartOp start : starts) {
     getWait(start).erase();
     start.erase();
   }
-  noteTimes(function, compute, std::max(compute, finish));
   return success();
 }
 

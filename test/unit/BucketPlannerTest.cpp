@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 using namespace shiplap;
@@ -143,6 +144,7 @@ TEST(BucketPlanner, PlansTwoMillionGradients) {
 TEST(BucketPlanner, NoGradientsGiveNoBuckets) {
   EXPECT_TRUE(planBuckets({}, {}).empty());
   EXPECT_TRUE(coarsenBuckets({}, {}, {}).empty());
+  EXPECT_TRUE(planRobustBuckets({}, {}).empty());
 }
 
 TEST(BucketPlanner, AFastLinkGetsFewBuckets) {
@@ -155,13 +157,76 @@ TEST(BucketPlanner, AFastLinkGetsFewBuckets) {
   EXPECT_EQ(coarsenBuckets(transfers, ends, link), (BucketEnds{99, 100}));
 }
 
-TEST(BucketPlanner, ABucketClosesOnceItsLatencyIsNegligible) {
+TEST(BucketPlanner, ABucketClosesOnceItIsPastTheLimit) {
   std::vector<ReadyGradient> transfers(5, {0, 4400});
-  EXPECT_EQ(splitBuckets(transfers, {4, 5}, {1e-2, 1e6}), (BucketEnds{4, 5}));
-  EXPECT_EQ(splitBuckets(transfers, {3, 5}, {8e-5, 1e6}),
-            (BucketEnds{2, 3, 5}));
-  EXPECT_EQ(splitBuckets(transfers, {5}, {0, 1e6}),
-            (BucketEnds{1, 2, 3, 4, 5}));
+  EXPECT_EQ(splitBuckets(transfers, {4, 5}, 1e6), (BucketEnds{4, 5}));
+  EXPECT_EQ(splitBuckets(transfers, {3, 5}, 8000), (BucketEnds{2, 3, 5}));
+  EXPECT_EQ(splitBuckets(transfers, {5}, 0), (BucketEnds{1, 2, 3, 4, 5}));
+}
+
+TEST(BucketPlanner, ARobustPlanKeepsTheLimits) {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    Problem problem = makeProblem(seed, 1 + seed % 40);
+    EXPECT_TRUE(
+        isAllowed(problem, planRobustBuckets(problem.transfers, problem.link,
+                                             problem.cap)))
+        << seed;
+  }
+}
+
+/// The gradients of a GPT of six layers and width 384, which are ready evenly
+/// over `seconds`.
+std::vector<ReadyGradient> makeGpt(double seconds) {
+  constexpr int64_t kRow = 384 * 4, kSquare = 384 * kRow;
+  std::vector<int64_t> sizes;
+  for (int layer = 0; layer < 6; ++layer)
+    sizes.insert(sizes.end(),
+                 {4 * kSquare, kRow, 4 * kSquare, 4 * kRow, kRow, kRow, kSquare,
+                  kRow, 3 * kSquare, 3 * kRow, kRow, kRow});
+  sizes.push_back(256 * kRow);
+  double total = std::accumulate(sizes.begin(), sizes.end(), 0.0), done = 0;
+  std::vector<ReadyGradient> transfers;
+  for (int64_t bytes : sizes)
+    transfers.push_back({seconds * (done += double(bytes)) / total, bytes});
+  return transfers;
+}
+
+/// The finish of the plan that is made from wrong costs, over that of the best
+/// buckets of one size.
+double compareWithFixed(Link link, double compute, double latency,
+                        double bandwidth) {
+  std::vector<ReadyGradient> truth = makeGpt(1.2);
+  double fixed = INFINITY;
+  for (double limit : {1 << 20, 4 << 20, 25 << 20, 1 << 30})
+    fixed = std::min(
+        fixed,
+        getFinishTime(truth, splitBuckets(truth, {truth.size()}, limit), link));
+  BucketEnds ends =
+      planRobustBuckets(makeGpt(1.2 * compute),
+                        {link.latency * latency, link.bandwidth * bandwidth});
+  return getFinishTime(truth, ends, link) / fixed;
+}
+
+TEST(BucketPlanner, WrongMeasurementsCostLittle) {
+  for (double bandwidth : {2e7, 3.1e7, 4e7, 6e7, 1.2e8, 1e9})
+    for (double latency : {5e-5, 6e-4, 3e-3}) {
+      SCOPED_TRACE(testing::Message() << bandwidth << " " << latency);
+      Link link{latency, bandwidth};
+      EXPECT_LT(compareWithFixed(link, 1, 1, 1), 1.005);
+      for (double compute : {0.5, 0.67, 1.5, 2.0})
+        EXPECT_LT(compareWithFixed(link, compute, 1, 1), 1.025) << compute;
+      for (double factor : {0.67, 1.5})
+        EXPECT_LT(compareWithFixed(link, 1, 1, factor), 1.04) << factor;
+      EXPECT_LT(compareWithFixed(link, 0.67, 2, 1), 1.04);
+      EXPECT_LT(compareWithFixed(link, 0.67, 8, 1), 1.1);
+    }
+}
+
+TEST(BucketPlanner, BeatsBucketsOfOneSizeAtHighLatency) {
+  for (double latency : {0.02, 0.05}) {
+    EXPECT_LT(compareWithFixed({latency, 3.1e7}, 1, 1, 1), 0.98) << latency;
+    EXPECT_LT(compareWithFixed({latency, 1.2e8}, 1, 1, 1), 1) << latency;
+  }
 }
 
 } // namespace

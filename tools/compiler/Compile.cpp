@@ -49,6 +49,11 @@ struct Options {
       "buckets-only", cl::Hidden,
       cl::desc("Lay out the buckets of several graphs, split by '// -----'"),
       cl::cat(category)};
+  cl::opt<double> linkShare{
+      "link-cpu-share", cl::Hidden,
+      cl::desc("In modelled times, how much longer compute takes while the "
+               "link is busy"),
+      cl::cat(category)};
   // For the Python package too, whose cache outlives edits of the user's files.
   cl::opt<std::string> moveLines{
       "move-lines", cl::Hidden,
@@ -185,8 +190,8 @@ static int withModule(std::unique_ptr<llvm::MemoryBuffer> source,
 }
 
 static int layOutBuckets(std::unique_ptr<llvm::MemoryBuffer> source,
-                         MLIRContext &context, StringRef output) {
-  BucketLayout layout;
+                         MLIRContext &context, const Options &options) {
+  BucketLayout layout(Timeline(0, options.linkShare));
   auto append = [&](ModuleOp module) -> int {
     PassManager passes(&context);
     buildPlanningPipeline(passes);
@@ -200,7 +205,7 @@ static int layOutBuckets(std::unique_ptr<llvm::MemoryBuffer> source,
   return failed(splitAndProcessBuffer(std::move(source), read, llvm::nulls(),
                                       kSplitMarker)) ||
          writeFile(
-             output,
+             options.output,
              llvm::formatv("{0}", llvm::json::Value(layout.describe())).str());
 }
 
@@ -257,7 +262,7 @@ int shiplap::runCompile(int argc, char **argv) {
   context.loadDialect<lap::LapDialect>();
   context.printOpOnDiagnostic(false);
   if (options.bucketsOnly)
-    return layOutBuckets(std::move(source), context, options.output);
+    return layOutBuckets(std::move(source), context, options);
   return withModule(std::move(source), context,
                     [&](ModuleOp module) { return compile(module, options); });
 }

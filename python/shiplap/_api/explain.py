@@ -56,9 +56,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     forwards = [graph for graph in backend.ran if not isinstance(graph, BackwardGraph)]
     backwards = [backend.backward_of[graph] for graph in forwards if graph in backend.backward_of]
     with core.real_tensors():
-        programs = [graph.program for graph in forwards]
         step = Step(model, forwards, backwards[::-1], wrapper._reducer if wrapper else None)
-        programs += step.backward_programs
+    programs = step.forward_programs + step.backward_programs
     graph_breaks = [Fallback("graph break", why, Location("", file, n)) for why, file, n in breaks]
     report = Report._of(programs, [*backend.in_pytorch, *outside], graph_breaks, step)
     return dataclasses.replace(report, unfused=list(backend.unfused))

@@ -7,6 +7,7 @@ and a backward graph is compiled only in the variants that are used.
 from __future__ import annotations
 
 import functools
+import re
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -29,6 +30,7 @@ from .pruning import with_sums, without_tangents
 # Asked, in order, at each run of a backward graph. A hook that runs the graph itself returns its
 # outputs; None passes.
 BACKWARD_HOOKS: list[Callable[[BackwardGraph, list[Any]], list[Any] | None]] = []
+_START = re.compile(r'^%\S+ = "?lap\.\w+_start\b', re.MULTILINE)
 
 
 def first_line(graph: fx.GraphModule) -> Location:
@@ -65,6 +67,13 @@ class Graph:
     @functools.cached_property
     def program(self) -> Program:
         return self.compile(self._lower())
+
+    @functools.cached_property
+    def collectives(self) -> int:
+        """How many the graph starts of its own, as in tensor parallelism."""
+        if not any(core.is_ordered(node.target) for node in self.module.graph.nodes):
+            return 0
+        return len(_START.findall("\n".join(self._lower().function.builder.lines)))
 
     def __call__(self, args: list[Any]) -> list[Any]:
         self.announce(self.program.fallbacks)

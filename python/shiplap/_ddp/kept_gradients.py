@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._torch import autograd, core
-from .buffers import Buffers, Memory
+from .bucket_memory import BucketMemory, Memory
 
 
 class KeptGradients:
@@ -24,7 +24,7 @@ class KeptGradients:
         self._outlived: set[str] = set()
         self._given_up: list[Any] = []  # weak references to the buffers that views have kept
 
-    def hand_out(self, buffers: Buffers) -> None:
+    def hand_out(self, buffers: BucketMemory) -> None:
         """Call it when a synchronised pass has made every gradient final."""
         gradients = buffers.gradients()
         self._given_up = [storage for storage in self._given_up if not storage.expired()]
@@ -48,7 +48,7 @@ class KeptGradients:
                     _move(gradient)
         self._handed_out = {}
 
-    def watch(self, buffers: Buffers) -> None:
+    def watch(self, buffers: BucketMemory) -> None:
         self._given_up += buffers.given_up
 
 

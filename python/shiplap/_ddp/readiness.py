@@ -11,10 +11,14 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from .._distributed.plan import Plan
-from .variant import Duty
+from .variant import BackwardVariant
 
 
-class Progress:
+class BucketReadiness:
+    """A bucket has the same place among the pass's other collectives on every rank, however the
+    rank's graphs are broken. The place counts from the pass's end, so that it still holds if a
+    later loss has more forward passes, or fewer."""
+
     def __init__(
         self, plan: Plan, terms: Mapping[str, int], reduce_dtype: torch.dtype | None
     ) -> None:
@@ -22,20 +26,34 @@ class Progress:
         self.missing = Counter(terms)  # how many of its terms each gradient has yet to get
         self.finished: set[str] = set()
         self.started = 0  # how many buckets
+        self._others_here = self._others_later = 0
 
-    def assign(self, outputs: Mapping[int, str], adds: Iterable[str]) -> Duty:
-        """Takes it that a graph now writes these terms."""
+    def expect_others(self, here: int, later: int) -> None:
+        """How many other collectives the graph that runs next has, and the graphs after it."""
+        self._others_here, self._others_later = here, later
+
+    def assign(self, outputs: Mapping[int, str], adds: Iterable[str]) -> BackwardVariant:
+        """Notes that a graph now writes these terms, and gives the variant that it is to run."""
         self.missing.subtract(outputs.values())
         finishes = frozenset(name for name in outputs.values() if not self.missing[name])
         self.finished |= finishes
         buckets = self.start_ready()
-        return Duty(tuple(outputs.items()), frozenset(adds), finishes, buckets, self._reduce_dtype)
+        others_left = self._others_here + self._others_later if buckets else 0
+        return BackwardVariant(
+            tuple(outputs.items()),
+            frozenset(adds),
+            finishes,
+            buckets,
+            self._reduce_dtype,
+            others_left,
+        )
 
     def start_ready(self) -> range:
-        """Takes it that the next buckets start, as far as their gradients are finished."""
+        """Gives the next buckets whose turn has come, and notes that the caller starts them."""
         first = self.started
         for bucket in self._buckets[first:]:
-            if not self.finished.issuperset(bucket.parameters):
+            is_due = bucket.others_after >= self._others_later
+            if not (is_due and self.finished.issuperset(bucket.parameters)):
                 break
             self.started += 1
         return range(first, self.started)

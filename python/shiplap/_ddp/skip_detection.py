@@ -16,39 +16,37 @@ from collections.abc import Sequence
 class Forward:
     """A synchronised forward pass in training mode."""
 
-    place: int  # stands for the call stack, alike in every process
+    call_site: int  # a hash of the call stack, which is the same in every process
     is_pending: bool = True  # neither it nor a later one has had a backward pass
     is_skipped: bool = False
 
 
-class Steps:
+class SkipDetector:
     """
-    place: that of the last backward pass's newest forward pass, or 0.
-    passed_place: that of a forward pass which it left behind as an evaluation, or 0. This rank has
-        never trained from there, but another may be doing so now.
+    skipped: how many training steps have had no backward pass.
+    call_site: where the latest backward pass's forward pass was called from, or 0.
+    evaluation_site: where a forward pass was called from that came before that one and got no
+        backward pass, or 0. It counts as an evaluation, because this rank has never trained from
+        there. If another rank is training from there now, it was a skipped step after all.
     """
 
     def __init__(self) -> None:
-        self.backwards = self.skipped = self.place = self.passed_place = 0
+        self.skipped = self.call_site = self.evaluation_site = 0
         self._pending: deque[Forward] = deque()
         self._latest: Forward | None = None
-        self._training_places: set[int] = set()
+        self._training_sites: set[int] = set()
 
-    @property
-    def count(self) -> int:
-        return self.backwards + self.skipped
-
-    def forward(self) -> Forward:
+    def note_forward(self) -> Forward:
         self._latest = Forward(hash(tuple(line for _, line in traceback.walk_stack(None))))
         self._pending.append(self._latest)
         return self._latest
 
-    def answer(self, forwards: Sequence[Forward]) -> None:
-        """A backward pass goes through these. If none is known, it is the latest."""
+    def note_backward(self, forwards: Sequence[Forward]) -> None:
+        """A backward pass goes through these forward passes. With none, it is the latest one's."""
         if not forwards and self._latest:
             forwards = [self._latest]
-        self._training_places.update(forward.place for forward in forwards)
-        self.place = self.passed_place = 0
+        self._training_sites.update(forward.call_site for forward in forwards)
+        self.call_site = self.evaluation_site = 0
         for forward in forwards:
             self.skipped -= forward.is_skipped  # Its backward pass was only late.
             forward.is_skipped = False
@@ -56,12 +54,12 @@ class Steps:
             oldest = self._pending.popleft()
             oldest.is_pending = False
             if oldest in forwards:
-                self.place = oldest.place
-            elif oldest.place in self._training_places:
+                self.call_site = oldest.call_site
+            elif oldest.call_site in self._training_sites:
                 oldest.is_skipped = True
                 self.skipped += 1
             else:
-                self.passed_place = oldest.place
+                self.evaluation_site = oldest.call_site
 
     def reset_skips(self) -> None:
         """After uneven inputs, all ranks count alike again."""

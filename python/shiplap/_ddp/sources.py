@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
@@ -11,7 +13,7 @@ from .._compile.backend import GRAPH_LABEL
 from .._compile.graphs import BackwardGraph
 from .._distributed.plan import Finishing
 from .._torch import autograd, core
-from .buffers import gradient_dtype, is_plain
+from .bucket_memory import gradient_dtype, is_plain
 
 
 class GradientSources:
@@ -58,8 +60,19 @@ class GradientSources:
                     hooked, terms = self._hooked(name), self.terms[name]
                     yield position, name, obstacle(parameter, fake, hooked, terms)
 
+    def collectives_around(self, node: autograd.Node | None) -> tuple[int, int]:
+        """How many collectives of its own the node's graph has, and the graphs that run after it."""
+        position = autograd.position_of(node) if node else math.inf
+        here = sum(count for at, count in self._collectives if at == position)
+        return here, sum(count for at, count in self._collectives if at < position)
+
+    @functools.cached_property
+    def _collectives(self) -> list[tuple[int, int]]:
+        graphs = ((node, node.metadata.get(GRAPH_LABEL)) for node in self.inner)
+        return [(autograd.position_of(node), graph.collectives) for node, graph in graphs if graph]
+
     def events(self) -> list[Finishing | str]:
-        """What `plan.lay_out` takes."""
+        """What `plan.BackwardGraphs` takes."""
         steps = []
         finishers: dict[str, autograd.Node] = {}
         put_off: set[str] = set()
@@ -74,7 +87,8 @@ class GradientSources:
             steps.append((node, graph, direct, names))
         events: list[Finishing | str] = []
         for node, graph, direct, names in steps:
-            if outputs := {at: name for at, name in direct.items() if finishers[name] is node}:
+            outputs = {at: name for at, name in direct.items() if finishers[name] is node}
+            if outputs or (graph and graph.collectives):
                 events.append(graph.summing(outputs))
             events += [name for name in names if finishers[name] is node]
         return events

@@ -31,7 +31,7 @@ class Streams:
             stream.wait_event(self._prepared)
             self._seen[stream.cuda_stream] = stream
 
-    def gather(self) -> None:
+    def join(self) -> None:
         """The current stream waits for all that the pass has queued."""
         for other in self._others():
             torch.cuda.current_stream(self._device).wait_stream(other)
@@ -39,7 +39,7 @@ class Streams:
     def guard(self, nodes: Iterable[Any]) -> None:
         """Each node will wait too: autograd orders it only after the terms that it gets."""
         if self._seen:
-            self._guards += [node.register_prehook(lambda _: self.gather()) for node in nodes]
+            self._guards += [node.register_prehook(lambda _: self.join()) for node in nodes]
 
     def bookmark(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         """Gives a context that returns to the current stream."""

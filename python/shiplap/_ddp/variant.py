@@ -15,7 +15,7 @@ from .._lower.boundary import Slot
 from .._programs.program import Program
 
 
-class Duty(NamedTuple):
+class BackwardVariant(NamedTuple):
     """What one run of a graph does for its backward pass."""
 
     outputs: tuple[tuple[int, str], ...]  # the position and parameter of each term that it writes
@@ -23,18 +23,20 @@ class Duty(NamedTuple):
     finishes: frozenset[str]  # those of which it has the last term, and so divides
     buckets: range  # those that it starts
     reduce_dtype: torch.dtype | None
+    others_left: int  # the collectives besides buckets in this graph and in those that follow it
 
 
-def program_for(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
-    """After the graph's own arguments it takes the number to divide by, a buffer for each dtype of
-    the plan, and then those in which the buckets travel. It gives None for the duty's outputs."""
-    if (graph, duty) not in plan.programs:
-        plan.programs[graph, duty] = _compile(plan, graph, duty)
-    return plan.programs[graph, duty]
+def program_for(plan: Plan, graph: BackwardGraph, variant: BackwardVariant) -> Program:
+    """The program takes the graph's own arguments, the number to divide by, a buffer for each dtype
+    of the plan, and then the buffers in which the buckets travel. It gives None for the outputs
+    that `variant` lists."""
+    if (graph, variant) not in plan.programs:
+        plan.programs[graph, variant] = _compile(plan, graph, variant)
+    return plan.programs[graph, variant]
 
 
-def _compile(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
-    graph, outputs = graph.summing(dict(duty.outputs))
+def _compile(plan: Plan, graph: BackwardGraph, variant: BackwardVariant) -> Program:
+    graph, outputs = graph.summing(dict(variant.outputs))
     lowered = graph.lower_with({position: {} for position in outputs})
     function, builder = lowered.function, lowered.function.builder
     builder.location = Location("scaled_sum")
@@ -51,7 +53,7 @@ def _compile(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
 
     def slot(name: str, travels: bool) -> tuple[TensorType, Raw]:
         own = plan.types[name]
-        type = TensorType(own.shape, travels and duty.reduce_dtype or own.dtype)
+        type = TensorType(own.shape, travels and variant.reduce_dtype or own.dtype)
         return type, i64_array([buffer(own.dtype, type.dtype)[0], plan.offsets[name]])
 
     def contents(name: str, type: TensorType) -> Value:
@@ -62,13 +64,16 @@ def _compile(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
     results: dict[str, Any] = {}
     for position, name in outputs.items():
         result = results[name] = function.results[lowered.outputs[position].slot.index]  # type: ignore[union-attr]
-        type, result.attributes["lap.storage"] = slot(name, name in duty.finishes)
-        terms = [result.value, *([contents(name, plan.types[name])] if name in duty.adds else [])]
+        type, result.attributes["lap.storage"] = slot(name, name in variant.finishes)
+        terms = [
+            result.value,
+            *([contents(name, plan.types[name])] if name in variant.adds else []),
+        ]
         divisor = Raw(f"#lap.size<{builder.symbols.text(ranks)}>")
-        options = {"divisor": divisor if name in duty.finishes else None}
+        options = {"divisor": divisor if name in variant.finishes else None}
         result.value = builder.op1("lap.scaled_sum", terms, type, options)
 
-    buckets = [plan.buckets[index] for index in duty.buckets]
+    buckets = [plan.buckets[index] for index in variant.buckets]
     for name in dict.fromkeys(name for bucket in buckets for name in bucket.parameters):
         if name not in results:  # Something else has finished it, so it only travels.
             type, storage = slot(name, travels=True)
@@ -76,8 +81,10 @@ def _compile(plan: Plan, graph: BackwardGraph, duty: Duty) -> Program:
             results[name].attributes["lap.storage"] = storage
         results[name].attributes["lap.gradient"] = gradient_mark(name, "sum")
     # The bucket before these may have started just now.
-    earlier = plan.buckets[: duty.buckets.start][-1:]
+    earlier = plan.buckets[: variant.buckets.start][-1:]
     backlog = sum(bucket.bytes for bucket in earlier) / plan.costs.link["bandwidth"]
     function.attributes.update(plan.costs.attributes(backlog))
-    function.attributes["lap.messages"] = messages((b.parameters, b.others_before) for b in buckets)
+    function.attributes["lap.messages"] = messages(
+        (bucket.parameters, variant.others_left - bucket.others_after) for bucket in buckets
+    )
     return graph.compile(lowered)

@@ -21,6 +21,7 @@ from .._compile.backend import Backend
 from .._compile.fallbacks import Announcer
 from .._torch import autograd
 from .reducer import Reducer
+from .state import WrapperState
 
 _HOOK_DTYPES = {
     default_hooks.allreduce_hook: None,
@@ -130,7 +131,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reduce_dtype = reduce_dtype
         self._strict = strict or getattr(module, "_shiplap_strict", False)
         self._assemble()
-        if not self._reducer.trainable():
+        if not self._reducer.state.trainable():
             raise RuntimeError("the module has no parameter that requires a gradient")
         # As in PyTorch, only the older argument also keeps buffers from the first broadcast.
         self._reducer.connect(init_sync, forward_sync_buffers is not None or self.broadcast_buffers)
@@ -139,10 +140,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._backend = Backend(Announcer(self._strict))
         self._backend.is_data_parallel = True
         self._captured = Captured(self._backend)
-        self._reducer = reducer = Reducer(self.module, self.process_group, self._cap)
-        self.device = reducer.device
-        reducer.syncs_buffers, reducer.reduce_dtype = self.broadcast_buffers, self._reduce_dtype
-        reducer.moves_gradients = self.gradient_as_bucket_view
+        state = WrapperState(self.module, self.process_group, self._cap)
+        self._reducer = reducer = Reducer(state)
+        self.device = state.device
+        state.syncs_buffers, state.reduce_dtype = self.broadcast_buffers, self._reduce_dtype
+        state.moves_gradients = self.gradient_as_bucket_view
         wrapper: Any = weakref.proxy(self)
         reducer.is_in_no_sync = lambda: not wrapper.require_backward_grad_sync
         reducer.before_sync = lambda: Join.notify_join_context(wrapper)
@@ -159,7 +161,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if not torch.is_grad_enabled():
             return self._captured(function, *args, **kwargs)
         self._reducer.before_forward()
-        self._backend.labels = self._reducer.needs_plan
+        self._backend.labels = self._reducer.state.needs_graphs
         outputs = self._captured(function, *args, **kwargs)
         if gives_loss:
             self._expect_backward(outputs)
@@ -185,7 +187,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             raise NotImplementedError(f"the hook {name} is not supported; these are: {known}")
         if (dist.group.WORLD if state is None else state) is not self.process_group:
             raise NotImplementedError("a hook's state must be the wrapper's own process group")
-        self._reducer.reduce_dtype = self._reduce_dtype = _HOOK_DTYPES[hook]
+        self._reducer.state.reduce_dtype = self._reduce_dtype = _HOOK_DTYPES[hook]
 
     def _set_static_graph(self) -> None:
         """Private, yet many scripts call it."""
@@ -202,7 +204,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return Join([self], enable, throw_on_early_termination, **options)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        self._reducer.divides_by_all = kwargs.get("divide_by_initial_world_size", True)
+        self._reducer.state.divides_by_all = kwargs.get("divide_by_initial_world_size", True)
         return _Shadow(self._reducer)
 
     @property
@@ -234,8 +236,9 @@ class _Shadow(JoinHook):
 
     def post_hook(self, is_last_joiner: bool) -> None:
         """Every rank gets the state of one that took every step."""
-        self._reducer.broadcast_state(self._reducer.control.gather(is_last_joiner).index(True))
-        self._reducer.steps.reset_skips()
+        state = self._reducer.state
+        state.broadcast_state(state.replicas.control.all_gather_object(is_last_joiner).index(True))
+        self._reducer.skips.reset_skips()
 
 
 def _group_of(group: dist.ProcessGroup | None, mesh: Any) -> Any:

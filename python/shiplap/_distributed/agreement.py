@@ -21,18 +21,32 @@ class DisagreementError(ShiplapError):
 
 
 class Header(NamedTuple):
-    """What each rank says at the start of a synchronised backward pass."""
+    """What each rank says at the start of a synchronised backward pass or of a training step."""
 
-    joined: int  # 1 if it has run out of inputs, and only answers the others
-    wrapper: int
-    backwards: int  # how many it has synchronised
-    skipped: int  # how many of its training steps had no backward pass
-    place: int  # as in `Steps`
-    passed_place: int
-    buckets: int  # how many it has started
-    trainable: int  # a digest
-    buffers: int  # another
-    needs_plan: int
+    owner: int  # the number of its wrapper or step, among those on the group
+    passes: int  # how many it has begun before
+    buckets: int  # how many it has started in those
+    trainable: int  # a digest of the trainable parameters
+    # The wrapper's:
+    joined: int = 0  # 1 if it has run out of inputs, and only answers the others
+    skipped: int = 0  # how many of its training steps had no backward pass
+    call_site: int = 0  # this and the next are as in `SkipDetector`
+    evaluation_site: int = 0
+    buffers: int = 0  # a digest of their names and shapes
+    needs_plan: int = 0
+    # The training step's:
+    used: int = 0  # a digest of the parameters that have a gradient
+    plans: int = 0  # how many it has made
+
+
+class Agreement(NamedTuple):
+    headers: list[Header]  # each rank's
+    numbers: list[int]  # what each has given to `agree`
+
+    @property
+    def active(self) -> list[int]:
+        """The ranks that have not joined."""
+        return [rank for rank, header in enumerate(self.headers) if not header.joined]
 
 
 def digest(value: Any) -> int:
@@ -49,7 +63,7 @@ def _by_value(control: Control, values: dict[int, Hashable], verb: str) -> str:
 def check_same(control: Control, what: str, entries: Sequence[str]) -> None:
     """A collective. `entries` describe this rank's `what`."""
     if len({number for (number,) in control.table([digest(entries)])}) > 1:
-        _explain(control, what, dict(enumerate(control.gather(entries))))
+        _explain(control, what, dict(enumerate(control.all_gather_object(entries))))
 
 
 def _explain(control: Control, what: str, entries: dict[int, Sequence[str]]) -> None:
@@ -59,40 +73,36 @@ def _explain(control: Control, what: str, entries: dict[int, Sequence[str]]) -> 
             raise DisagreementError(f"the ranks have different {what}: {details}")
 
 
-def agree(control: Control, own: Header, trainable: Sequence[str]) -> list[Header]:
-    """A collective. Gives every rank's header, or raises an error that says how they differ."""
-    return agree_and_share(control, own, trainable, 0)[0]
+def agree(control: Control, own: Header, trainable: Sequence[str], number: int = 0) -> Agreement:
+    """A collective. Raises an error that says how the ranks differ, if they cannot train together.
 
-
-def agree_and_share(
-    control: Control, own: Header, trainable: Sequence[str], number: int
-) -> tuple[list[Header], list[int]]:
-    """As `agree`. The same messages also give each rank's `number`, which is not negative."""
+    `number` is not negative, and may differ.
+    """
     count, numbers = len(own), [0] * control.size
     numbers[control.rank] = number
     extremes = control.maximum([*own, *(~n for n in own), *numbers], AT_THE_START)
     most, least = Header(*extremes[:count]), Header(*(~n for n in extremes[count : 2 * count]))
     numbers = extremes[2 * count :]
-    # Where a step is called from matters only beside a rank that has passed one by.
-    if not most.passed_place and not least.passed_place:
-        least = least._replace(place=most.place)
+    # Call sites may differ, unless some rank has left a forward pass without a backward pass.
+    if not most.evaluation_site and not least.evaluation_site:
+        least = least._replace(call_site=most.call_site)
     if most == least:
-        return [own] * control.size, numbers
+        return Agreement([own] * control.size, numbers)
     headers = [Header(*row) for row in control.table(own)]
     _check_headers(control, headers, trainable)
-    return headers, numbers
+    return Agreement(headers, numbers)
 
 
 def _check_headers(control: Control, headers: Sequence[Header], trainable: Sequence[str]) -> None:
     active = {rank: header for rank, header in enumerate(headers) if not header.joined}
-    if len({header.wrapper for header in headers}) > 1:
-        wrappers: Any = {rank: f"number {h.wrapper}" for rank, h in enumerate(headers)}
+    if len({header.owner for header in headers}) > 1:
+        wrappers: Any = {rank: f"number {h.owner}" for rank, h in enumerate(headers)}
         raise DisagreementError(
             "the ranks are in the backward passes of different DistributedDataParallel wrappers: "
             + _by_value(control, wrappers, "it is")
         )
-    places = {header.place for header in active.values()} - {0}
-    done = {r: (h.backwards, h.skipped + (h.passed_place in places)) for r, h in active.items()}
+    sites = {header.call_site for header in active.values()} - {0}
+    done = {r: (h.passes, h.skipped + (h.evaluation_site in sites)) for r, h in active.items()}
     if len(set(done.values())) > 1:
         steps: Any = {rank: f"step {sum(counts) + 1}" for rank, counts in done.items()}
         raise DisagreementError(
@@ -106,5 +116,5 @@ def _check_headers(control: Control, headers: Sequence[Header], trainable: Seque
             + _by_value(control, counts, "all passes have started")
         )
     if len({header.trainable for header in active.values()}) > 1:
-        sets = control.gather(list(trainable))
+        sets = control.all_gather_object(list(trainable))
         _explain(control, "trainable parameters", {rank: sets[rank] for rank in active})

@@ -11,18 +11,20 @@ import json
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent import futures
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from .._runtime import CommunicationError
-from .._runtime.waiting import interruptibly, wait_in_slices
+from .._runtime.waiting import in_background, interruptibly, is_in_background, wait_in_slices
 from .._torch import groups
 from . import gloo
 
 # How long a rank that has met an error waits for the others to say that they live.
 _ROLL_CALL_SECONDS = 1.0
+_Result = TypeVar("_Result")
 
 
 class Control:
@@ -30,11 +32,32 @@ class Control:
         self.rank, self.size = group.rank(), group.size()
         self.ranks = dist.get_process_group_ranks(group)  # their global numbers
         self.timeout = groups.timeout_of(group, device)
-        self.wrappers = 0  # how many have been made on this group
-        self.link: Any = None  # what `costs.measure_link` found
+        self.users = 0  # how many wrappers and training steps have been made on this group
+        self.link: Any = None  # what `link.measure_link` found
+        self.link_name = ""  # the same for links of the same kind, from one run to the next
         self.link_cpu_share = 0.0  # of a rank's compute, which a busy link takes away
         self._store = dist.PrefixStore("shiplap", groups.store_of(group))
         self._gloo: Any = gloo.connect(self._store, self.rank, self.size, self.timeout)
+        self._pending: list[futures.Future[Any]] = []
+
+    def start(self, exchange: Callable[[], _Result]) -> futures.Future[_Result]:
+        """Calls `exchange`, which may use the other methods, in the background.
+
+        Exchanges keep the order in which they were asked for, so they match those of other ranks.
+        """
+        earlier = [future for future in self._pending if not future.done()]
+
+        def in_turn() -> _Result:
+            futures.wait(earlier)
+            return exchange()
+
+        self._pending = [in_background(in_turn)]
+        return self._pending[0]
+
+    def _wait_for_turn(self) -> None:
+        if self._pending and not is_in_background():
+            futures.wait(self._pending)
+            self._pending = []
 
     def maximum(self, numbers: Sequence[int], topic: int) -> list[int]:
         """The largest of each number over the ranks, in log2(ranks) rounds.
@@ -43,6 +66,7 @@ class Control:
         neighbour passes that on too, so all the ranks fail at once. Calls with different topics
         never take each other's messages.
         """
+        self._wait_for_turn()
         known = torch.tensor([0, *numbers], dtype=torch.int64, device="cpu")
         errors: list[RuntimeError] = []
 
@@ -73,12 +97,13 @@ class Control:
 
     def table(self, numbers: Sequence[int]) -> list[list[int]]:
         """Each rank's numbers. Its time grows with the ranks, so a steady step does without."""
+        self._wait_for_turn()
         table = torch.zeros(self.size, len(numbers), dtype=torch.int64, device="cpu")
         table[self.rank] = torch.tensor(numbers, device="cpu")
         wait_in_slices(self._gloo.allreduce([table]))
         return table.tolist()
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Each rank's value, which JSON must be able to hold."""
         data = bytearray(json.dumps(value).encode())
         lengths = [length for (length,) in self.table([len(data)])]
@@ -93,16 +118,18 @@ class Control:
         *others, last = (str(self.ranks[member]) for member in members)
         return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
 
-    def failure(self, subject: str, step: int, third: str, error: Exception) -> CommunicationError:
-        """`third` is what else another rank may have done."""
+    def failure(
+        self, subject: str, step: int, other_cause: str, error: Exception
+    ) -> CommunicationError:
+        """The error to raise in place of `error`. It names the ranks that do not answer."""
         return CommunicationError(
             f"{self.name([self.rank])} failed on {subject} in step {step}: another rank has died, "
-            f"stalled for {self.timeout.total_seconds():g} s or {third}.{self._roll_call()} "
+            f"stalled for {self.timeout.total_seconds():g} s or {other_cause}.{self._roll_call()} "
             f"The cause: {error.__cause__ or error}"
         )
 
     def _roll_call(self) -> str:
-        """After a failure: a sentence that names the ranks that did not meet it too, if it can."""
+        """Each rank that has failed says so in the store. Gives a sentence that names the rest."""
         with contextlib.suppress(RuntimeError):  # The store may have gone with its rank.
             self._store.set(f"failed/{self.rank}", "")
             deadline = time.monotonic() + _ROLL_CALL_SECONDS

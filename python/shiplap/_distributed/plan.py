@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ import torch
 from .._compile.graphs import Graph
 from .._ir import Function, Raw, TensorType, quote
 from .._lower.boundary import Lowered
-from .._programs.compiler_process import lay_out_buckets
+from .._programs.compiler_process import fingerprint, lay_out_buckets
 from .._torch import core
 from .costs import Costs
 
 GROUP = "shiplap.data"  # what the IR calls the ranks that average gradients
 # A graph, and the parameter of each output that finishes a gradient.
 Finishing = tuple[Graph, dict[int, str]]
+Layout = dict[str, Any]  # the JSON of `BucketLayout::describe`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Bucket:
     parameters: list[str]
     begin: int  # among the elements of the buffer of its dtype
     end: int
-    others_before: int  # how many collectives of its graph precede it, besides buckets
+    # Its place among the backward pass's other collectives, such as those of tensor parallelism.
+    others_before: int
+    others_after: int
     dtype: torch.dtype
 
     @property
@@ -36,10 +39,10 @@ class Bucket:
 
 
 class Plan:
-    """`layout` is what `lay_out` gave. A parameter with no elements has no place in it."""
+    """A parameter with no elements has no place in it."""
 
-    def __init__(self, layout: Any, costs: Costs, parameters: Mapping[str, Any]) -> None:
-        self.costs = costs
+    def __init__(self, layout: Layout, costs: Costs, parameters: Mapping[str, Any]) -> None:
+        self.layout, self.costs = layout, costs
         self.buckets = [
             Bucket(**bucket, dtype=parameters[bucket["parameters"][0]].dtype)
             for bucket in layout["buckets"]
@@ -49,6 +52,7 @@ class Plan:
         }
         self.types = {name: TensorType.of(core.local_of(parameters[name])) for name in self.offsets}
         self.elements = {bucket.dtype: bucket.end for bucket in self.buckets}
+        self.has_other_collectives = any(b.others_before or b.others_after for b in self.buckets)
         self.programs: dict[Any, Any] = {}  # what has been compiled for this plan
 
 
@@ -57,7 +61,7 @@ def gradient_mark(name: str, reduction: str = "mean") -> Raw:
 
 
 def messages(buckets: Iterable[tuple[Iterable[str], int]]) -> Raw:
-    """`lap.messages`, from each bucket's `parameters` and `others_before`."""
+    """`lap.messages`, from each bucket's parameters and how many other collectives precede it."""
     entries, listed = list[str](), 0
     for names, others in buckets:
         entries += [*['""'] * (others - listed), f"[{', '.join(map(quote, names))}]"]
@@ -65,39 +69,66 @@ def messages(buckets: Iterable[tuple[Iterable[str], int]]) -> Raw:
     return Raw(f"#lap.messages<[{', '.join(entries)}]>")
 
 
-def lay_out(
-    events: Iterable[Finishing | str],
-    parameters: Mapping[str, Any],
-    costs: Costs | Sequence[Costs],
-    cap: int | None,
-    fixed: list[list[str]] | None = None,
-) -> dict[str, Any]:
-    """`events` are the graphs that a pass runs, and the gradients that autograd finishes, in order.
+class BackwardGraphs:
+    """A backward pass as the planner sees it: a function for each graph, in order."""
 
-    The parameters that it does not reach come last. `costs` may differ from graph to graph.
-    """
-    graphs: list[tuple[Function, Any]] = []
-    left = {name for name, parameter in parameters.items() if core.local_of(parameter).numel()}
-    runs = itertools.groupby((*events, *parameters), lambda event: isinstance(event, str))
-    run: Any
-    for are_names, run in runs:
-        if not are_names:
-            for graph, outputs in run:
-                marks = {at: {"lap.gradient": gradient_mark(n)} for at, n in outputs.items()}
-                lowered = graph.lower_with(marks)
-                for position, name in outputs.items():
-                    _convert(lowered, position, parameters[name].dtype)
-                graphs.append((lowered.function, lowered.symbols.hint))
-                left -= set(outputs.values())
-        elif names := [name for name in dict.fromkeys(run) if name in left]:
-            graphs.append((_leftovers(names, parameters), int))
-            left -= set(names)
-    each = [costs] if isinstance(costs, Costs) else costs
-    buckets = messages((names, 0) for names in fixed) if fixed else None
-    for (function, _), own in zip(graphs, itertools.cycle(each)):
-        function.attributes.update({**own.attributes(), "lap.bucket_cap": cap})
-        function.attributes["lap.messages"] = buckets
-    return lay_out_buckets([function.text(hint) for function, hint in graphs])
+    def __init__(
+        self, events: Iterable[Finishing | str], parameters: Mapping[str, Any], cap: int | None
+    ) -> None:
+        """`events` are the graphs that the pass runs, and the gradients that autograd finishes.
+
+        The parameters that it does not reach come last. `cap` is the most bytes in a bucket.
+        """
+        # Each with the hints of its symbols, and the number of its own collectives.
+        self._graphs: list[tuple[Function, Any, int]] = []
+        left = {name for name, p in parameters.items() if core.local_of(p).numel()}
+        runs = itertools.groupby((*events, *parameters), lambda event: isinstance(event, str))
+        run: Any
+        for are_names, run in runs:
+            if not are_names:
+                for graph, outputs in run:
+                    marks = {at: {"lap.gradient": gradient_mark(n)} for at, n in outputs.items()}
+                    lowered = graph.lower_with(marks)
+                    for position, name in outputs.items():
+                        _convert(lowered, position, parameters[name].dtype)
+                    self._graphs.append((lowered.function, lowered.symbols.hint, graph.collectives))
+                    left -= set(outputs.values())
+            elif names := [name for name in dict.fromkeys(run) if name in left]:
+                self._graphs.append((_leftovers(names, parameters), int, 0))
+                left -= set(names)
+        self._cap = cap
+
+    def lay_out(
+        self, costs: Costs, following: Layout | None = None, link_cpu_share: float = 0.0
+    ) -> Layout:
+        """The best buckets for these costs, with their modelled times.
+
+        following: buckets to keep instead, so that only their times are new.
+        link_cpu_share: as in `Control`. It changes only the times.
+        """
+        return lay_out_buckets(self._texts(costs.attributes(), following), link_cpu_share)
+
+    def fingerprint(self) -> str:
+        """The same for the same graphs, wherever their source lines are."""
+        return fingerprint("\0".join(self._texts({}, None)))
+
+    def _texts(self, costs: Mapping[str, Any], following: Layout | None) -> list[str]:
+        others_left = sum(count for _, _, count in self._graphs)
+        for function, _, count in self._graphs:
+            buckets = following and messages(
+                (bucket["parameters"], others_left - bucket["others_after"])
+                for bucket in following["buckets"]
+            )
+            function.attributes.update({"lap.link": None, "lap.machine": None, **costs})
+            function.attributes.update({"lap.bucket_cap": self._cap, "lap.messages": buckets})
+            others_left -= count
+        return [function.text(hint) for function, hint, _ in self._graphs]
+
+
+def lay_out(
+    events: Iterable[Finishing | str], parameters: Mapping[str, Any], costs: Costs, cap: int | None
+) -> Layout:
+    return BackwardGraphs(events, parameters, cap).lay_out(costs)
 
 
 def _convert(lowered: Lowered, position: int, dtype: torch.dtype) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from .._runtime import Collective, Communicator, ProcessGroupCommunicator
 from .._torch import autograd, core
+from .agreement import digest
 from .control import Control
 from .flight import Flight
 
@@ -69,7 +70,8 @@ def overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
 
 @torch.no_grad()
 def renew_shared_buffers(module: nn.Module, names: Collection[str]) -> None:
-    """Replaces by a copy each that something else holds, as a graph does that has yet to run."""
+    """Replaces each of these buffers by a copy if something else holds it, such as the graph of a
+    backward pass that has yet to run. That graph then still sees the old value."""
     copies: dict[int, torch.Tensor] = {}
     for name, buffer in list(module.named_buffers(remove_duplicate=False)):
         if id(buffer) not in copies and name in names and autograd.is_shared(buffer):
@@ -84,11 +86,16 @@ def describe(name: str, tensor: torch.Tensor) -> str:
     return f"'{name}' of {dtype} {shape}"
 
 
-def common_to_all(control: Control, buffers: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-    """A collective. A cache that has grown on some ranks alone is left out."""
-    described = {describe(name, buffer): buffer for name, buffer in buffers.items()}
-    common = set.intersection(*map(set, control.gather(list(described))))
-    return [described[entry] for entry in sorted(common)]
+def digest_of(tensors: Mapping[str, torch.Tensor]) -> int:
+    """Of their names, shapes and dtypes."""
+    return digest([describe(*pair) for pair in tensors.items()])
+
+
+def common_to_all(control: Control, buffers: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A collective. Leaves out a buffer whose shape differs between ranks, such as a cache."""
+    described = {describe(name, buffer): name for name, buffer in buffers.items()}
+    common = set.intersection(*map(set, control.all_gather_object(list(described))))
+    return {described[line]: buffers[described[line]] for line in sorted(common)}
 
 
 def broadcast_now(group: Any, device: torch.device, tensors: list[torch.Tensor], root: int) -> None:

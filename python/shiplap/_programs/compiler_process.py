@@ -86,9 +86,15 @@ def compile_ir(ir: str, target: str, label: str = "graph", kernels: Sequence[str
     return _cached(ir, target, label, [f"--kernel={kernel}" for kernel in kernels])
 
 
-def lay_out_buckets(graphs: Sequence[str]) -> dict[str, Any]:
+def lay_out_buckets(graphs: Sequence[str], link_cpu_share: float = 0.0) -> dict[str, Any]:
     """What `BucketLayout::describe` gives for these graphs, which run in this order."""
-    return json.loads(_cached("\n// -----\n".join(graphs), "", "buckets").module)
+    options = [f"--link-cpu-share={link_cpu_share}"] if link_cpu_share else []
+    return json.loads(_cached("\n// -----\n".join(graphs), "", "buckets", options).module)
+
+
+def fingerprint(ir: str) -> str:
+    """It stays the same when the user's source lines move."""
+    return hashlib.sha256(_without_lines(ir)[0].encode()).hexdigest()
 
 
 def _cached(ir: str, target: str, label: str, choices: Sequence[str] = ()) -> Compiled:

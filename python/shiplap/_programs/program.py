@@ -55,6 +55,7 @@ class Program:
         self.target = target
         self.device = lowered.device
         self.fallbacks: list[Fallback] = lowered.fallbacks
+        self.has_host_calls = bool(lowered.calls)
         self.choices: dict[int, Choice] = {}  # by the report's number of each trial
         self._lowered = lowered
         self._sources = lowered.function.builder.symbols.sources

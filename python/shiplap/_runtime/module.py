@@ -60,6 +60,7 @@ class Module:
         donate: bool = True,
         consume: bool = False,
         in_flight: tuple[str, list[Run]] | None = None,
+        before_start: tuple[str, Callable[[], object]] | None = None,
         arrivals: Mapping[int, Callable[[], object]] | None = None,
         take: Callable[[int, torch.device], torch.Tensor] | None = None,
         pause: tuple[int, list[Run]] | None = None,
@@ -76,6 +77,7 @@ class Module:
         consume: empties the list of inputs, and lets go of each one soon after its last use.
         in_flight: a group and a list. If the module ends by waiting for collectives of that
             group, the run stops before that and joins the list. Finish or cancel it later.
+        before_start: a group, and what to call just before the run's first collective on it.
         arrivals: for some inputs, what to call before the first command that uses them.
         take: gives the workspace, for its size and the device.
         pause: a command and a list. The run may stop there, join the list and keep its workspace.
@@ -119,6 +121,10 @@ class Module:
         stop = pause[0] if pause else 0
         if in_flight and in_flight[0] in self.groups:
             stop = binding.closing_waits(self.groups.index(in_flight[0]))
+        first_start = None
+        if before_start and before_start[0] in self.groups:
+            group = self.groups.index(before_start[0])
+            first_start = next((at for at, own in binding.starts if own == group), None)
         try:
             for released, allocated, end in stages:
                 for index in released:
@@ -128,6 +134,11 @@ class Module:
                     addresses[index] = buffers[index].data_ptr()
                 if arrivals:
                     run.proceed_as_inputs_arrive(arrivals)
+                if before_start and first_start is not None and (not end or first_start < end):
+                    if run.state.command < first_start:
+                        run.proceed(first_start)
+                    before_start[1]()
+                    first_start = None
                 run.proceed(end or stop)
         except BaseException:
             run.cancel()

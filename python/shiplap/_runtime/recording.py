@@ -52,6 +52,16 @@ def note_collective(name: str, times: Sequence[int], waited_from: int) -> None:
         recording.events.append(Event("wait", name, "", waited_from, now, thread))
 
 
+@contextlib.contextmanager
+def waiting_for(name: str) -> Iterator[None]:
+    """Records the block as a wait, for something other than a collective."""
+    begin = time.monotonic_ns()
+    yield
+    for recording in active:
+        end, thread = time.monotonic_ns(), threading.get_native_id()
+        recording.events.append(Event("wait", name, "", begin, end, thread))
+
+
 class Timer:
     """The times of one run."""
 

@@ -1,10 +1,10 @@
-// RUN: shiplap-opt %s -lap-simplify-attention -lap-insert-gradient-sync -lap-plan-buckets | FileCheck %s
+// RUN: shiplap-opt %s -lap-simplify-attention -lap-insert-gradient-sync -lap-plan-buckets -lap-mark-overlap | FileCheck %s
 
 // Each gradient is 1024 bytes, and takes a second to compute.
 !v = tensor<256xf32>
 
 // CHECK-LABEL: @low_latency
-// CHECK-SAME: lap.modelled = {compute = 3000000000 : i64, finish = 4000000000 : i64}
+// CHECK-SAME: lap.modelled = {compute = 3000000000 : i64, finish = 4000000000 : i64, peak_bytes = 4096 : i64}
 // CHECK: lap.parameters = ["a"]
 // CHECK: lap.parameters = ["b"]
 // CHECK: lap.parameters = ["c"]

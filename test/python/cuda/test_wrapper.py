@@ -75,7 +75,7 @@ def test_planning_needs_little_memory_and_none_in_a_step():
 def out_of_memory(rank, size):
     model = shiplap.DistributedDataParallel(mlp())
     too_much = lambda *_: torch.empty(1 << 40, dtype=torch.uint8, device=ranks.device)
-    with mock.patch.object(plan, "lay_out", too_much):
+    with mock.patch.object(plan.BackwardGraphs, "lay_out", too_much):
         model(batch(rank)).sum().backward()
 
 

@@ -61,7 +61,7 @@ def one_copy(rank, size, set_to_none, microbatches):
         replicas.zero_grad(set_to_none)
         accumulate(replicas, microbatches)
         assert storages_of(model) == storages
-        (memory,) = model._reducer.spare_buffers.values()
+        (memory,) = model._reducer.state.spare_memory.values()
         assert {memory.untyped_storage().data_ptr()} == storages
         del memory
     with allocations() as levels:

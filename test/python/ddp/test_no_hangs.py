@@ -181,7 +181,7 @@ def test_a_rank_that_dies_inside_the_pass_is_an_error_that_names_the_bucket():
 def steady_rounds(rank, size):
     """Each call of Gloo in a step whose ranks agree."""
     step(model := DistributedDataParallel(mlp()))
-    control = model._reducer.control
+    control = model._reducer.state.replicas.control
     with mock.patch.object(control, "_gloo", mock.Mock(wraps=control._gloo)) as gloo:
         step(model)
     assert control.maximum([rank, -rank, 7 * (rank == 2)], 5) == [size - 1, 0, 7]

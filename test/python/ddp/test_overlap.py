@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 import warnings
 from unittest import mock
 
@@ -10,7 +11,7 @@ import ranks
 import shiplap
 import torch
 import torch.distributed as dist
-from replicas import Replicas, batch, mlp
+from replicas import Replicas, assert_identical, batch, mlp
 from shiplap import _runtime
 from shiplap._distributed import costs, machine
 from torch import nn
@@ -276,13 +277,62 @@ def stays_in_the_runtime(rank, size):
         for owner, name in ((dist, "all_reduce"), (_runtime.NcclCommunicator, "start")):
             stack.enter_context(mock.patch.object(owner, name, side_effect=AssertionError))
         loss.backward()
-    assert pauses == ["wait"]  # The run stops once, with every bucket under way.
-    assert communicator.started - before == len(model._reducer.plan.buckets) > 2
+    assert pauses == ["start", "wait"]  # for the ranks to agree, and with every bucket under way
+    assert communicator.started - before == len(model._reducer.state.plan.buckets) > 2
 
 
 @pytest.mark.needs_gpu
 def test_on_nccl_no_python_starts_a_bucket():
     ranks.run(stays_in_the_runtime, 2)
+
+
+class WithBuffer(Stack):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen += x.sum()
+        return super().forward(x)
+
+
+def one_rank_is_late(rank, size, folder):
+    """Rank 1 begins its backward pass only when rank 0 has run kernels of its own."""
+    replicas = Replicas(WithBuffer(), bucket_cap_mb=0.015)
+    replicas.backward(plain)
+    signal, stopped_at = folder / "ran", []
+    proceed = _runtime.Run.proceed
+
+    def spy(run, until):
+        proceed(run, until)
+        commands = run._binding.commands
+        if not stopped_at and any(command.kind == "start" for command in commands):
+            stopped_at.extend([commands[:until], commands[until:]])
+            signal.touch()
+
+    def loss_of(model, own, cast):
+        loss = plain(model, own, cast)
+        deadline = time.monotonic() + 60
+        while model is replicas.model and rank == 1 and not signal.exists():
+            assert time.monotonic() < deadline, "rank 0 has waited before its first kernel"
+            time.sleep(0.01)
+        return loss
+
+    replicas.zero_grad()
+    with mock.patch.object(_runtime.Run, "proceed", spy), shiplap.record() as recording:
+        replicas.backward(loss_of)
+    with torch.no_grad():
+        replicas.model(torch.zeros_like(x_of(0)))
+    assert_identical(replicas.model.buffers())
+    if rank == 0:
+        done, left = ({command.kind for command in part} for part in stopped_at)
+        # On a GPU the runtime starts buckets itself, so only the kernels before the first can run.
+        assert "matmul" in done and ("start" not in done if ranks.use_gpus else left == {"wait"})
+        assert "the other ranks to end" in [event.name for event in recording.events]
+
+
+def test_a_late_rank_does_not_hold_up_anothers_kernels(tmp_path):
+    ranks.run(one_rank_is_late, 2, tmp_path)
 
 
 def beside_collectives(rank, size):
@@ -291,9 +341,9 @@ def beside_collectives(rank, size):
         given = costs.Costs({"latency": 1e-9, "bandwidth": bandwidth}, rates)
         with mock.patch.object(machine, "measure"):
             model = shiplap.DistributedDataParallel(Stack().to(ranks.device), bucket_cap_mb=0.015)
-        with mock.patch.object(model._reducer, "costs", lambda: given):
+        with mock.patch.object(model._reducer.state, "costs", lambda: given):
             plain(model, rank, lambda x: x).backward()
-        (program,) = model._reducer.plan.programs.values()
+        (program,) = model._reducer.state.plan.programs.values()
         kernels = [c for c in program.report["commands"] if c["kind"] in ("launch", "matmul")]
         return sum(command["beside_collective"] for command in kernels) / len(kernels)
 

@@ -1,6 +1,8 @@
 """Sharded attention, and tensor parallelism together with data parallelism."""
 
 import copy
+import re
+from unittest import mock
 
 import dense
 import pytest
@@ -8,6 +10,9 @@ import ranks
 import shiplap
 import torch
 from compare import assert_near
+from shiplap import _runtime
+from shiplap._distributed import machine
+from shiplap._distributed.control import control_of
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -118,3 +123,78 @@ def two_by_two(rank, size):
 @pytest.mark.gpu(slow=True)
 def test_tensor_and_data_parallelism_match_one_process():
     ranks.run(two_by_two, 4)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(32), nn.Linear(32, 128), nn.Linear(128, 32)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(self.norm(x))))
+
+
+class Blocks(nn.Module):
+    def __init__(self, breaks):
+        super().__init__()
+        self.table, self.breaks = nn.Embedding(2048, 32), breaks
+        self.first, self.second, self.third = Block(), Block(), Block()
+
+    def forward(self, tokens):
+        x = self.first(self.table(tokens))
+        if self.breaks:
+            torch._dynamo.graph_break()
+        return self.third(self.second(x)).square().mean()
+
+
+def unequal_lengths(rank, size, lengths, breaks):
+    """Gives the collectives of each backward pass, in the order in which they started."""
+    mesh = init_device_mesh(ranks.device.type, (2, 2), mesh_dim_names=("data", "tensor"))
+    own = mesh["data"].get_local_rank()
+    model = Blocks(breaks[own]).to(ranks.device)
+    reference = copy.deepcopy(model).double()
+    for block in (model.first, model.second, model.third):
+        plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        parallelize_module(block, mesh["tensor"], plan)
+    # Here a long sequence's gradients take longer to compute than to send, and a short one's not.
+    control_of(mesh["data"].get_group(), ranks.device).link = {"latency": 1e-7, "bandwidth": 1e7}
+    rates = {"flops": 1e9, "half_flops": 1e9, "bandwidth": 1e9, "launch": 1e-7}
+    passes = []
+    with mock.patch.object(machine, "measure", lambda *_: rates):
+        wrapper = shiplap.DistributedDataParallel(model, device_mesh=mesh["data"])
+        for _ in range(2):
+            tokens = [torch.randint(2048, (2, length)).to(ranks.device) for length in lengths]
+            wrapper.zero_grad()
+            reference.zero_grad()
+            loss = wrapper(tokens[own])
+            with mock.patch.object(Communicator, "start", autospec=True, side_effect=START) as spy:
+                loss.backward()
+            started = (call.args for call in spy.call_args_list)
+            data = mesh["data"].get_group()
+            passes.append([c.name if by.group is data else "tensor" for by, c in started])
+            (sum(map(reference, tokens)) / 2).backward()
+            for (name, ours), theirs in zip(model.named_parameters(), reference.parameters()):
+                assert_near(whole(ours.grad), theirs.grad, 1e-4, name)
+    return passes
+
+
+Communicator = _runtime.ProcessGroupCommunicator
+START = Communicator.start
+
+
+@pytest.mark.parametrize(
+    "lengths, breaks",
+    [
+        ((600, 3), (False, True)),
+        pytest.param((3, 600), (True, False), marks=pytest.mark.slow),
+        pytest.param((3, 600), (False, True), marks=pytest.mark.slow),
+        pytest.param((600, 3), (True, False), marks=pytest.mark.slow),
+        pytest.param((3, 600), (False, False), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_ranks_of_unequal_lengths_start_all_collectives_in_one_order(lengths, breaks):
+    first, *others = ranks.run(unequal_lengths, 4, lengths, breaks)
+    on_tensor_group = "".join("t" if name == "tensor" else "b" for name in first[0])
+    assert "tbt" in re.sub("b+", "b", on_tensor_group), first
+    assert others == [first] * 3

@@ -16,7 +16,7 @@ from .._torch import autograd, core
 Memory = dict[torch.dtype, torch.Tensor]
 
 
-class Buffers:
+class BucketMemory:
     """One buffer for each dtype, for one backward pass."""
 
     def __init__(self, plan: Plan, parameters: Mapping[str, Any], spare: Memory) -> None:
@@ -43,7 +43,7 @@ class Buffers:
         return whole.as_strided(local.shape, _dense_strides(local), self._offsets[name]).data
 
     def compressed(self, dtype: torch.dtype | None) -> Memory:
-        """Buffers with the same elements in that dtype, for the buckets to travel in."""
+        """BucketMemory with the same elements in that dtype, for the buckets to travel in."""
         return {
             own: memory if dtype in (None, own) else torch.empty_like(memory, dtype=dtype)
             for own, memory in self.memory.items()
