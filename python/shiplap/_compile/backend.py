@@ -18,7 +18,7 @@ from .._lower.decompositions import decompositions
 from .._lower.graph import output_nodes
 from .._support import progress, versions
 from .._support.errors import BUGS, raise_as_internal
-from .._torch import aot, autograd, core, dtensor, dynamo, watcher
+from .._torch import aot, autograd, core, dynamo, patches, watcher
 from . import (
     aliases,
     equal_layers,
@@ -42,7 +42,7 @@ _FROM_DATA = "its size or value depends on data"
 def prepare() -> None:
     """Runs once, before the first trace."""
     versions.warn_if_untested()
-    dtensor.let_dynamo_trace_random_ops()
+    patches.let_dynamo_trace_random_ops()
 
 
 def backend(graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
@@ -174,7 +174,7 @@ class Backend:
     ) -> trace_cache.Trace:
         donated: set[str] = set()
         if any(isinstance(value, torch.Tensor) and value.is_meta for value in inputs):
-            aot.differentiate_composites_on_meta()
+            patches.differentiate_composites_on_meta()
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
             _rewritten(joint)

@@ -18,7 +18,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from .._ir import Location
 from .._lower.boundary import Fallback
 from .._support.errors import FallbackError
-from .._torch import frames, tracing
+from .._torch import frames, patches
 from .attention import errors
 from .fallbacks import Announcer
 from .rewrites import symbolic_floats
@@ -134,10 +134,10 @@ class Gate:
 def tracing_context(symbolic_integers: bool) -> Iterator[None]:
     """The context in which Dynamo traces any frame for Shiplap."""
     with (
-        tracing.any_integer_may_be_symbolic() if symbolic_integers else contextlib.nullcontext(),
-        tracing.calls_with_symbolic_floats(symbolic_floats.replacement_for),
-        tracing.fresh_python_draws(),
-        tracing.errors_in_score_functions(errors.of_tracing, errors.check_result),
-        tracing.collectives_unseen_by_autograd(),
+        patches.any_integer_may_be_symbolic() if symbolic_integers else contextlib.nullcontext(),
+        patches.calls_with_symbolic_floats(symbolic_floats.replacement_for),
+        patches.fresh_python_draws(),
+        patches.errors_in_score_functions(errors.of_tracing, errors.check_result),
+        patches.collectives_unseen_by_autograd(),
     ):
         yield

@@ -13,7 +13,7 @@ import torch
 from torch.nn.attention import flex_attention as stock
 from torch.nn.attention import varlen as stock_varlen
 
-from .._torch import attention, dynamo, frames
+from .._torch import attention, frames, patches
 from .attention import block_masks, routing
 from .attention_functions import flex_attention
 from .rewrites import loss_head
@@ -52,7 +52,7 @@ def _substitute() -> None:
         ),
     ):
         if function:
-            dynamo.substitute(function, replacement, routing.is_active)
+            patches.substitute(function, replacement, routing.is_active)
 
 
 @contextlib.contextmanager

@@ -61,7 +61,7 @@ class GradientSources:
                     yield position, name, obstacle(parameter, fake, hooked, terms)
 
     def collectives_around(self, node: autograd.Node | None) -> tuple[int, int]:
-        """How many collectives of its own the node's graph has, and the graphs that run after it."""
+        """How many collectives the node's graph has, and how many the graphs after it have."""
         position = autograd.position_of(node) if node else math.inf
         here = sum(count for at, count in self._collectives if at == position)
         return here, sum(count for at, count in self._collectives if at < position)

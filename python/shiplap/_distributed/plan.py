@@ -115,10 +115,9 @@ class BackwardGraphs:
     def _texts(self, costs: Mapping[str, Any], following: Layout | None) -> list[str]:
         others_left = sum(count for _, _, count in self._graphs)
         for function, _, count in self._graphs:
-            buckets = following and messages(
-                (bucket["parameters"], others_left - bucket["others_after"])
-                for bucket in following["buckets"]
-            )
+            kept = following["buckets"] if following else []
+            places = [(b["parameters"], others_left - b["others_after"]) for b in kept]
+            buckets = messages(places) if following else None
             function.attributes.update({"lap.link": None, "lap.machine": None, **costs})
             function.attributes.update({"lap.bucket_cap": self._cap, "lap.messages": buckets})
             others_left -= count

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import operator
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
 from torch._decomp import (
     _core_aten_decompositions_post_autograd,
     get_decompositions,
-    global_decomposition_table,
 )
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
-from torch._functorch._aot_autograd import descriptors, graph_compile
+from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
 
-from . import core, traces
+from . import core, patches, traces
 
 __all__ = ["get_decompositions"]
 
@@ -67,36 +62,6 @@ def _settings(dense_outputs: bool) -> Any:
     return config.patch(settings)
 
 
-def _unused_floats_stay_symbolic() -> Any:
-    """PyTorch makes a constant of a float that the graph only compares, such as dropout's rate in
-    evaluation. It finds those among the shape environment's values, of which it reads no more."""
-    stock = graph_compile.tensorify_python_scalars
-
-    def tensorify(module: fx.GraphModule, guards: Any, mode: Any) -> None:
-        values = guards.backed_var_to_val.items()
-        fixed = {symbol: value for symbol, value in values if symbol in guards.replacements}
-        stock(module, types.SimpleNamespace(backed_var_to_val=fixed), mode)  # type: ignore[arg-type]
-
-    return mock.patch.object(graph_compile, "tensorify_python_scalars", tensorify)
-
-
-@functools.cache
-def differentiate_composites_on_meta() -> None:
-    """A composite op that has a meta kernel in Python, such as `where` with a number, would have no
-    gradient when meta tensors are traced."""
-    has_kernel, keys = torch._C._dispatch_has_kernel_for_dispatch_key, torch._C.DispatchKey
-    for op in {op for table in global_decomposition_table.values() for op in table}:
-        if (
-            isinstance(op, torch._ops.OpOverload)
-            and torch._C._dispatch_has_kernel(op.name())
-            and has_kernel(op.name(), keys.CompositeImplicitAutograd)
-            and not has_kernel(op.name(), keys.Autograd)
-            and keys.Meta in op.py_kernels
-            and not {keys.Autograd, keys.AutogradMeta} & op.py_kernels.keys()
-        ):
-            op.py_impl(keys.AutogradMeta)(op.decompose)
-
-
 def split(
     graph: fx.GraphModule,
     inputs: Sequence[Any],
@@ -110,10 +75,9 @@ def split(
     forward, backward = _Later(), _Later()
 
     def take_forward(module: fx.GraphModule, examples: Any) -> Any:
-        # Given buffers to donate, PyTorch refuses `retain_graph`. Shiplap decides at each run.
-        TracingContext.get().fw_metadata.bw_donated_idxs.clear()  # type: ignore[union-attr]
+        patches.allow_retain_graph()
         if has_subclasses(module):
-            _keep_symbols(TracingContext.get().fake_mode.shape_env)  # type: ignore[union-attr]
+            patches.keep_sizes_symbolic_in_backward()
         return forward.take(module, examples)
 
     compiler = aot_autograd(
@@ -126,7 +90,7 @@ def split(
     )
     with (
         _settings(dense_outputs),
-        _unused_floats_stay_symbolic(),
+        patches.unused_floats_stay_symbolic(),
         traces.recording_wrappers() as recorded,
     ):
         run = compiler(graph, inputs)
@@ -146,15 +110,6 @@ def rejoin(forward: fx.GraphModule, backward: fx.GraphModule | None, wrappers: b
             return traces.apply_wrappers(wrappers, backward, *runs)
 
     return Halves(forward, backward, join, wrappers)
-
-
-def _keep_symbols(guards: Any) -> None:
-    """A running backward compares a DTensor gradient's sizes with the traced ones.
-
-    That would make constants of their symbols, with no guard, before the graph is lowered.
-    """
-    is_suppressed = type(guards)._suppress_guards_tls
-    guards._suppress_guards_tls = lambda: guards.frozen or is_suppressed()
 
 
 def backward_nodes(joint: fx.GraphModule) -> set[fx.Node]:

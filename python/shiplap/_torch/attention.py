@@ -39,8 +39,8 @@ DEVICE_TEST = flex_attention._validate_device
 # The block size of the BlockMask that stands for none.
 NO_BLOCKS = 1 << 30
 
-_SDPA = torch.ops.aten.scaled_dot_product_attention.default
-_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+SDPA = torch.ops.aten.scaled_dot_product_attention.default
+COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
 def closure_lifting_op(examples: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,18 +59,8 @@ def closure_lifting_op(examples: Callable[..., Any]) -> Callable[..., Any]:
     return op
 
 
-def route_sdpa(function: Callable[..., Any]) -> None:
-    """Makes `function` the meaning of SDPA wherever PyTorch traces it.
-
-    Eager calls never ask the Python dispatcher. An export that is under way keeps its own entry.
-    """
-    if _COMPOSITE not in _SDPA.py_kernels:
-        _SDPA.py_kernels[_COMPOSITE] = function
-        _SDPA._dispatch_cache.clear()
-
-
 def stock_sdpa(*args: Any, **kwargs: Any) -> Any:
-    return _SDPA._op_dk(_COMPOSITE, *args, **kwargs)
+    return SDPA._op_dk(COMPOSITE, *args, **kwargs)
 
 
 def fake_mode(examples: Sequence[Any]) -> Any:

@@ -12,10 +12,6 @@ import torch
 from torch import fx
 from torch._dynamo import config, eval_frame, exc, maybe_mark_dynamic, symbolic_convert, utils
 from torch._dynamo.callback import callback_handler
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import AttrSource
-from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import TracingContext
 from torch.fx.experimental import _config as fx_config
 
@@ -181,26 +177,6 @@ def traces_for_shiplap() -> bool:
     """Whether Dynamo is tracing on this thread, and the graph will go to Shiplap's backend."""
     backend = is_tracing() and symbolic_convert.tls.current_tx.output.compiler_fn
     return getattr(backend, "__name__", None) == "shiplap"
-
-
-def substitute(function: Any, replacement: Any, applies: Callable[[], bool]) -> None:
-    """Wherever `applies`, Dynamo traces `replacement` for `function`. Nothing else changes."""
-    handlers = VariableBuilder._id_dispatch()
-
-    def wrap(builder: Any, value: Any) -> Any:
-        if applies():
-            builder.install_guards(GuardBuilder.ID_MATCH)
-            source = AttrSource(
-                builder.tx.import_source(replacement.__module__), replacement.__name__
-            )
-            return VariableTracker.build(builder.tx, replacement, source)
-        del handlers[id(function)]  # Dynamo traces on one thread at a time.
-        try:
-            return builder._wrap(value)
-        finally:
-            handlers[id(function)] = wrap
-
-    handlers[id(function)] = wrap
 
 
 def written_inputs(graph: fx.GraphModule) -> set[int]:

@@ -7,30 +7,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import io
 import json
 import math
 import operator
 import pickle
-import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch import fx
 from torch._functorch import config
-from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.sym_node import SymNode
 
-from . import core
+from . import core, patches
 
 IS_SUPPORTED = torch.__version__.startswith("2.16.")
 UNPICKLABLE = pickle.PicklingError, TypeError, AttributeError
@@ -41,21 +37,10 @@ def recording_wrappers() -> Iterator[list[bytes | None]]:
     """Gives a list that gets what AOTAutograd wraps around the halves which this thread traces:
     how it writes inputs, rebuilds views and saves tensors. Its own cache stores the same."""
     recorded: list[bytes | None] = []
-    thread = threading.get_ident()
-
-    def spy(original: Callable[..., Any]) -> Callable[..., Any]:
-        def record(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if threading.get_ident() == thread:
-                recorded.append(_pack(inspect.signature(original).bind(*args, **kwargs).arguments))
-            return result
-
-        return record
-
-    with contextlib.ExitStack() as stack:
-        for name in ("_cache_autograd_info", "_cache_inference_info") if IS_SUPPORTED else ():
-            replacement = spy(getattr(graph_compile, name))
-            stack.enter_context(mock.patch.object(graph_compile, name, replacement))
+    if not IS_SUPPORTED:
+        yield recorded
+        return
+    with patches.watching_cache_entries(lambda arguments: recorded.append(_pack(arguments))):
         yield recorded
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,32 +10,25 @@ import torch
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import core
+from . import core, patches
 
 
 class OpWatcher(TorchDispatchMode):
     """Sees the ops that run in PyTorch, without keeping Dynamo from compiling."""
 
     supports_higher_order_operators = True
-    _lock = threading.Lock()
-    _active = 0  # in all threads
 
     def __init__(self, see: Callable[[Any], None]) -> None:
         super().__init__()
         self._see = see
 
     def __enter__(self) -> OpWatcher:
-        with self._lock:
-            OpWatcher._active += 1
-            torch.Tensor.__new__ = _new_tensor  # type: ignore[method-assign]
+        patches.TENSOR_NEW.replace(_new_tensor)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        with self._lock:
-            OpWatcher._active -= 1
-            if not OpWatcher._active:
-                del torch.Tensor.__new__
+        patches.TENSOR_NEW.restore()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -87,7 +79,6 @@ def unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-# Under a dispatch mode, PyTorch cannot construct a subclass such as `CausalBias`.
 _new_tensor = torch.compiler.disable(unwatched(torch._C.TensorBase.__new__))
 
 

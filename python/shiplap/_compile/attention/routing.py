@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..._torch import attention, core
+from ..._torch import attention, core, patches
 from . import op, sdpa
 
 
@@ -67,7 +67,7 @@ def is_active() -> bool:
 @contextlib.contextmanager
 def to_shiplap() -> Iterator[None]:
     """Other threads see no change."""
-    attention.route_sdpa(traced_sdpa)
+    patches.route_sdpa(traced_sdpa)
     _thread.depth += 1
     try:
         yield

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._lower.scalar import compute_dtype
-from ..._torch import core, tracing
+from ..._torch import core
+from ..._torch.functional import calling
 from ..attention import routing
 from . import cross_entropy
 
@@ -51,7 +52,7 @@ _KERNELS = {
     "feature_dropout_": lambda x, p, train: _drop(x, _of_channels(x), p, train, True),
 }
 _DROPOUTS = {
-    stock: tracing.calling(stock, **_KERNELS)
+    stock: calling(stock, **_KERNELS)
     for stock in (
         functional.dropout,
         functional.dropout1d,
@@ -109,7 +110,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.dropout: _KERNELS["dropout"],
     functional.cross_entropy: cross_entropy.smoothed,
     functional.scaled_dot_product_attention: routing.traced_sdpa,
-    functional.multi_head_attention_forward: tracing.calling(
+    functional.multi_head_attention_forward: calling(
         functional.multi_head_attention_forward,
         dropout=_DROPOUTS[functional.dropout],
         scaled_dot_product_attention=routing.traced_sdpa,
