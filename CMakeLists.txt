@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Shiplap VERSION 0.1.0 LANGUAGES C CXX)
+project(Shiplap VERSION 0.2.0 LANGUAGES C CXX)
 
 option(SHIPLAP_BUILD_COMPILER "Build the compiler, which needs MLIR" ON)
 option(SHIPLAP_BUILD_TESTS "Build the unit tests and the GPU emulator" ON)

@@ -1,1 +1,1 @@
-"""Data parallelism: the wrapper, the plan that its ranks agree on, and each backward pass."""
+"""`shiplap.DistributedDataParallel`, and how it drives each of autograd's backward passes."""
