@@ -47,7 +47,8 @@ LogicalResult BucketLayout::append(func::FuncOp function) {
       bucket.label = start.getLabelAttr();
 
     // A graph's plan ends in small buckets, so that little is left to send when
-    // its compute ends. They need not be small if another graph follows.
+    // its compute ends. If another graph follows, such a bucket can join that
+    // graph's first.
     double small = std::min<double>(
         settings->cap, settings->link.latency * settings->link.bandwidth);
     Bucket *last = buckets.empty() ? nullptr : &buckets.back();

@@ -12,8 +12,8 @@ namespace shiplap {
 using namespace mlir;
 using namespace shiplap;
 
-/// A kernel gives up about this share of a GPU's SMs for all of its time. If
-/// the link is busy for a smaller share of it, waiting for them costs less.
+/// A marked kernel leaves about this share of a GPU's SMs to NCCL for its whole
+/// run. That pays only if the link is busy for a larger share of the run.
 static constexpr double kYieldedShare = 0.125;
 
 static void noteReplay(func::FuncOp function, const Replay &replay) {

@@ -11,7 +11,8 @@ namespace shiplap {
 using namespace mlir;
 using namespace shiplap;
 
-/// The owner of an op that belongs to the activation chain.
+/// The chain is the ops that several gradients need, such as the gradients of
+/// activations. Every other op belongs to one job. This owns the chain's ops.
 static constexpr int kChain = -1;
 /// The trigger of an op that needs nothing from the chain.
 static constexpr int kAtOnce = -1;
@@ -32,7 +33,10 @@ struct Job {
   int64_t reads = 0;
   /// Its first bucket in a fixed plan.
   unsigned bucket = 0;
-  bool piece = false, held = false;
+  /// It is some rows of a large gradient.
+  bool piece = false;
+  /// It is held back, to run beside the last transfer.
+  bool held = false;
 };
 
 class BackwardOrder {
@@ -56,7 +60,7 @@ private:
   void holdBack();
   void place();
   int64_t getBytesRead(int position, bool chainOnly) const;
-  double simulate(ArrayRef<Job *> order) const;
+  double estimateFinish(ArrayRef<Job *> order) const;
   SmallVector<Job *> sortJobs();
   int getTrigger(const Job &job) const { return triggers[job.start]; }
 
@@ -180,7 +184,7 @@ SmallVector<Job *> BackwardOrder::sortJobs() {
 }
 
 /// When the last op or transfer ends, leaving latencies to the planner.
-double BackwardOrder::simulate(ArrayRef<Job *> order) const {
+double BackwardOrder::estimateFinish(ArrayRef<Job *> order) const {
   double chain = 0, computed = 0, arrived = 0;
   for (bool held : {false, true})
     for (const Job *job : order) {
@@ -197,7 +201,7 @@ void BackwardOrder::holdBack() {
   SmallVector<Job *> order = sortJobs();
   const Job &last = *order.back();
   double budget = kHeldShare * settings.costs.getBytes(function.getArguments());
-  double best = simulate(order), threshold = kMinGain * best;
+  double best = estimateFinish(order), threshold = kMinGain * best;
   SmallVector<Job *> held;
   size_t keep = 0;
   for (Job *job : llvm::reverse(order)) {
@@ -210,7 +214,7 @@ void BackwardOrder::holdBack() {
       break;
     job->held = true;
     held.push_back(job);
-    if (double finish = simulate(order);
+    if (double finish = estimateFinish(order);
         settings.plan || finish < best - threshold) {
       best = finish;
       keep = held.size();

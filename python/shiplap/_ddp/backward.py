@@ -36,7 +36,7 @@ class Backward:
     ) -> None:
         assert wrapper.plan
         self.task = autograd.current_task()
-        self.written: Counter[str] = Counter()  # the terms that autograd will not see
+        self.written: Counter[str] = Counter()  # terms that graphs put straight into slots
         self._plan, self._parameters = wrapper.plan, wrapper.parameters
         self._sources, self._buckets = sources, buckets
         self._travelling = buckets.compressed(reduce_dtype)
@@ -93,7 +93,8 @@ class Backward:
     ) -> tuple[BackwardVariant, list[Any]]:
         self._streams.join()
         adds = [name for name in direct.values() if self._parameters[name].grad is not None]
-        # Which gradients a user has set to None must not decide which module runs.
+        # If any gradient is left from an earlier pass, add to all. Otherwise each set of gradients
+        # that the user has set to None would compile a module of its own.
         if not self._existing.isdisjoint(adds):
             adds = list(direct.values())
         for name in adds:
@@ -115,7 +116,7 @@ class Backward:
 
     @torch.no_grad()
     def _copy_to_slot(self, name: str, target: torch.Tensor, divisor: int = 1) -> None:
-        """Brings the gradient as it stands into `target`, one of its slots."""
+        """Copies the `.grad` so far into `target`, which is its slot or its compressed slot."""
         parameter = self._parameters[name]
         gradient = parameter.grad
         if gradient is None:
@@ -131,7 +132,7 @@ class Backward:
             torch.mul(local, 1 / divisor, out=target)
         if is_placed:
             return
-        if local.is_cuda:  # It may be freed now, and be another stream's.
+        if local.is_cuda:  # The allocator must not give its memory to another stream yet.
             local.record_stream(torch.cuda.current_stream(local.device))
         if name in self._movable and gradient.dtype == gradient_dtype(parameter):
             gradient.data = self._buckets.slot(name)
@@ -140,7 +141,7 @@ class Backward:
 
     @torch.no_grad()
     def _assign(self, name: str) -> None:
-        """Makes the gradient what its slot holds."""
+        """Sets the `.grad` to what its slot holds."""
         parameter = self._parameters[name]
         if parameter.grad is None:
             if isinstance(parameter, DTensor):

@@ -20,12 +20,13 @@ class BucketMemory:
     """One buffer for each dtype, for one backward pass."""
 
     def __init__(self, plan: Plan, parameters: Mapping[str, Any], spare: Memory) -> None:
-        """Empties `spare`, and takes each of its buffers that only gradients in their slots use."""
+        """Empties `spare`. Reuses each of its buffers unless some tensor other than a `.grad` in
+        its own slot still uses that memory."""
         self._offsets, self._parameters = plan.offsets, parameters
         self.memory: Memory = dict(spare)
         spare.clear()
         self._types = plan.types
-        self.given_up: list[Any] = []  # weak references to those that something else uses
+        self.given_up: list[Any] = []  # weak references to the buffers that were not reused
         placed = Counter(plan.types[name].dtype for name in plan.offsets if self.holds(name))
         for dtype, count in plan.elements.items():
             if dtype in self.memory and autograd.users_of(self.memory[dtype]) == 1 + placed[dtype]:
@@ -37,13 +38,13 @@ class BucketMemory:
             self.memory[dtype] = fresh.view(dtype).zero_().data
 
     def slot(self, name: str, memory: Memory | None = None) -> torch.Tensor:
-        """To autograd it is no view, so it keeps no other tensor alive."""
+        """The gradient's place in its buffer. Autograd does not take it for a view."""
         local = core.local_of(self._parameters[name])
         whole = (memory or self.memory)[self._types[name].dtype]
         return whole.as_strided(local.shape, _dense_strides(local), self._offsets[name]).data
 
     def compressed(self, dtype: torch.dtype | None) -> Memory:
-        """BucketMemory with the same elements in that dtype, for the buckets to travel in."""
+        """Buffers of the same lengths in `dtype`, in which the buckets travel."""
         return {
             own: memory if dtype in (None, own) else torch.empty_like(memory, dtype=dtype)
             for own, memory in self.memory.items()
@@ -69,7 +70,7 @@ class BucketMemory:
         )
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        """Those that exist, or their local shards."""
+        """Each `.grad` that is not None. For a DTensor, its local shard."""
         found = ((name, self._parameters[name].grad) for name in self._offsets)
         return {name: core.local_of(gradient) for name, gradient in found if gradient is not None}
 

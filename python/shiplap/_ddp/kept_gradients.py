@@ -1,4 +1,4 @@
-"""Keeps a gradient that the program holds on to from holding its whole buffer of buckets."""
+"""Frees the buckets' memory when the program keeps a `.grad` after its step."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from .bucket_memory import BucketMemory, Memory
 
 
 class KeptGradients:
-    """A `.grad` that has outlived its step gets memory of its own, and so do its successors.
+    """A `.grad` is a view of a large buffer, which it would keep alive. So one that has outlived
+    its step is moved to memory of its own, as are that parameter's later gradients.
 
-    A view of one cannot be found, let alone moved. If those keep several buffers alive, every
-    gradient gets memory of its own for as long as they do.
+    A view that the program has taken of a `.grad` cannot be found, and so cannot be moved. While
+    such views keep several old buffers alive, every gradient gets memory of its own.
     """
 
     def __init__(self) -> None:
@@ -35,7 +36,7 @@ class KeptGradients:
         self._handed_out = {name: weakref.ref(gradient) for name, gradient in gradients.items()}
 
     def move_out(self, parameters: Mapping[str, Any], spare: Memory) -> None:
-        """Call it before a pass takes the buffers of the last."""
+        """Call it before a pass reuses the last pass's buffers."""
         if not self._handed_out:
             return
         storages, self._outlived = set(map(autograd.storage_id, spare.values())), set()
@@ -43,7 +44,7 @@ class KeptGradients:
             gradient, current = reference(), getattr(parameters.get(name), "grad", None)
             if gradient is not None and gradient is not core.local_of(current):  # type: ignore[arg-type]
                 self._outlived.add(name)
-                # Another library may have its address.
+                # One that is held cannot move, as another library may have its address.
                 if autograd.storage_id(gradient) in storages and not autograd.is_held(gradient):
                     _move(gradient)
         self._handed_out = {}

@@ -33,7 +33,7 @@ def _marks_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _bits(flat: torch.Tensor) -> torch.Tensor:
-    """They are equal even where the elements are NaN."""
+    """The elements as integers, so that a NaN equals itself."""
     return flat.view(_WORDS.get(flat.element_size(), torch.int64))
 
 
@@ -42,7 +42,7 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class RootBuffers:
-    """The broadcast starts when it is made."""
+    """Making it starts the broadcast of the root's buffers."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class RootBuffers:
                 kind = name if count >= _LARGE or tensor.device != device else tensor.dtype
                 groups[kind].append(_Sent(name, tensor, _marks_of(tensor)))
         self._groups = list(groups.values())
-        # The other ranks keep theirs, to tell later whether the program has written a buffer.
+        # Ranks other than the root keep a copy, to tell later whether the program wrote a buffer.
         join = lambda flats: flats[0] if is_root and len(flats) == 1 else torch.cat(flats)
         self._own = [join([_flat(sent.tensor) for sent in group]) for group in self._groups]
         self._broadcast = state.Broadcast(communicator, device, self._own, root, is_root)
@@ -71,7 +71,7 @@ class RootBuffers:
         """Waits for the broadcast. Gives None if it has brought nothing new."""
         for group, own, roots in zip(self._groups, self._own, self._broadcast.received()):
             roots = roots.to(own.device)
-            # On a GPU, the host would have to wait for the answer.
+            # Only a CPU compares them, since on a GPU the host would have to wait for the result.
             if not (own.is_cpu and torch.equal(_bits(own), _bits(roots))):
                 self._arrived.append((group, own, roots))
         self._own = []
@@ -79,7 +79,8 @@ class RootBuffers:
 
     def next_values(self, buffers: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """What the next forward pass starts from: the root's value, unless the program has written
-        the buffer in between. A collective, or a write to `.data`, shows only in the elements."""
+        the buffer in between. The elements are compared too, because a collective or a write to
+        `.data` leaves a tensor's version as it was."""
         values = {}
         for group, own, roots in self._arrived:
             if own.is_cuda:

@@ -33,7 +33,7 @@ _BACKWARD_OUTSIDE_NO_SYNC = (
 
 @dataclasses.dataclass(eq=False)
 class _OpenForward:
-    """Lives as long as a forward pass's graph."""
+    """Lives as long as a forward pass's autograd graph, whose nodes hold it."""
 
     forward: Forward | None
 
@@ -141,7 +141,7 @@ class Reducer:
             handle = _runtime.devices.current_stream(self.device.index)
             if handle not in self._early_streams:
                 self._early_streams[handle] = torch.cuda.current_stream(self.device)
-        if self._expects_sync:  # The loss may not come from the outputs.
+        if self._expects_sync:  # The loss may bypass the outputs, as a penalty alone does.
             self._begin()
 
     def run_graph(self, graph: BackwardGraph, args: list[Any]) -> list[Any] | None:

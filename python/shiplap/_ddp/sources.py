@@ -18,9 +18,9 @@ from .bucket_memory import gradient_dtype, is_plain
 
 class GradientSources:
     """
-    terms: how many each parameter's gradient has.
-    doubt: why gradients may come that the graph does not show, or may not come though it does.
-        Nothing is then known to be final before the pass ends. Empty if there is none.
+    terms: for each parameter, how many contributions its gradient will get.
+    doubt: why the autograd graph may be wrong about that, or "". No gradient is then known to be
+        final before the pass ends.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ class Streams:
     """Autograd runs each node on the stream of its forward op. On a CPU this does nothing."""
 
     def __init__(self, device: torch.device) -> None:
-        """The current stream has prepared the buckets."""
+        """Call it on the stream that has just prepared the buckets' memory."""
         self._device = device
         self._seen: dict[int, Any] = {}
         self._prepared: Any = None
@@ -37,7 +37,8 @@ class Streams:
             torch.cuda.current_stream(self._device).wait_stream(other)
 
     def guard(self, nodes: Iterable[Any]) -> None:
-        """Each node will wait too: autograd orders it only after the terms that it gets."""
+        """Makes each of these nodes `join` before it runs. Autograd itself orders a node only after
+        the terms that it hands to that node, and not after those written into the buckets."""
         if self._seen:
             self._guards += [node.register_prehook(lambda _: self.join()) for node in nodes]
 
@@ -50,7 +51,7 @@ class Streams:
         return lambda: torch.cuda.stream(stream)
 
     def release(self) -> None:
-        """The others wait for the current stream, so each may reuse memory that this has read."""
+        """The other streams wait for the current one, so that they may reuse memory it has read."""
         while self._guards:
             self._guards.pop().remove()
         for other in self._others():

@@ -129,8 +129,8 @@ class SyncedBackward(Backward):
         is_sharded = not all(is_plain(self._parameters[name]) for name in names)
         if has_last_terms or is_sharded or not can_put_off(graph, direct):
             return self._run(graph, args, direct)
-        # Autograd holds the other terms until this graph has answered. So it answers with nothing,
-        # and runs when they are in the gradients.
+        # Autograd holds back the other terms, such as a penalty's, until this graph has returned.
+        # So it returns no gradients now, and runs at the end of the pass, adding to those terms.
         held, donate, resume = list(args), not core.keeps_graph(), self._streams.bookmark()
 
         def run_later() -> None:
@@ -247,7 +247,8 @@ class SyncedBackward(Backward):
     def abandon(self) -> None:
         """After an error: gives new memory to the gradients whose buckets may be travelling.
 
-        On a GPU this can come just after the program has zeroed them, on autograd's thread.
+        The new memory is zeros, because on a GPU this runs on autograd's thread, and so may come
+        just after the program has zeroed the gradients.
         """
         self._opening.drop_held_buckets()
         for flight in self._in_flight:

@@ -20,7 +20,7 @@ class BackwardVariant(NamedTuple):
 
     outputs: tuple[tuple[int, str], ...]  # the position and parameter of each term that it writes
     adds: frozenset[str]  # gradients whose slots already hold a value
-    finishes: frozenset[str]  # those of which it has the last term, and so divides
+    finishes: frozenset[str]  # gradients whose last term it has, and which it therefore divides
     buckets: range  # those that it starts
     reduce_dtype: torch.dtype | None
     others_left: int  # the collectives besides buckets in this graph and in those that follow it
@@ -75,7 +75,7 @@ def _compile(plan: Plan, graph: BackwardGraph, variant: BackwardVariant) -> Prog
 
     buckets = [plan.buckets[index] for index in variant.buckets]
     for name in dict.fromkeys(name for bucket in buckets for name in bucket.parameters):
-        if name not in results:  # Something else has finished it, so it only travels.
+        if name not in results:  # It was finished before this graph, which only sends it.
             type, storage = slot(name, travels=True)
             results[name] = function.add_result(contents(name, type))
             results[name].attributes["lap.storage"] = storage

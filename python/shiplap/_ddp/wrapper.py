@@ -33,7 +33,7 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def _refusing_the_rest(cls: _Class) -> _Class:
-    """What else PyTorch's wrapper has would drive its own reducer, which is never made."""
+    """Makes the other inherited methods raise. They need PyTorch's reducer, which is absent."""
 
     def refusal(name: str) -> Callable[..., None]:
         def refuse(*_: Any, **__: Any) -> None:
@@ -156,7 +156,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return self._run(original_of(self.module), args, kwargs)
 
     def _run(self, function: Any, args: Any, kwargs: Any, gives_loss: bool = True) -> Any:
-        """Compiles a call of the module or of a method. Backward starts from what that gives."""
+        """Compiles a call of the module or of a method. With `gives_loss`, a backward pass through
+        its results is this wrapper's."""
         self._reducer.take_root_buffers()
         if not torch.is_grad_enabled():
             return self._captured(function, *args, **kwargs)

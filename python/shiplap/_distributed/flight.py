@@ -9,12 +9,12 @@ from .._runtime import Collective, CommunicationError, Communicator, recording
 
 
 class Flight:
-    """It is finished or cancelled as a run that has left its collectives in flight is."""
+    """Making it starts the collective. It has `finish` and `cancel`, as a paused `Run` has."""
 
     def __init__(
         self, communicator: Communicator, collective: Collective, is_shown: bool = True
     ) -> None:
-        """is_shown: whether a recording has it."""
+        """is_shown: whether `shiplap.record` shows it."""
         self._is_shown = is_shown
         self._communicator, self._collective = communicator, collective
         self._on_gpu = collective.input is not None and collective.input.is_cuda
@@ -32,7 +32,8 @@ class Flight:
             recording.note_collective(self._collective.name, self._times, begin)
 
     def cancel(self) -> None:
-        """A stream must wait before it reuses the memory. On a CPU the collective holds that."""
+        """On a GPU, the stream must still wait before the memory is reused. On a CPU, the
+        collective keeps its memory alive."""
         if self._on_gpu and self._is_open:
             with contextlib.suppress(CommunicationError):
                 self.finish()

@@ -14,7 +14,7 @@ from .. import _runtime
 from .._ir import Function, TensorType, Value, i64_array
 from .._programs.compiler_process import compile_ir
 
-# How often the device is timed.
+# How many times each probe is repeated.
 FOR_A_PLAN, FOR_A_PREDICTION = 3, 15
 # With cuBLASLt's workspace, a GPU's probes then need under 100 MiB.
 _GPU_SIDES = {torch.float32: 2048, torch.bfloat16: 2816}
@@ -49,7 +49,7 @@ def measure(device: torch.device, repeats: int = FOR_A_PLAN) -> dict[str, float]
 def _linear_layer(
     dtype: torch.dtype, device: torch.device, tokens: int, narrow: int, wide: int
 ) -> Callable[[], object]:
-    """Its three products, forward and backward, with a model's transpositions and new outputs."""
+    """Gives a call that runs a linear layer's three matmuls, forward and backward."""
     function = Function("probe")
     shapes = (tokens, narrow), (wide, narrow), (tokens, wide)
     x, weight, dy = (function.add_argument(TensorType(shape, dtype)).value for shape in shapes)

@@ -19,7 +19,7 @@ _BATCH_BYTES = 64 << 20
 
 
 class Broadcast:
-    """Starts when it is made. Autograd does not see the tensors change."""
+    """Making it starts the broadcast. Autograd does not see the tensors change."""
 
     @torch.no_grad()
     def __init__(

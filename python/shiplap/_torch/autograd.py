@@ -21,7 +21,7 @@ def current_node() -> Node:
 
 
 def current_task() -> int:
-    """Numbers the running backward pass; -1 outside any."""
+    """The number of the running backward pass, or -1 outside any."""
     return torch._C._current_graph_task_id()
 
 
@@ -81,7 +81,7 @@ def users_of(tensor: torch.Tensor) -> int:
 
 
 def is_held(tensor: torch.Tensor) -> bool:
-    """Whether anything outside Python holds it."""
+    """Whether C++ code, such as a saved graph, holds the tensor."""
     return tensor._use_count() > 1
 
 
@@ -92,7 +92,7 @@ def is_shared(tensor: torch.Tensor) -> bool:
 
 
 def steps_in_backward(parameter: torch.Tensor) -> bool:
-    """Whether `_apply_optimizer_in_backward` has been given it."""
+    """Whether `_apply_optimizer_in_backward` has been called on the parameter."""
     return hasattr(parameter, "_in_backward_optimizers")
 
 
@@ -146,7 +146,7 @@ def _edge_of(tensor: torch.Tensor) -> Any:
 
 
 def inputs_to(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Moves them as PyTorch's wrapper does."""
+    """Moves a call's arguments to the device, as PyTorch's wrapper does."""
     moved_args, moved_kwargs = _to_kwargs(args, kwargs, device, True)
     return (moved_args[0], moved_kwargs[0]) if moved_args else ((), {})
 

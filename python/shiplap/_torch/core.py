@@ -102,7 +102,7 @@ def expression_of(value: Any) -> Any:
 
 
 def fix_size(size: Any) -> None:
-    """Makes a constant of it, under a guard."""
+    """Makes a symbolic number a constant, and adds a guard on its value."""
     int(size)
 
 
@@ -266,7 +266,7 @@ def module_of(node: fx.Node) -> str:
 
 
 def set_origin(node: fx.Node, line: tuple[str, int], module: str) -> None:
-    """Makes those two give this."""
+    """Sets the source line and the module that a node is reported to come from."""
     node.meta["stack_trace"] = 'File "{}", line {}'.format(*line) if line[0] else None
     node.meta["nn_module_stack"] = {"": (f"L['model'].{module}",)}
 

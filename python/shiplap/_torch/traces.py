@@ -128,7 +128,7 @@ def functions_of_torch() -> Iterator[tuple[str, Any]]:
     """All that PyTorch's Python functions and Shiplap's may call while they are traced."""
     functional = torch.nn.functional, torch.functional, torch.linalg, torch.special, torch.fft
     for space in (*functional, torch.Tensor, torch._C._nn, torch._VF, math):
-        # `watcher` sets the constructor now and then.
+        # `patches.TENSOR_NEW` comes and goes, and is Shiplap's own.
         yield from ((name, x) for name, x in vars(space).items() if name != "__new__")
     yield from ((name, x) for name, x in vars(torch).items() if name in _kernel_names())
 
@@ -165,7 +165,7 @@ def base_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def module_around(attributes: fx.GraphModule | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
-    """One that writes its Python code only if it is called."""
+    """A graph module that generates its Python code only when it is called."""
     return _LazyGraphModule(attributes, graph)
 
 
@@ -214,7 +214,7 @@ class Symbols:
         return FakeTensor(self._mode, memory.as_strided(*layout), device)
 
     def twin(self, x: torch.Tensor) -> torch.Tensor:
-        """A fake like that one, which shares nothing with it."""
+        """A fake tensor like the given one, which shares nothing with it."""
         with core.real_tensors():
             memory = torch.empty(0, dtype=x.dtype, device="meta")
             twin = self.tensor(memory, x.device, x.shape, x.stride(), x.storage_offset())
