@@ -151,7 +151,7 @@ json::Object shiplap::describePlan(func::FuncOp plan) {
     return op ? op.getBuffer() : Value();
   };
   DenseMap<Value, StringRef> inputs;
-  json::Object firstUses, lastUses;
+  json::Object lastUses;
   for (Operation &op : plan.front()) {
     if (auto input = dyn_cast<plan::InputOp>(op))
       inputs[getBuffer(input.getView())] = input.getPort();
@@ -162,22 +162,15 @@ json::Object shiplap::describePlan(func::FuncOp plan) {
         wait ? wait.getToken().getDefiningOp<plan::StartOp>() : nullptr;
     // A collective uses its buffers until it is waited for.
     for (Value operand : (start ? start.getOperation() : &op)->getOperands())
-      if (auto input = inputs.find(getBuffer(operand)); input != inputs.end()) {
-        firstUses.try_emplace(json::fixUTF8(input->second), earlier.size());
+      if (auto input = inputs.find(getBuffer(operand)); input != inputs.end())
         lastUses[json::fixUTF8(input->second)] = earlier.size();
-      }
     earlier.push_back(&op);
     commands.push_back(describeCommand(&op));
     if (start && (start.getKind() == plan::Collective::AllReduce ||
                   start.getParametersAttr()))
       buckets.push_back(describeBucket(start, earlier));
   }
-  auto times = plan->getAttrOfType<DictionaryAttr>(lap::kModelledAttr);
-  auto compute = times ? times.getAs<IntegerAttr>("compute") : nullptr;
-  return json::Object{
-      {"compute", compute ? 1e-9 * double(compute.getInt()) : 0.0},
-      {"commands", std::move(commands)},
-      {"buckets", std::move(buckets)},
-      {"first_uses", std::move(firstUses)},
-      {"last_uses", std::move(lastUses)}};
+  return json::Object{{"commands", std::move(commands)},
+                      {"buckets", std::move(buckets)},
+                      {"last_uses", std::move(lastUses)}};
 }

@@ -17,10 +17,13 @@ public:
 
   /// Runs the function's ops in their order, after those of earlier calls.
   ///
-  /// The waits for gradients that end a function do not stop the device. The
-  /// caller performs those when its last function has run.
+  /// Two kinds of wait do not stop the device, because the caller puts them
+  /// off. Those for gradients that end a function last until `finishStep`.
+  /// Those in a function that -lap-split-gathers has left with only gathers
+  /// last until a later function reads the parameter.
   void play(mlir::func::FuncOp function, const ScheduleSettings &settings,
             Observer observer = {});
+  void finishStep() { timeline.waitUntil(gradientsArrival); }
 
   const Timeline &getTimeline() const { return timeline; }
   /// The most that any one function has had alive: its arguments, and each
@@ -29,7 +32,13 @@ public:
   int64_t getPeakBytes() const { return peakBytes; }
 
 private:
+  void noteArrivingResults(mlir::func::FuncOp function,
+                           const llvm::DenseMap<mlir::Value, double> &readyAt);
+
   Timeline timeline;
+  double gradientsArrival = 0;
+  /// By `lap.name`, when each argument that is being gathered is whole.
+  llvm::StringMap<double> argumentArrivals;
   int64_t peakBytes = 0;
 };
 

@@ -49,6 +49,11 @@ struct Options {
       "buckets-only", cl::Hidden,
       cl::desc("Lay out the buckets of several graphs, split by '// -----'"),
       cl::cat(category)};
+  cl::list<unsigned> replay{
+      "replay", cl::Hidden, cl::CommaSeparated,
+      cl::desc("Model the time of a step that runs scheduled functions, split "
+               "by '// -----', in the order of these numbers"),
+      cl::cat(category)};
   cl::opt<double> linkShare{
       "link-cpu-share", cl::Hidden,
       cl::desc("In modelled times, how much longer compute takes while the "
@@ -189,6 +194,17 @@ static int withModule(std::unique_ptr<llvm::MemoryBuffer> source,
   return module && succeeded(lap::upgrade(*module)) ? use(*module) : 1;
 }
 
+/// As `withModule`, for each part of a source that is split by markers.
+static LogicalResult forEachModule(std::unique_ptr<llvm::MemoryBuffer> source,
+                                   MLIRContext &context,
+                                   function_ref<int(ModuleOp)> use) {
+  auto read = [&](std::unique_ptr<llvm::MemoryBuffer> part, raw_ostream &) {
+    return failure(withModule(std::move(part), context, use));
+  };
+  return splitAndProcessBuffer(std::move(source), read, llvm::nulls(),
+                               kSplitMarker);
+}
+
 static int layOutBuckets(std::unique_ptr<llvm::MemoryBuffer> source,
                          MLIRContext &context, const Options &options) {
   BucketLayout layout(Timeline(0, options.linkShare));
@@ -199,14 +215,46 @@ static int layOutBuckets(std::unique_ptr<llvm::MemoryBuffer> source,
     return failed(program) || failed(passes.run(module)) ||
            failed(layout.append(*program));
   };
-  auto read = [&](std::unique_ptr<llvm::MemoryBuffer> graph, raw_ostream &) {
-    return failure(withModule(std::move(graph), context, append));
-  };
-  return failed(splitAndProcessBuffer(std::move(source), read, llvm::nulls(),
-                                      kSplitMarker)) ||
+  return failed(forEachModule(std::move(source), context, append)) ||
          writeFile(
              options.output,
              llvm::formatv("{0}", llvm::json::Value(layout.describe())).str());
+}
+
+static int replayStep(std::unique_ptr<llvm::MemoryBuffer> source,
+                      MLIRContext &context, const Options &options) {
+  std::vector<OwningOpRef<ModuleOp>> modules;
+  std::vector<std::pair<func::FuncOp, ScheduleSettings>> functions;
+  auto append = [&](ModuleOp module) -> int {
+    FailureOr<func::FuncOp> program =
+        findProgram(*modules.emplace_back(module.clone()));
+    if (failed(program))
+      return 1;
+    FailureOr<ScheduleSettings> settings = ScheduleSettings::read(*program);
+    if (succeeded(settings))
+      functions.emplace_back(*program, std::move(*settings));
+    return failed(settings);
+  };
+  if (failed(forEachModule(std::move(source), context, append)))
+    return 1;
+  if (*llvm::max_element(options.replay) >= functions.size())
+    return reportError("--replay names a function that the input lacks");
+
+  Replay replay(Timeline(0, options.linkShare));
+  auto playStep = [&] {
+    for (unsigned number : options.replay)
+      replay.play(functions[number].first, functions[number].second);
+    replay.finishStep();
+    return replay.getTimeline();
+  };
+  // The second step counts, since the first may leave it gathers to wait for.
+  Timeline first = playStep(), second = playStep();
+  llvm::json::Object times{
+      {"step", second.getNow() - first.getNow()},
+      {"compute", second.getCompute() - first.getCompute()}};
+  return writeFile(
+      options.output,
+      llvm::formatv("{0}", llvm::json::Value(std::move(times))).str());
 }
 
 static int moveLines(const Options &options) {
@@ -261,6 +309,8 @@ int shiplap::runCompile(int argc, char **argv) {
   MLIRContext context(registry, MLIRContext::Threading::DISABLED);
   context.loadDialect<lap::LapDialect>();
   context.printOpOnDiagnostic(false);
+  if (!options.replay.empty())
+    return replayStep(std::move(source), context, options);
   if (options.bucketsOnly)
     return layOutBuckets(std::move(source), context, options);
   return withModule(std::move(source), context,

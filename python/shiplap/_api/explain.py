@@ -21,9 +21,9 @@ from .._programs.program import Program
 from .._step import TrainingStep
 from .._support import settings
 from .._torch import aot, core, dynamo, watcher
+from .explained_pass import ExplainedPass
+from .explained_step import explain_step
 from .report import Report
-from .step_forecast import explain_step
-from .wrapper_forecast import Step
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -56,7 +56,9 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     forwards = [graph for graph in backend.ran if not isinstance(graph, BackwardGraph)]
     backwards = [backend.backward_of[graph] for graph in forwards if graph in backend.backward_of]
     with core.real_tensors():
-        step = Step(model, forwards, backwards[::-1], wrapper._reducer if wrapper else None)
+        step = ExplainedPass(
+            model, forwards, backwards[::-1], wrapper._reducer if wrapper else None
+        )
     programs = step.forward_programs + step.backward_programs
     graph_breaks = [Fallback("graph break", why, Location("", file, n)) for why, file, n in breaks]
     report = Report._of(programs, [*backend.in_pytorch, *outside], graph_breaks, step)

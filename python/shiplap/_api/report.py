@@ -13,7 +13,8 @@ from .. import _runtime
 from .._distributed.plan import GROUP
 from .._lower.boundary import Fallback
 from .._programs.program import Program
-from .wrapper_forecast import Prediction, Step
+from .explained_pass import ExplainedPass
+from .prediction import Prediction
 
 _NAMES_SHOWN = 3
 _MODULES_SHOWN = 8
@@ -110,7 +111,7 @@ class Report:
         programs: Sequence[Program],
         outside: list[Fallback],
         breaks: list[Fallback],
-        step: Step,
+        step: ExplainedPass,
     ) -> Report:
         kernels: list[Kernel] = []
         starts: list[int] = []  # for each bucket, how many kernels have run when it starts

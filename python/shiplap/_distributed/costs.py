@@ -16,6 +16,10 @@ class Costs:
     machine: dict[str, float]
     link_name: str = ""  # as in `Control`
 
+    def with_faster_compute(self, factor: float) -> Costs:
+        rates = {name: rate * factor for name, rate in self.machine.items() if name != "launch"}
+        return dataclasses.replace(self, machine={**self.machine, **rates})
+
     def attributes(self, backlog: float = 0.0) -> dict[str, Raw]:
         """For a function. `backlog` is for how long earlier buckets keep the link busy."""
         link = _attribute("link", {**self.link, "backlog": backlog})

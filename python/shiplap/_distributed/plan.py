@@ -124,12 +124,6 @@ class BackwardGraphs:
         return [function.text(hint) for function, hint, _ in self._graphs]
 
 
-def lay_out(
-    events: Iterable[Finishing | str], parameters: Mapping[str, Any], costs: Costs, cap: int | None
-) -> Layout:
-    return BackwardGraphs(events, parameters, cap).lay_out(costs)
-
-
 def _convert(lowered: Lowered, position: int, dtype: torch.dtype) -> None:
     """A gradient may be kept in another dtype than the graph gives."""
     result = lowered.function.results[lowered.outputs[position].slot.index]  # type: ignore[union-attr]

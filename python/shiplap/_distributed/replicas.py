@@ -211,8 +211,6 @@ class Replicas:
             setattr(failure, _LABELLED, True)
             raise failure from error
 
-    naming = label_errors
-
     def _abort(self) -> None:
         """Frees a GPU from collectives that will never end, so that the process can exit."""
         with contextlib.suppress(CommunicationError):  # It may have been aborted already.

@@ -88,8 +88,20 @@ def compile_ir(ir: str, target: str, label: str = "graph", kernels: Sequence[str
 
 def lay_out_buckets(graphs: Sequence[str], link_cpu_share: float = 0.0) -> dict[str, Any]:
     """What `BucketLayout::describe` gives for these graphs, which run in this order."""
-    options = [f"--link-cpu-share={link_cpu_share}"] if link_cpu_share else []
-    return json.loads(_cached("\n// -----\n".join(graphs), "", "buckets", options).module)
+    return _modelled(graphs, "buckets", link_cpu_share)
+
+
+def replay_step(runs: Sequence[str], link_cpu_share: float) -> dict[str, float]:
+    """The modelled seconds of the "step" that runs these scheduled functions in this order, and of
+    its "compute"."""
+    distinct = list(dict.fromkeys(runs))
+    order = ",".join(str(distinct.index(run)) for run in runs)
+    return _modelled(distinct, "replay", link_cpu_share, f"--replay={order}")
+
+
+def _modelled(graphs: Sequence[str], label: str, link_cpu_share: float, *options: str) -> Any:
+    share = [f"--link-cpu-share={link_cpu_share}"] if link_cpu_share else []
+    return json.loads(_cached("\n// -----\n".join(graphs), "", label, [*options, *share]).module)
 
 
 def fingerprint(ir: str) -> str:
@@ -98,7 +110,7 @@ def fingerprint(ir: str) -> str:
 
 
 def _cached(ir: str, target: str, label: str, choices: Sequence[str] = ()) -> Compiled:
-    """Without a target, the answer is the layout of the buckets."""
+    """Without a target, the answer is JSON from the cost model, in the place of a module."""
     numbered, lines = _without_lines(ir)
     lines = lines if target else []
     key = hashlib.sha256(f"{identity(target)}{list(choices)}\0{numbered}".encode()).hexdigest()

@@ -17,6 +17,7 @@ from .._compile.joint import Joint, joint_of_gradients
 from .._distributed import agreement
 from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
+from .._distributed.replicas import Replicas
 from .._ir import Attribute, Raw
 from .._runtime import Alone, CommunicationError
 from .._torch import optim
@@ -26,7 +27,6 @@ from .function import Update
 from .gathers import Gathers
 from .optimizers import Optimizers
 from .options import Options
-from .peers import Peers
 from .replay import NO_OFFER, Choice, Replays
 from .variants import StepGraph, Variant
 from .whole import Signals, Torn
@@ -62,7 +62,7 @@ class Runner:
         self.optimizers = optimizers = Optimizers(
             model, optimizer, group if options.shard else None
         )
-        self.peers: Peers | None = None
+        self.peers: Replicas | None = None
         self.grad_norm: torch.Tensor | None = None
         self.signals, self.gathers = Signals(), Gathers(self._gathering)
         self._buffers = BufferWatch(model)
@@ -75,8 +75,9 @@ class Runner:
             parameters = dict(model.named_parameters())
             parameters.update(zip(optimizers.names, optimizers.parameters))
             entries = [*options.shared(), *optimizers.described()]
-            replays = not options.overlap_gather
-            self.peers = Peers(group, optimizers.device, model, parameters, entries, replays)
+            self.peers = Replicas(group, optimizers.device, model)
+            tensors, replays = parameters | self.peers.buffers(), not options.overlap_gather
+            self.peers.connect(tensors, {"training steps": entries}, replays=replays)
         if optimizers.shares:
             try:
                 optimizers.make_shares()
@@ -106,7 +107,7 @@ class Runner:
 
     def _refuse_together(self, own: ValueError | None) -> None:
         assert self.peers
-        said = self.peers.control.gather(own and str(own))
+        said = self.peers.control.all_gather_object(own and str(own))
         if own:
             raise own
         for rank, message in enumerate(said):
@@ -200,7 +201,7 @@ class Runner:
         used = frozenset(gradients)
         if peers := self.peers:
             own = [i in used for i in range(len(self.optimizers.parameters))]
-            with peers.naming("the agreement on the gradients"):
+            with peers.label_errors("the agreement on the gradients"):
                 flags = peers.control.maximum(own, agreement.AT_THE_END)
             used = frozenset(i for i, flag in enumerate(flags) if flag)
         graph, values = self._graph_of_gradients(gradients)
@@ -231,8 +232,8 @@ class Runner:
             return self.describe(terms.used, not terms.calls_optimizers, 1, 0, ALONE.attributes())
 
         def propose() -> Any:
-            costs = peers.costs().snapped_to_cache(self.optimizers.device)
-            return dataclasses.astuple(costs), graph.propose(terms.used, costs).text
+            costs, messages = graph.propose(terms.used, peers.costs())
+            return dataclasses.astuple(costs), messages.text
 
         numbers, messages = peers.from_first(propose)
         plan = {**Costs(*numbers).attributes(), "lap.messages": Raw(messages)}
@@ -307,7 +308,7 @@ class Runner:
     def _watching(self, is_gathering: bool = False) -> Iterator[None]:
         """Names a collective that fails. If it leaves half a step, that cannot be saved."""
         try:
-            with self.peers.naming() if self.peers else contextlib.nullcontext():
+            with self.peers.label_errors() if self.peers else contextlib.nullcontext():
                 yield
         except CommunicationError as error:
             if is_gathering or self._may_be_torn:

@@ -15,6 +15,7 @@ from .._compile.joint import Joint
 from .._distributed import plan
 from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
+from .._distributed.plan_cache import stable_layout
 from .._ir import Raw
 from .._lower.boundary import Drawn, Lowered
 from .._support.errors import ShiplapError
@@ -73,15 +74,24 @@ class StepGraph:
             raise ShiplapError("a TrainingStep cannot send or recv. Use shiplap.compile")
         return lowered
 
-    def propose(self, used: Collection[int], costs: Costs) -> Raw:
-        """The `lap.messages` that this rank would choose."""
+    def propose(
+        self, used: Collection[int], costs: Costs, may_reuse: bool = True
+    ) -> tuple[Costs, Raw]:
+        """The `lap.messages` that this rank would choose, and the costs to compile them with.
+
+        With `may_reuse`, both are an earlier run's if its plan is still a good one.
+        """
         names, parameters = self._optimizers.names, self._optimizers.parameters
         marks = {position: names[i] for position, i in self._gradients.items()}
         named = {names[i]: parameters[i] for i in sorted(used)}
-        # Only the last microbatch communicates.
-        costs = costs.slowed(1 / self._microbatches)
-        buckets = plan.lay_out([(self._graph, marks)], named, costs, None)["buckets"]
-        return plan.messages((b["parameters"], b["others_before"]) for b in buckets)
+        graphs = plan.BackwardGraphs([(self._graph, marks)], named, None)
+        costs = costs.with_faster_compute(self._microbatches)  # Only the last one communicates.
+        if may_reuse:
+            layout, costs = stable_layout(graphs, costs, self._optimizers.device)
+        else:
+            layout = graphs.lay_out(costs)
+        messages = plan.messages((b["parameters"], b["others_before"]) for b in layout["buckets"])
+        return costs.with_faster_compute(1 / self._microbatches), messages
 
     def variant(self, update: Update) -> Variant:
         if update not in self._variants:

@@ -325,9 +325,10 @@ def one_rank_is_late(rank, size, folder):
         replicas.model(torch.zeros_like(x_of(0)))
     assert_identical(replicas.model.buffers())
     if rank == 0:
+        on_gpu = ranks.device.type == "cuda"
         done, left = ({command.kind for command in part} for part in stopped_at)
         # On a GPU the runtime starts buckets itself, so only the kernels before the first can run.
-        assert "matmul" in done and ("start" not in done if ranks.use_gpus else left == {"wait"})
+        assert "matmul" in done and ("start" not in done if on_gpu else left == {"wait"})
         assert "the other ranks to end" in [event.name for event in recording.events]
 
 

@@ -8,13 +8,14 @@ from typing import Any
 from .._distributed import machine
 from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
+from .._programs.compiler_process import replay_step
 from .._programs.program import Program
 from .._step.function import Update
 from .._step.runner import ALONE, Runner
 from .._step.step import TrainingStep
 from .._step.variants import StepGraph
+from .prediction import Prediction, costs_of_ring
 from .report import Bucket, Kernel, Report
-from .wrapper_forecast import Prediction, costs_of_ring
 
 
 def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
@@ -28,8 +29,7 @@ def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
     if agreed := [u for u in runner.updates.values() if u.reduces and u.used >= graph.trained]:
         update = agreed[-1]
     elif peers:
-        costs = peers.costs().snapped_to_cache(optimizers.device)
-        update = forecast.plan(costs, peers.control.size, peers.control.rank)
+        update = forecast.plan(peers.costs(), peers.control.size, peers.control.rank)
     else:
         update = forecast.plan(ALONE, 1, 0)
     programs, stages = forecast.programs(update), graph.variant(update).stages
@@ -52,10 +52,11 @@ class _Forecast:
     graph: StepGraph
     late: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def plan(self, costs: Costs, ranks: int, rank: int) -> Update:
+    def plan(self, costs: Costs, ranks: int, rank: int, may_reuse: bool = True) -> Update:
         used, plan = self.graph.trained, costs.attributes()
         if ranks > 1:
-            plan["lap.messages"] = self.graph.propose(used, costs)
+            costs, messages = self.graph.propose(used, costs, may_reuse)
+            plan = {**costs.attributes(), "lap.messages": messages}
         return self.runner.describe(
             used, not self.runner.optimizers.must_be_called(), ranks, rank, plan
         )
@@ -76,36 +77,8 @@ class _Forecast:
         else:
             costs = costs_of_ring(self.runner.optimizers.device, ranks, bandwidth, latency)
             share = 0.0
-        return self._play(self.plan(costs, ranks or 1, 0), costs.link, share)
-
-    def _play(self, update: Update, link: dict[str, float], cpu_share: float) -> Prediction:
-        """The second of two steps, since the first leaves it gathers to wait for."""
-        stages = self.graph.variant(update).stages
-        last = stages.main.report
-        # The report's kernels are priced for the target, and its total for this device.
-        scale = last["compute"] / sum(c.get("seconds", 0) for c in last["commands"])
-        now = free = compute = 0.0
-        sent, arrivals, whole = 0, dict[str, float](), dict[str, float]()
-        for _ in range(2):
-            begin, compute, sent = now, 0.0, 0
-            for program in self.programs(update):
-                report, needed = program.report, dict[int, float]()
-                is_late = program is stages.gathers
-                for name, first in report["first_uses"].items():
-                    needed[first] = max(needed.get(first, 0), whole.get(name, 0))
-                for number, command in enumerate(report["commands"]):
-                    now = max(now, needed.get(number, 0))
-                    if command["kind"] == "start" and command["group"] == GROUP:
-                        seconds = link["latency"] + command["bytes"] / link["bandwidth"]
-                        is_half = command["collective"] != "all_reduce"
-                        free, sent = max(free, now) + seconds / (1 + is_half), sent + 1
-                        arrivals[command["name"]] = free
-                    elif command["kind"] == "wait" and is_late:
-                        ended = (n for n, at in report["last_uses"].items() if at >= number)
-                        whole.update(dict.fromkeys(ended, arrivals[command["name"]]))
-                    elif command["kind"] == "wait":
-                        now = max(now, arrivals.get(command["name"], 0))
-                    elif command["kind"] != "spare":
-                        seconds = scale * command.get("seconds", 0) * (1 + cpu_share * (free > now))
-                        now, compute = now + seconds, compute + seconds
-        return Prediction(max(now - begin, compute), compute, sent)
+        update = self.plan(costs, ranks or 1, 0, may_reuse=False)
+        reports = [program.report for program in self.programs(update)]
+        times = replay_step([report["ir"] for report in reports], share)
+        starts = [c for report in reports for c in report["commands"] if c["kind"] == "start"]
+        return Prediction(times["step"], times["compute"], sum(c["group"] == GROUP for c in starts))
