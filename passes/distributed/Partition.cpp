@@ -77,7 +77,7 @@ void Partition::propagate(Operation *op) {
                         [&](Value read) { return getForm(read).kind == kind; });
   };
   bool isCheap =
-      isPure(op) && !splits.contains(op) &&
+      isMemoryEffectFree(op) && !splits.contains(op) &&
       !isa<MatmulOp, GroupedMatmulOp, AttentionOpInterface, CallOp>(op) &&
       llvm::all_of(reads, [&](Value read) { return cheap.contains(read); });
   std::optional<Split> split;
@@ -116,7 +116,7 @@ void Partition::propagate(Operation *op) {
     mixed.insert_range(op->getResults());
   if (isCheap)
     cheap.insert_range(op->getResults());
-  if (isPure(op))
+  if (isMemoryEffectFree(op))
     passOnOffer(op, reads);
 }
 
@@ -148,7 +148,8 @@ void Partition::findNeeds(Operation *op) {
     for (auto [read, form] : llvm::zip(reads, split.reads))
       need(read, form);
   };
-  bool isWhole = !isPure(op) || op->hasTrait<OpTrait::IsTerminator>();
+  bool isWhole =
+      !isMemoryEffectFree(op) || op->hasTrait<OpTrait::IsTerminator>();
   if (auto split = splits.find(op); split != splits.end()) {
     if (isWhole || llvm::any_of(op->getResults(), [&](Value result) {
           return needs.contains(result);

@@ -53,8 +53,8 @@ def SplitBatch : DistributedPass<"lap-split-batch"> {
     as zeros. With `lap.pass = 0` or the like, it becomes the module that adds one
     microbatch to the sums of that pass. Run each pass over all the parts, but give
     the last part of the last pass to the function without `lap.pass`.
-    `lap.stage` says how many `passes` there are, the batch's `rows`, and which
-    `arguments` a pass's module has kept.
+    `lap.stage` says how many `passes` there are, which argument is the `batch`,
+    and which `arguments` a pass's module has kept.
 
     If that would take more than three passes or three times the arithmetic, as
     with batch norm, the function stays whole, and a warning names the op.

@@ -226,7 +226,7 @@ static OpOperand *findOnlyResult(Value tensor) {
       Operation *user =
           tensor.getParentBlock()->findAncestorOpInBlock(*use.getOwner());
       if (isa<func::ReturnOp>(user) ? std::exchange(found, &use) != nullptr
-                                    : !isPure(user))
+                                    : !isMemoryEffectFree(user))
         return nullptr;
       reached.insert_range(user->getResults());
     }

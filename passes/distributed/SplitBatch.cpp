@@ -101,7 +101,7 @@ void Microbatch::assignPasses() {
       if (bits)
         firstMixer = (*op.user_begin())->getLoc();
       bits = uint64_t(1) << join->second;
-    } else if (bits && !isPure(&op)) {
+    } else if (bits && !isMemoryEffectFree(&op)) {
       passes = kMostPasses + 1; // It would run once for each microbatch.
       firstMixer = op.getLoc();
     }
