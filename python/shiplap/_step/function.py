@@ -131,6 +131,8 @@ class StepFunction:
         gradients = {i: self.gradients.get(i) or self._zeros(i) for i in self._in_order(update)}
         if update.reduces:
             gradients = {i: self._mean(i, own, update.ranks) for i, own in gradients.items()}
+            if update.ranks and self.ctx.device.type == "cuda":
+                self._require_no_fault(update.ranks)
         scale = self._measure(gradients, update)
         if not update.applies:
             self._give_back(gradients, scale)
@@ -172,6 +174,16 @@ class StepFunction:
         }
         types = [gradient.tensor_type]
         return communicate(self.ctx, "all_reduce", [gradient], types, GROUP, attributes)[0]
+
+    def _require_no_fault(self, ranks: int) -> None:
+        """A GPU goes on after a kernel has faulted, and after a collective has been aborted. Only
+        an all-reduce that ends, on sound ranks, gives their number."""
+        self._at("faults")
+        ctx, flag = self.ctx, TensorType([1], torch.int32)
+        own = ctx.map(lambda faulted: 1 - faulted, ctx.builder.op1("lap.faulted", [], flag))
+        attributes = {"reduction": Raw("#lap<reduction sum>"), "label": "faults"}
+        (sound,) = communicate(ctx, "all_reduce", [own], [flag], GROUP, attributes)
+        self._require(ctx.map(lambda sound: sound.eq(ranks), sound, dtype=torch.bool))
 
     def _measure(self, gradients: Mapping[int, Value], update: Update) -> Value | None:
         """Finds their norm, and gives the factor that `clip_grad_norm_` would apply."""

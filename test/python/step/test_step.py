@@ -242,6 +242,20 @@ def test_a_failed_forward_pass_changes_nothing():
     pair.check_state()
 
 
+@pytest.mark.needs_gpu
+@pytest.mark.parametrize("steps_before", [1, 3])
+def test_a_gpu_that_faults_writes_nothing(steps_before, device):
+    """The third step with one shape is a replay."""
+    pair, same_shape = Pair(Tied().to(device)), lambda step, *rest: tokens_of(3 * step, *rest)
+    pair.run(steps_before, same_shape)
+    pair.step(torch.full((5, 4), 11, device=device))
+    near(pair.model.state_dict(), pair.reference.state_dict())
+    with pytest.raises(IndexError):
+        pair.run(1, same_shape)
+    pair.run(2, same_shape)
+    pair.check_state()
+
+
 def breaks(model, x):
     print(end="")
     return model(x).sum()
