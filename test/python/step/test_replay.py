@@ -152,7 +152,7 @@ def register_by_choice(rank, size):
     os.environ["NCCL_GRAPH_REGISTER"] = "1"
     pair, batch = Pair(Tied().to(ranks.device), ranks=size), tokens_of(0)
     for _ in range(3):
-        pair.step(*batch)
+        pair.step(*batch).item()  # Or a rank could fail while the other is a step behind.
 
 
 @pytest.mark.needs_emulator
