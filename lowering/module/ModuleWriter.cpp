@@ -3,6 +3,7 @@
 #include "dialects/lap/Origin.h"
 #include "dialects/plan/Plan.h"
 #include "lowering/module/ExpressionTable.h"
+#include "passes/analysis/Groups.h"
 #include "runtime/format/Checksum.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -116,6 +117,17 @@ std::unique_ptr<format::PortT> ModuleWriter::describePort(PortOp op) {
   port->view = describeView(op.getView());
   if (op.getIsUnsigned() && port->view->dtype == format::DType::I8)
     port->view->dtype = format::DType::U8;
+  auto share = op->template getAttrOfType<lap::ShardedAttr>(lap::kShardedAttr);
+  lap::GroupAttr group = share && share.getOf()
+                             ? findGroup(op->getParentOp(), share.getGroup())
+                             : nullptr;
+  if (group) {
+    port->shard_dim = static_cast<int32_t>(share.getDim());
+    port->shard_extent = expressions.add(share.getOf().getValue());
+    module.sharding = std::make_unique<format::ShardingT>();
+    module.sharding->size = expressions.add(group.getSize().getValue());
+    module.sharding->rank = expressions.add(group.getRank().getValue());
+  }
   return port;
 }
 

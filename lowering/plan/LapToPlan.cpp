@@ -127,8 +127,11 @@ void PlanBuilder::buildPort(Value tensor, DictionaryAttr attrs,
                    ? getView(tensor)
                    : getView(tensor.getLoc(),
                              {layout.buffer, layout.offset, promised}, sizes);
-  PortOp::create(builder, tensor.getLoc(), name ? name.str() : fallback.str(),
-                 view, attrs && attrs.contains(kUnsignedAttr));
+  auto port = PortOp::create(builder, tensor.getLoc(),
+                             name ? name.str() : fallback.str(), view,
+                             attrs && attrs.contains(kUnsignedAttr));
+  if (Attribute share = attrs ? attrs.get(kShardedAttr) : nullptr)
+    port->setAttr(kShardedAttr, share);
 }
 
 Operation *PlanBuilder::buildStart(StartOpInterface start) {

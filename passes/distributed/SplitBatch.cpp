@@ -240,6 +240,8 @@ static LogicalResult splitBatch(func::FuncOp function, int64_t parts,
     return success();
   OwningOpRef<func::FuncOp> part = best->finish(pass);
   function.getBody().takeBody(part->getBody());
+  function.removeArgAttrsAttr();
+  function.removeResAttrsAttr();
   function->setAttrs((*part)->getAttrDictionary());
   noteStage(function, "batch", Builder(function).getI64IntegerAttr(batch));
   return success();

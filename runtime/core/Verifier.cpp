@@ -40,6 +40,7 @@ public:
             "its code is missing or cut short");
     checkExpressions();
     checkBuffersAndPorts();
+    checkShards();
     if (module.requirements())
       for (const Requirement *requirement : *module.requirements())
         checkExpression(requirement->value());
@@ -155,6 +156,22 @@ private:
               "output '", port->name()->c_str(),
               "' is not in an output buffer");
     }
+  }
+
+  void checkShards() const {
+    if (const Sharding *group = module.sharding()) {
+      checkExpression(group->size());
+      checkExpression(group->rank());
+    }
+    for (const auto *ports : {module.inputs(), module.outputs()})
+      for (const Port *port : *ports) {
+        if (port->shard_dim() < 0)
+          continue;
+        require(module.sharding() &&
+                    uint32_t(port->shard_dim()) < port->view()->sizes()->size(),
+                "'", port->name()->c_str(), "' cannot be sharded so");
+        checkExpression(port->shard_extent());
+      }
   }
 
   void checkCommand() {

@@ -7,7 +7,7 @@
 
 namespace shiplap::format {
 
-inline constexpr uint32_t kFormatVersion = 2;
+inline constexpr uint32_t kFormatVersion = 3;
 
 /// 64-bit FNV-1a.
 inline uint64_t checksum(const uint8_t *bytes, size_t size) {

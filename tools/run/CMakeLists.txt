@@ -3,7 +3,8 @@ target_link_libraries(shiplap-safetensors PUBLIC shiplap_runtime)
 
 # It uses the runtime through the C API, and shares its way of opening CUDA.
 add_executable(shiplap-run Checkpoint.cpp Describe.cpp Main.cpp Memory.cpp
-               Options.cpp Paths.cpp Program.cpp Ranks.cpp Runner.cpp Signals.cpp
+               Options.cpp Paths.cpp Program.cpp Ranks.cpp Runner.cpp Shards.cpp
+               Signals.cpp
                ${PROJECT_SOURCE_DIR}/runtime/core/Library.cpp
                ${PROJECT_SOURCE_DIR}/runtime/cpu/Halves.cpp
                ${PROJECT_SOURCE_DIR}/runtime/cuda/Driver.cpp)

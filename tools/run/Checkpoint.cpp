@@ -28,16 +28,16 @@ bool Checkpoint::isDue() const {
 }
 
 void Checkpoint::take(Runner &runner, int64_t newStep, int64_t newDone) {
-  std::lock_guard lock(mutex);
-  if (done == newDone)
+  if (done == newDone) // Only this thread writes it.
     return;
   Clock::time_point start = Clock::now();
+  runner.gatherShares(); // If a rank is lost here, the last copy stays.
+  std::lock_guard lock(mutex);
   isUnsaved = false; // Half a copy must never be written.
   for (size_t i = 0; i < names.size(); ++i) {
-    const shiplap_view &view = runner.getOutput(i);
-    runner.readOutput(i, contents[i]);
-    tensors[names[i]] = {
-        view.dtype, {view.sizes, view.sizes + view.rank}, contents[i]};
+    std::vector<int64_t> sizes = runner.readOutput(i, contents[i]);
+    tensors[names[i]] = {runner.getOutput(i).dtype, std::move(sizes),
+                         contents[i]};
   }
   step = newStep;
   done = newDone;

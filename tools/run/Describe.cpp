@@ -48,8 +48,15 @@ void run::describe(const std::string &bytes, std::ostream &out) {
       const char *separator = "";
       for (uint32_t size : *port->view()->sizes())
         out << std::exchange(separator, ", ") << spellSize(module, size);
-      out << "]\n";
+      out << ']';
+      if (port->shard_dim() >= 0)
+        out << ", a share of the " << spellSize(module, port->shard_extent())
+            << " along dimension " << port->shard_dim();
+      out << '\n';
     }
+  if (const format::Sharding *group = module.sharding())
+    out << "sharded for rank " << spellSize(module, group->rank()) << " of "
+        << spellSize(module, group->size()) << '\n';
   for (const flatbuffers::String *group : *module.groups())
     out << "group " << group->c_str() << '\n';
 }

@@ -65,6 +65,8 @@ static int runSteps(const Program &program, int64_t first) {
   Runner runner(program);
   auto checkpoint = std::make_shared<Checkpoint>(program);
   int64_t steps = options.steps.value_or(1), done = 0;
+  runner.wantsCopy = [&] { return checkpoint->isDue(); };
+  runner.takeCopy = [&] { checkpoint->take(runner, first + done - 1, done); };
   try {
     if (int64_t agreed = runner.agreeOnSteps(first); agreed != first)
       checkFiles(program, first = agreed);
@@ -76,8 +78,8 @@ static int runSteps(const Program &program, int64_t first) {
       int64_t step = first + done;
       runner.run(*program.bind(step));
       bool saves = ++done == steps || options.varies(options.output);
-      if (saves || checkpoint->isDue())
-        checkpoint->take(runner, step, done);
+      if (saves || (!runner.isSharded() && checkpoint->isDue()))
+        runner.takeCopy();
       if (options.steps)
         printLoss(program, runner, step);
       if (saves)
@@ -87,8 +89,8 @@ static int runSteps(const Program &program, int64_t first) {
   } catch (const std::exception &error) {
     std::string message = describeError(error);
     try {
-      if (runner.hasOutputs())
-        checkpoint->take(runner, first + done - 1, done);
+      if (runner.hasOutputs() && !runner.isSharded())
+        runner.takeCopy();
       if (done < steps)
         runner.stop();
     } catch (const std::exception &second) {

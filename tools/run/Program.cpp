@@ -28,6 +28,7 @@ Program::Program(const Options &options, const std::string &moduleBytes)
   device = target == "cpu" ? SHIPLAP_DEVICE_CPU : options.gpu;
   module = loadModule(options, moduleBytes, device);
   signature = shiplap_module_signature(&*module);
+  shards = Shards(moduleBytes, options);
   findRoles(moduleBytes);
   for (const std::string &path : options.listCommonInputs())
     commonFiles.emplace_back(path);
@@ -53,7 +54,7 @@ void Program::findRoles(const std::string &moduleBytes) {
     if (input.name != kSeeds)
       // What is sized like a batch belongs to its rank.
       input.isReplicated = isDataParallel && (input.next || isParameter) &&
-                           hasFixedShape(moduleBytes, i);
+                           (shards.inputs[i] || hasFixedShape(moduleBytes, i));
     else if (input.next || options.steps)
       seeds = i;
     if (input.isReplicated || seeds == i)
@@ -92,6 +93,7 @@ std::unique_ptr<Batch> Program::bind(int64_t step) const {
   }
   Tensors own = collect(batch->files, /*areOwn=*/true);
   std::vector<shiplap_view> views;
+  std::deque<std::vector<int64_t>> shares;
   for (const Input &input : inputs) {
     batch->isOwn.push_back(own.contains(input.name));
     const Tensors &all = batch->isOwn.back() ? own : common;
@@ -102,13 +104,21 @@ std::unique_ptr<Batch> Program::bind(int64_t step) const {
     if (!tensor->unsupported.empty())
       refuse(place, "input '", input.name, "' has the unsupported dtype ",
              tensor->unsupported);
-    views.push_back(
-        {tensor->dtype, uint32_t(tensor->sizes.size()), tensor->sizes.data()});
+    const int64_t *sizes = tensor->sizes.data();
+    if (const std::optional<Cut> &cut = shards.inputs[views.size()]) {
+      if (!cut->fits(tensor->sizes))
+        refuse(place, "input '", input.name,
+               "' must have the whole shape of its parameter");
+      sizes =
+          shares.emplace_back(cut->getShare(tensor->sizes, options.group.rank))
+              .data();
+    }
+    views.push_back({tensor->dtype, uint32_t(tensor->sizes.size()), sizes});
   }
   shiplap_binding *binding;
   check(shiplap_bind(&*module,
-                     options.symbols.empty() ? nullptr : options.symbols.data(),
-                     options.symbols.size(), views.data(), views.size(),
+                     shards.symbols.empty() ? nullptr : shards.symbols.data(),
+                     shards.symbols.size(), views.data(), views.size(),
                      options.steps ? SHIPLAP_BIND_KEEP_INPUTS : 0, &binding),
         place);
   batch->binding = {binding, shiplap_binding_release};

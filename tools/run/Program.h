@@ -5,6 +5,7 @@
 #include "tools/run/Api.h"
 #include "tools/run/Options.h"
 #include "tools/run/Safetensors.h"
+#include "tools/run/Shards.h"
 
 #include <deque>
 #include <set>
@@ -50,6 +51,7 @@ public:
   int32_t device;
   Handle<shiplap_module> module{nullptr, nullptr};
   const shiplap_signature *signature;
+  Shards shards;
   std::vector<Input> inputs;
   /// The input that seeds the random ops, if each rank and step needs its own.
   std::optional<size_t> seeds;

@@ -34,21 +34,38 @@ void Ranks::perform(shiplap_command command, void *const *buffers) {
   check(shiplap_communicator_finish(get(), ticket));
 }
 
+std::string Ranks::gatherBytes(std::string_view own, const char *name) {
+  int64_t count = std::ssize(own), total = count * size;
+  size_t sizes[] = {own.size(), own.size() * size, /*the workspace*/ 0};
+  scratch.fit({.buffer_count = std::size(sizes), .buffer_bytes = sizes});
+  shiplap_view input{SHIPLAP_U8, 1, &count, &kDense, 0};
+  shiplap_view output{SHIPLAP_U8, 1, &total, &kDense, 1};
+  scratch.write(input, own);
+  if (count)
+    perform({.name = name,
+             .inputs = &input,
+             .outputs = &output,
+             .collective = SHIPLAP_ALL_GATHER},
+            scratch.getAddresses());
+  return scratch.read(output);
+}
+
+std::string Ranks::broadcastBytes(std::string_view own, const char *name) {
+  int64_t count = std::ssize(own);
+  size_t sizes[] = {own.size(), 0, /*the workspace*/ 0};
+  scratch.fit({.buffer_count = std::size(sizes), .buffer_bytes = sizes});
+  shiplap_view view{SHIPLAP_U8, 1, &count, &kDense, 0};
+  scratch.write(view, own);
+  broadcast(scratch.getAddresses()[0], own.size(), name);
+  return scratch.read(view);
+}
+
 std::vector<std::vector<int64_t>>
 Ranks::gather(const std::vector<int64_t> &own) {
-  int64_t count = std::ssize(own), total = count * size;
   size_t bytes = own.size() * sizeof(int64_t);
-  size_t sizes[] = {bytes, bytes * size, /*the workspace*/ 0};
-  scratch.fit({.buffer_count = std::size(sizes), .buffer_bytes = sizes});
-  shiplap_view input{SHIPLAP_I64, 1, &count, &kDense, 0};
-  shiplap_view output{SHIPLAP_I64, 1, &total, &kDense, 1};
-  scratch.write(input, {reinterpret_cast<const char *>(own.data()), bytes});
-  perform({.name = "the ranks' agreement",
-           .inputs = &input,
-           .outputs = &output,
-           .collective = SHIPLAP_ALL_GATHER},
-          scratch.getAddresses());
-  std::string gathered = scratch.read(output);
+  std::string gathered =
+      gatherBytes({reinterpret_cast<const char *>(own.data()), bytes},
+                  "the ranks' agreement");
   std::vector<std::vector<int64_t>> lists(size, own);
   for (int32_t rank = 0; rank < size; ++rank)
     std::memcpy(lists[rank].data(), &gathered[rank * bytes], bytes);

@@ -17,6 +17,12 @@ public:
   /// Gives every rank's list, in order. They must be of one length.
   std::vector<std::vector<int64_t>> gather(const std::vector<int64_t> &own);
 
+  /// The same for bytes, with no gaps between the ranks'.
+  std::string gatherBytes(std::string_view own, const char *name);
+
+  /// Gives rank 0's bytes. All ranks must have as many.
+  std::string broadcastBytes(std::string_view own, const char *name);
+
   /// Overwrites the bytes at a device's address with rank 0's.
   void broadcast(void *address, size_t bytes, const char *name);
 

@@ -1,5 +1,7 @@
 #include "tools/run/Runner.h"
 
+#include "runtime/core/Tensor.h"
+
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -13,8 +15,15 @@ static constexpr int64_t kMostStepsBetweenMeetings = 256;
 
 namespace {
 /// What each rank says at a meeting: how many steps it can run before the next,
-/// or 0 if it stops; and digests of what it is about to read from files.
-enum Field : uint8_t { kSteps, kStateDigest, kSeedsDigest, kFieldCount };
+/// or 0 if it stops; digests of what it is about to read from files; and
+/// whether it wants a copy of the outputs.
+enum Field : uint8_t {
+  kSteps,
+  kStateDigest,
+  kSeedsDigest,
+  kWantsCopy,
+  kFieldCount
+};
 } // namespace
 
 /// The finaliser of SplitMix64.
@@ -26,7 +35,9 @@ static uint64_t mix(uint64_t x) {
 
 Runner::Runner(const Program &program)
     : program(program), memory(program.device),
-      isCurrent(program.inputs.size()) {
+      isCurrent(program.inputs.size()), wholes(program.shards.outputs.size()),
+      hasShares(std::ranges::any_of(program.shards.outputs,
+                                    &std::optional<Cut>::has_value)) {
   if (!program.signature->group_count)
     return;
   connection.emplace(program.options, program.device);
@@ -40,20 +51,33 @@ Runner::Runner(const Program &program)
 int64_t Runner::agreeOnSteps(int64_t first) {
   if (!peers)
     return first;
-  auto all = peers->gather({first, program.options.steps.value_or(1)});
-  for (size_t rank = 0; rank < all.size(); ++rank)
-    if (all[rank][1] != all[0][1]) {
-      hasStopped = true;
+  const Options &options = program.options;
+  auto all = peers->gather(
+      {first, options.steps.value_or(1), options.varies(options.output)});
+  hasStopped = true;
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (all[rank][1] != all[0][1])
       refuse("rank 0 would run ", all[0][1], " steps, but rank ", rank,
              " would run ", all[rank][1]);
-    }
+    if (hasShares && all[rank][2] != all[0][2])
+      refuse("sharded ranks save together, but only one of ranks 0 and ", rank,
+             " has {step} in its output");
+  }
+  hasStopped = false;
   lastStep = all[0][0] + (all[0][1] - 1);
   return all[0][0];
 }
 
 void Runner::stop() {
-  if (peers && canStop() && !std::exchange(hasStopped, true))
-    peers->gather(std::vector<int64_t>(kFieldCount));
+  if (!peers || !canStop() || std::exchange(hasStopped, true))
+    return;
+  peers->gather(std::vector<int64_t>(kFieldCount));
+  copyTogether();
+}
+
+void Runner::copyTogether() {
+  if (isSharded() && isWhole)
+    takeCopy();
 }
 
 int64_t Runner::countStepsToMeeting(int64_t step) {
@@ -86,8 +110,13 @@ Runner::Agreement Runner::meet(const Batch &batch,
                 std::hash<std::string_view>()(program.inputs[i].name);
     }
   std::vector<int64_t> own = {countStepsToMeeting(batch.step), int64_t(state),
-                              int64_t(seeds)};
+                              int64_t(seeds), wantsCopy()};
   auto all = peers->gather(own);
+  auto count = [&](Field field) {
+    return std::ranges::count_if(all, [&](auto &said) { return said[field]; });
+  };
+  if (count(kSteps) < std::ssize(all) || count(kWantsCopy) == std::ssize(all))
+    copyTogether();
   Agreement agreement;
   stepsToMeeting = own[kSteps];
   for (int32_t rank = 0; rank < std::ssize(all); ++rank) {
@@ -108,7 +137,7 @@ void Runner::run(Batch &batch) {
   std::vector<bool> isRead(program.inputs.size());
   for (size_t i = 0; i < isRead.size(); ++i) {
     isRead[i] = batch.isOwn[i] || !isCurrent[i];
-    if (!isRead[i] &&
+    if (!isRead[i] && !program.shards.inputs[i] &&
         !std::ranges::equal(
             batch.inputs[i]->sizes,
             std::span(getLayout().inputs[i].sizes, getLayout().inputs[i].rank)))
@@ -130,11 +159,11 @@ void Runner::run(Batch &batch) {
   memory.fit(getLayout());
   for (size_t i = 0; i < isRead.size(); ++i) {
     if (isRead[i])
-      memory.write(getLayout().inputs[i], batch.inputs[i]->bytes);
+      writeInput(i, *batch.inputs[i], batch.inputs[i]->bytes);
     isCurrent[i] = !batch.isOwn[i];
   }
   if (agreement.statesDiffer)
-    replicate(isRead);
+    replicate(batch, isRead);
   if (program.seeds && agreement.sharesSeeds)
     mixIntoSeeds(*program.seeds, program.options.group.rank);
   std::vector<shiplap_communicator *> groups(
@@ -150,8 +179,19 @@ void Runner::run(Batch &batch) {
   hasStopped = false;
 }
 
+void Runner::writeInput(size_t index, const StoredTensor &tensor,
+                        std::string_view bytes) {
+  const shiplap_view &view = getLayout().inputs[index];
+  if (const std::optional<Cut> &cut = program.shards.inputs[index])
+    memory.write(view, cut->take(bytes, tensor.sizes,
+                                 shiplap::runtime::byteWidth(view.dtype),
+                                 program.options.group.rank));
+  else
+    memory.write(view, bytes);
+}
+
 /// Gives every rank rank 0's value of the state that any has read from a file.
-void Runner::replicate(const std::vector<bool> &isRead) {
+void Runner::replicate(const Batch &batch, const std::vector<bool> &isRead) {
   std::vector<size_t> state;
   std::vector<int64_t> own;
   for (size_t i = 0; i < isRead.size(); ++i)
@@ -162,10 +202,18 @@ void Runner::replicate(const std::vector<bool> &isRead) {
   auto all = peers->gather(own);
   for (size_t at = 0; at < state.size(); ++at) {
     size_t buffer = getLayout().inputs[state[at]].buffer;
-    if (std::ranges::any_of(all, [&](auto &list) { return list[at]; }))
+    const char *name = program.signature->input_names[state[at]];
+    const StoredTensor &stored = *batch.inputs[state[at]];
+    if (std::ranges::none_of(all, [&](auto &list) { return list[at]; }))
+      continue;
+    if (!program.shards.inputs[state[at]])
       peers->broadcast(memory.getAddresses()[buffer],
-                       getLayout().buffer_bytes[buffer],
-                       program.signature->input_names[state[at]]);
+                       getLayout().buffer_bytes[buffer], name);
+    else if (all[0][at])
+      writeInput(state[at], stored, peers->broadcastBytes(stored.bytes, name));
+    else
+      refuse("another rank's file replaces the sharded '", name,
+             "', but rank 0's does not");
   }
 }
 
@@ -202,6 +250,29 @@ const shiplap_view &Runner::getOutput(size_t index) const {
   return getLayout().outputs[index];
 }
 
-void Runner::readOutput(size_t index, std::string &elements) {
-  memory.read(getOutput(index), elements);
+void Runner::gatherShares() {
+  for (size_t i = 0; isSharded() && i < wholes.size(); ++i) {
+    const std::optional<Cut> &cut = program.shards.outputs[i];
+    if (!cut)
+      continue;
+    const shiplap_view &view = getOutput(i);
+    std::vector<int64_t> sizes = cut->getWhole({view.sizes, view.rank});
+    size_t width = shiplap::runtime::byteWidth(view.dtype);
+    std::string own = memory.read(view);
+    own.resize(cut->getMostBytes(sizes, width));
+    wholes[i] =
+        cut->join(peers->gatherBytes(own, program.signature->output_names[i]),
+                  sizes, width);
+  }
+}
+
+std::vector<int64_t> Runner::readOutput(size_t index, std::string &elements) {
+  const shiplap_view &view = getOutput(index);
+  if (const std::optional<Cut> &cut = program.shards.outputs[index];
+      cut && isSharded()) {
+    elements = std::move(wholes[index]);
+    return cut->getWhole({view.sizes, view.rank});
+  }
+  memory.read(view, elements);
+  return {view.sizes, view.sizes + view.rank};
 }

@@ -7,6 +7,7 @@
 #include "tools/run/Ranks.h"
 
 #include <chrono>
+#include <functional>
 
 namespace shiplap::run {
 
@@ -30,7 +31,17 @@ public:
   /// have updated part of the state.
   bool hasOutputs() const { return isWhole; }
   const shiplap_view &getOutput(size_t index) const;
-  void readOutput(size_t index, std::string &elements);
+  /// Gives its sizes. A sharded one is whole, and needs `gatherShares` first.
+  std::vector<int64_t> readOutput(size_t index, std::string &elements);
+
+  /// If so, the ranks can copy their outputs only together.
+  bool isSharded() const { return peers && hasShares; }
+  /// A collective, if `isSharded`.
+  void gatherShares();
+  /// When sharded ranks meet, they ask these whether all want a copy, and to
+  /// take it. They also take one if any stops.
+  std::function<bool()> wantsCopy;
+  std::function<void()> takeCopy;
 
 private:
   using Clock = std::chrono::steady_clock;
@@ -41,7 +52,10 @@ private:
   const shiplap_layout &getLayout() const;
   int64_t countStepsToMeeting(int64_t step);
   Agreement meet(const Batch &batch, const std::vector<bool> &isRead);
-  void replicate(const std::vector<bool> &isRead);
+  void copyTogether();
+  void writeInput(size_t index, const StoredTensor &tensor,
+                  std::string_view bytes);
+  void replicate(const Batch &batch, const std::vector<bool> &isRead);
   void mixIntoSeeds(size_t input, uint64_t number);
   void carryOver();
 
@@ -53,7 +67,9 @@ private:
   Handle<shiplap_binding> binding{nullptr, nullptr};
   /// For each input, whether its buffer has what the next step needs.
   std::vector<bool> isCurrent;
-  bool isWhole = false, hasStopped = false;
+  /// For each sharded output, what `gatherShares` has found.
+  std::vector<std::string> wholes;
+  bool isWhole = false, hasStopped = false, hasShares;
   int64_t lastStep = 0, stepsToMeeting = 0, stepsSinceMeeting = 0;
   Clock::time_point lastMeeting;
 };

@@ -12,6 +12,7 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from .._compile.joint import NO_LOSS, Joint
@@ -27,6 +28,7 @@ from .optimizers import SKIPPED, STEPS, Group, Optimizers, setting_name, strides
 from .rules import widened
 from .shares import cut_of
 
+_TYPICAL_RANKS = 8  # for which a step that serves any number is tuned
 _FACTORS = 8  # in a row of the table, which keeps each column's alignment the same
 
 
@@ -38,7 +40,7 @@ class Update:
     ranks: how many there are. None serves any number.
     reduces: False if the gradients are the ranks' mean already.
     applies: False gives the clipped gradients back, and writes no parameter.
-    shard: this rank, if each keeps a share of the state.
+    shard: this rank, if each keeps a share of the state. For any number of ranks it is ignored.
     attributes: of the function. They tell the compiler of the link and the plan.
     """
 
@@ -126,8 +128,7 @@ class StepFunction:
             raise ValueError(f"{NO_LOSS} that the optimizer has")
         self._function.attributes.update(update.attributes)
         if update.shard is not None:
-            group = f"{quote(GROUP)}, size = <{update.ranks}>, rank = <{update.shard}>"
-            self._function.attributes["lap.groups"] = [Raw(f"#lap.group<{group}>")]
+            self._declare_group(update)
         gradients = {i: self.gradients.get(i) or self._zeros(i) for i in self._in_order(update)}
         if update.reduces:
             gradients = {i: self._mean(i, own, update.ranks) for i, own in gradients.items()}
@@ -139,7 +140,20 @@ class StepFunction:
             return
         self._count_step(update.used)
         for i, gradient in gradients.items():
-            self._apply(i, gradient, scale, None if update.shard is None else update.ranks)
+            self._apply(
+                i, gradient, scale, None if update.shard is None else update.ranks or _TYPICAL_RANKS
+            )
+
+    def _declare_group(self, update: Update) -> None:
+        size, rank = update.ranks, update.shard
+        if size is None:  # Whoever runs the module gives these symbols.
+            size, rank = sympy.symbols("ranks rank", integer=True, nonnegative=True)
+            self._lowered.symbols.hints.update(
+                {size: sympy.Integer(_TYPICAL_RANKS), rank: sympy.Integer(0)}
+            )
+        text: Any = self.ctx.builder.symbols.text
+        group = f"{quote(GROUP)}, size = <{text(size)}>, rank = <{text(rank)}>"
+        self._function.attributes["lap.groups"] = [Raw(f"#lap.group<{group}>")]
 
     def _in_order(self, update: Update) -> list[int]:
         own = [i for i in self.gradients if i in update.used]

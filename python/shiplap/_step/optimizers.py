@@ -192,6 +192,19 @@ class Optimizers:
         local = parameter.new_empty_strided(local.shape, wanted[2]).copy_(local)
         return shares.wrap(local, parameter.shape) if shares else local
 
+    def whole_arguments(self) -> dict[str, torch.Tensor]:
+        """With sharded state a collective, unless nothing has been put there yet."""
+        whole, shared = dict(self.arguments), {}
+        for name, parameter, group in zip(self.names, self.parameters, self.group_of):
+            state = self._pairs[group.number][0].state.get(parameter, {})
+            shared.update({f"{name}.{k}": t for k, t in state.items() if isinstance(t, DTensor)})
+        is_new = all(_is_unused(t.to_local()) for t in shared.values())
+        for name, tensor in shared.items():
+            whole[name] = (
+                torch.zeros(tensor.shape, dtype=tensor.dtype) if is_new else tensor.full_tensor()
+            )
+        return whole
+
     def upload(self) -> None:
         """Gives the device this step's settings. The host does not wait for it."""
         values = [v for (_, group), rule in zip(self._pairs, self._rules) for v in rule.read(group)]

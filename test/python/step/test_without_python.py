@@ -12,13 +12,17 @@ from modules import NATIVE
 from safetensors.torch import load_file, save_file
 from tool_runs import build_c_example, launch
 from torch import nn
-from training import near
+from training import Pair, Tied, muon, near, tokens_of
 
 STEPS = 4
 
 
 def compile_step(folder, step, *args):
     shiplap.export(step, folder, *args)
+    return compile_folder(folder)
+
+
+def compile_folder(folder):
     for command in (
         ["shiplap-opt", "--lap-schedule=latency=1e-7", "step.mlir", "-o", "scheduled.mlir"],
         ["shiplap-compile", "scheduled.mlir", "-o", "step.slap"],
@@ -74,6 +78,70 @@ def test_two_ranks_train_the_gpt_to_the_same_losses(tmp_path, device):
         processes.append(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True))
     for process, (losses, _) in zip(processes, wanted):
         near(losses_in(process.communicate(timeout=60)[0]), losses)
+
+
+def export_after_a_step(rank, size, folder):
+    pair = Pair(Tied(), muon, shard=True, max_grad_norm=0.5)
+    pair.run(1, lambda step, *_: tokens_of(step), tolerance=2e-2)
+    shiplap.export(pair.step, folder / str(rank), *tokens_of(0))
+    return pair.reference, [optimizer.state_dict() for optimizer in pair.eager]
+
+
+def test_a_sharded_step_trains_on_any_ranks_from_whole_files(tmp_path):
+    reference, saved = ranks.run(export_after_a_step, 2, tmp_path)[0]
+    pair = Pair(reference, muon, max_grad_norm=0.5)
+    for optimizer, own in zip(pair.eager, saved):
+        optimizer.load_state_dict(own)
+    module, state = compile_folder(tmp_path / "0"), load_file(tmp_path / "0/state.safetensors")
+    scheduled = (tmp_path / "0/scheduled.mlir").read_text()
+    assert "lap.reduce_scatter_start" in scheduled and "lap.all_gather_start" in scheduled
+
+    def check(outputs, size):
+        pair.ranks = size
+        pair.reference.zero_grad()
+        pair.backward([tokens_of(1, rank) for rank in range(size)], 0)
+        nn.utils.clip_grad_norm_(pair.reference.parameters(), 0.5)
+        for optimizer in pair.eager:
+            optimizer.step()
+        for name, parameter in pair.reference.named_parameters():
+            near(outputs[name], parameter, 5e-3)
+            for key, value in (
+                (pair.eager[0].state | pair.eager[1].state).get(parameter, {}).items()
+            ):
+                if key != "step":
+                    near(outputs[f"{name}.{key}"], value, 5e-3)
+
+    for size in (3, 1, 2):
+        for rank in range(size):
+            save_file({"tokens": tokens_of(1, rank)[0]}, tmp_path / f"batch-{rank}-0")
+        # All take rank 0's state.
+        others = [{name: x + 1 for name, x in state.items()}] * (size - 1)
+        files = ["-i", tmp_path / "batch-{rank}-{step}", "--steps", "1"]
+        first, *rest = launch(tmp_path, module, [state, *others], *files)
+        check(first, size)
+        state = {name: x for name, x in first.items() if name != "loss"}
+        assert all(torch.equal(x, own[name]) for own in rest for name, x in state.items())
+
+
+def test_sharded_ranks_that_are_stopped_save_one_whole_step(tmp_path):
+    model = nn.Linear(4, 3)
+    optimizer, loss = torch.optim.SGD(model.parameters(), 0.0, 1.0), lambda m, x: m(x).sum()
+    compile_step(
+        tmp_path, shiplap.TrainingStep(model, optimizer, loss, shard=True), torch.ones(2, 4)
+    )
+    command = [NATIVE / "bin/shiplap-run", "step.slap", "--steps", "100000000", "-o", "out{rank}"]
+    command += ["-i", "state.safetensors", "-i", "inputs.safetensors", "--rendezvous", "meet"]
+    processes = [
+        subprocess.Popen([*command, "--world-size", "2", "--rank", rank], cwd=tmp_path, stdout=out)
+        for rank, out in (("0", subprocess.PIPE), ("1", subprocess.DEVNULL))
+    ]
+    assert processes[0].stdout.readline()
+    processes[1].terminate()
+    steps = 1 + len(processes[0].stdout.readlines())
+    for rank, process in enumerate(processes):
+        assert process.wait(60)
+        saved = load_file(tmp_path / f"out{rank}")
+        near(saved["weight.momentum_buffer"], torch.full((3, 4), 2.0 * steps), 0)
 
 
 def losses_in(text):

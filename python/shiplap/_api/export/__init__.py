@@ -27,6 +27,7 @@ def export(
     `inputs.safetensors`. The model does not run, and stays as it was.
 
     Of a `TrainingStep`, the function gives the loss and the new state, the optimizer's included.
+    Once a sharded step has run, every rank must make this call, which gathers that state.
     """
     from safetensors.torch import save
 
@@ -52,11 +53,9 @@ def export(
 
 def _of_step(step: TrainingStep, args: Any, kwargs: Any) -> tuple[str, Tensors, Tensors]:
     options, optimizers = step._runner.options, step._runner.optimizers
-    if options.shard or options.microbatches > 1:
-        raise ValueError(
-            "an exported step serves any number of ranks and runs its batch whole, so it must "
-            "have shard=False and microbatches=1"
-        )
+    if options.microbatches > 1:
+        raise ValueError("an exported step runs its batch whole, so it must have microbatches=1")
+    step.finish()
     optimizers.refresh()
     if optimizers.must_be_called():
         raise NotImplementedError(

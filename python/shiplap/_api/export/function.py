@@ -52,18 +52,18 @@ def build_step(
         trace.names[index]: function.results[_result(lowered, position)].value
         for index, position in trace.joint.written.items()
     }
-    step.append(
-        Update(frozenset(step.gradients), None, options.max_grad_norm, options.skip_nonfinite)
-    )
+    used, shard = frozenset(step.gradients), 0 if options.shard else None
+    step.append(Update(used, None, options.max_grad_norm, options.skip_nonfinite, shard=shard))
     trace.reserve("loss", *(name for name in step.extras if name not in trace.parameters))
     loss.name = "loss"
     function.results[:] = [loss, *step.tied.values()]
     arguments = {argument.name: argument for argument in function.arguments}
+    whole = optimizers.whole_arguments()
     for name in step.extras:
         if name not in state:
             value = arguments[name].value
             zeros = torch.zeros(value.shape, dtype=value.dtype, device="cpu")  # type: ignore[arg-type]
-            state[name] = optimizers.arguments.get(name, zeros)
+            state[name] = whole.get(name, zeros)
     if _SEEDS in trace.inputs:
         state[_SEEDS] = trace.inputs.pop(_SEEDS)
         new[_SEEDS] = random.advance(step.ctx, arguments[_SEEDS].value)
