@@ -1,4 +1,4 @@
-"""Random training runs against the plain loop. A seed draws the job, and what happens between steps."""
+"""Random training runs against the plain loop. A seed draws the job and the events in it."""
 
 import contextlib
 import copy
@@ -138,7 +138,7 @@ def resume_from_a_stock_optimizer(run):
 
 
 def resume_in_a_new_job(run):
-    """By the manual's recipe. That knows each parameter by its name, and so needs it to have one."""
+    """By the manual's recipe, which needs a name and a state for each parameter."""
     old = run.pair
     if old.model.second.weight is old.model.first.weight or run.make is OPTIMIZERS[3]:
         return
