@@ -395,6 +395,14 @@ def activations(q, k, v):
     return (s + F.hardswish(s) - s.relu().square() / 8).softmax(-1) @ v
 
 
+@fused
+def all_written_afterwards(q, k, v, bias):
+    q, bias = q.mT.contiguous().mT + 1, bias + 1
+    output = (q / 4 @ k.mT + bias).softmax(-1) @ v
+    output += q.mul_(2)
+    return output * bias.zero_().add_(2)[..., :1]
+
+
 def differential(q, k, v, q2, k2, temperature):
     return ((q @ k.mT).softmax(-1) - temperature * (q2 @ k2.mT).softmax(-1)) @ v
 

@@ -68,7 +68,9 @@ class Attention:
         with core.without_autocast():
             outputs = (term.compute(values, self._dims, seeds) for term in self._terms)
             total = functools.reduce(torch.add, outputs)
-            values[self._matmul] = total.to(core.fake_of(self._matmul).dtype).contiguous()
+            # The op saves its output, whereas a matmul's may be written in place.
+            total = total.clone(memory_format=torch.contiguous_format)
+            values[self._matmul] = total.to(core.fake_of(self._matmul).dtype)
             return values[self._graph.output_node().all_input_nodes[0]]
 
     def has_keys(self, node: Any, dims: Dims) -> bool:
@@ -151,7 +153,9 @@ class _Term:
     def __init__(self, whole: Attention, softmax: fx.Node, dims: Dims, path: _Path) -> None:
         self._whole, self._path = whole, path
         root, dim = _softmax_of(softmax)  # type: ignore[misc]
-        if not whole.keys or leaves(dims[dim]) != leaves(whole.keys):
+        if not leaves(dims[dim]):
+            raise Unfusable("it has only one key")
+        if leaves(dims[dim]) != leaves(whole.keys):
             raise Unfusable("the matmul after it sums over another dimension than it does")
         self._sinks: list[tuple[fx.Node, Dims]] = []
         if path.start is not None:
