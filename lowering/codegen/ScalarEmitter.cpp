@@ -7,6 +7,7 @@
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/Interfaces/InferIntRangeInterface.h"
 
@@ -152,15 +153,26 @@ Value ScalarEmitter::any(LaneValue mask) {
               : constant(builder, builder.getI1Type(), 1);
 }
 
-void ScalarEmitter::reportFault(Expr faulty, abi::Fault fault) {
+void ScalarEmitter::reportFault(Expr faulty, abi::Fault fault,
+                                function_ref<Expr()> describe) {
   // The mask is looked at only once something is wrong, so a check that does
   // not change in a loop costs one well-predicted branch.
   emitIf(anyLane(faulty), [&] {
-    emitIf(wrap(any(intersect({faulty}, active))), [&] {
-      LLVM::StoreOp::create(
-          builder, builder.getUnknownLoc(),
-          constant(builder, builder.getI32Type(), static_cast<int32_t>(fault)),
-          environment.getFaultWord());
+    LaneValue counted = intersect({faulty}, active);
+    emitIf(wrap(any(counted)), [&] {
+      Expr word =
+          constant(builder, builder.getI32Type(), static_cast<int32_t>(fault));
+      // A GPU's kernel would pay for it in registers.
+      if (describe && !target.isGpu()) {
+        Expr rest = select(wrap(counted.value), describe(), 0);
+        if (rest.getLanes())
+          rest = wrap(vector::ReductionOp::create(
+              builder, builder.getUnknownLoc(), vector::CombiningKind::MAXUI,
+              Value(rest)));
+        word = word | rest;
+      }
+      LLVM::StoreOp::create(builder, builder.getUnknownLoc(), word,
+                            environment.getFaultWord());
     });
   });
 }

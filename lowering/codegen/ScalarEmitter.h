@@ -153,7 +153,9 @@ private:
   Expr emitDivision(mlir::Operation *op, Expr lhs, Expr rhs);
   Expr emitConversion(mlir::Operation *op, LaneValue operand);
   void emitSameOp(mlir::Operation *op, Operands operands);
-  void reportFault(Expr faulty, abi::Fault fault);
+  /// `describe` gives each lane's other bits of the fault word.
+  void reportFault(Expr faulty, abi::Fault fault,
+                   llvm::function_ref<Expr()> describe = nullptr);
 
   LaneValue emitExtract(mlir::Operation *op);
   LaneValue read(const TensorMemory &tensor, LaneValue offset, LaneValue mask,

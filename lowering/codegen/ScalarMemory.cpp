@@ -2,6 +2,7 @@
 #include "lowering/codegen/ScalarEmitter.h"
 
 #include "dialects/lap/Lap.h"
+#include "runtime/format/IndexFault.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -71,6 +72,7 @@ LaneValue ScalarEmitter::getOffset(const TensorMemory &tensor,
 ScalarEmitter::Location ScalarEmitter::locate(const TensorMemory &tensor,
                                               ArrayRef<LaneValue> indices) {
   LaneValue inRange;
+  SmallVector<std::pair<Expr, Expr>> checked;
   for (auto [index, size] : llvm::zip_equal(indices, tensor.sizes)) {
     if (index.min >= 0 && index.max < size.getConstant().value_or(0))
       continue;
@@ -80,10 +82,24 @@ ScalarEmitter::Location ScalarEmitter::locate(const TensorMemory &tensor,
       narrow = builder.getI32Type();
       limit = min(limit, INT32_MAX).to(narrow);
     }
-    inRange = intersect(inRange, {isBelow(align(index, narrow)[0], limit)});
+    checked.emplace_back(align(index, narrow)[0], limit);
+    inRange = intersect(inRange, {isBelow(checked.back().first, limit)});
   }
+  auto describe = [&] {
+    Type i32 = builder.getI32Type();
+    Expr bits = constant(builder, i32, 0);
+    for (auto [index, limit] : checked) {
+      Expr fits = (limit < abi::kFaultSizes) &
+                  isBelow(index + abi::kFaultIndices, 2 * abi::kFaultIndices);
+      bits = select(fits & ~isBelow(index, limit),
+                    (index.to(i32) << abi::kFaultIndexShift) |
+                        (limit.to(i32) << abi::kFaultSizeShift),
+                    bits);
+    }
+    return bits;
+  };
   if (inRange)
-    reportFault(~wrap(inRange.value), abi::Fault::IndexOutOfRange);
+    reportFault(~wrap(inRange.value), abi::Fault::IndexOutOfRange, describe);
   return {getOffset(tensor, indices), inRange};
 }
 

@@ -179,3 +179,17 @@ def test_a_mistake_is_named_with_its_line(number):
     line = score_mod.__code__.co_firstlineno + offset
     with pytest.raises(RuntimeError, match=rf"test_debugging.py:{line}\b.*{words}"):
         attend(*dense.inputs("cpu", 1, 2, 8, 8), score_mod)
+
+
+@pytest.mark.parametrize(
+    "shift, words",
+    [
+        (26, "index 32 is out of range for a dimension of size 32"),
+        (-33, "an index 1 before the start is out of range for a dimension of size 32"),
+        (1 << 20, "index out of range"),
+    ],
+)
+def test_an_index_out_of_range_is_given_with_the_size(shift, words):
+    score_mod = lambda s, b, h, i, j: s + TABLE[h, j + shift]
+    with pytest.raises(IndexError, match=f"^{words} in .* at .*test_debugging.py"):
+        shiplap.flex_attention(*dense.inputs("cpu", 1, 2, 7, 8), score_mod)
