@@ -227,3 +227,11 @@ def test_the_example(monkeypatch, capsys):
     runpy.run_path(Path(__file__).parents[3] / "examples/new_attention.py", run_name="__main__")
     plain, forgetting = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
     assert forgetting < plain
+
+
+def test_what_is_detached_gets_no_gradient():
+    """An optimizer leaves such a parameter alone, but decays one whose gradient is zero."""
+    function = lambda q, k, v, bias: ((q @ k.mT).detach() + bias.detach().sin()).softmax(-1) @ v
+    args = spellings.inputs(function)
+    shiplap.compile(function, strict=True)(*args).sum().backward()
+    assert [x.grad is None for x in args] == [True, True, False, True]

@@ -79,7 +79,7 @@ class Attention:
 
     def _find(self, node: Any, dims: Dims, path: _Path) -> Iterator[_Term]:
         """Each softmax of a sum is an op of its own."""
-        kind, name = kind_of(node), core.op_name(node.target)
+        kind = kind_of(node)
         if _softmax_of(node):
             yield _Term(self, node, dims, path)
             return
@@ -119,7 +119,7 @@ class Attention:
         elif fill and fill[3] == 0 and path.fill is None:
             source, path = fill[0], changed(fill=fill)
         else:
-            raise Unfusable(f"{name} is applied to its result")
+            raise Unfusable(f"{kind.rpartition('.')[2]} is applied to its result")
         yield from self._find(source, axes.of_operand(source, dims), path)
 
     def _drops_columns(self, node: Any, dims: Dims) -> bool:
@@ -153,6 +153,8 @@ class _Term:
     def __init__(self, whole: Attention, softmax: fx.Node, dims: Dims, path: _Path) -> None:
         self._whole, self._path = whole, path
         root, dim = _softmax_of(softmax)  # type: ignore[misc]
+        if core.fake_of(softmax).dtype == torch.float64:
+            raise Unfusable("it is in float64")
         if not leaves(dims[dim]):
             raise Unfusable("it has only one key")
         if leaves(dims[dim]) != leaves(whole.keys):
@@ -287,6 +289,11 @@ class _Term:
             for (node, dims, dtype), layout in zip(self._qkv, layouts)
         )
         captures = [scores.as_capture(values[node], q) for node in self._captures]
+        # What the scores have detached gets no gradient, rather than one of zeros.
+        learning = self._score.learning()
+        if self._score.product not in learning:
+            q, k = q.detach(), k.detach()
+        captures = [x if n in learning else x.detach() for n, x in zip(self._captures, captures)]
         is_cleared = path.clears_nan or path.fill or self._sinks
         variant = op.Variant(
             1.0,

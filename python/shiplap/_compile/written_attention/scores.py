@@ -114,6 +114,16 @@ class Score:
         """Whether a row's maximum is subtracted last of all."""
         return _before_casts(self.root) in self._shifts
 
+    def learning(self) -> set[fx.Node]:
+        """The nodes that a gradient can reach from the root."""
+        found = {self.root}
+        for node in reversed(self.root.graph.nodes):
+            if node in found and node.target is not gradients.DETACH:
+                fakes = (x for x in core.leaves(core.fake_of(node)) if torch.is_tensor(x))
+                if any(x.is_floating_point() or x.is_complex() for x in fakes):
+                    found.update(node.all_input_nodes)
+        return found
+
     def _visit(self, node: Any, dims: Dims, may_shift: bool) -> None:
         if node in self.dims:
             if list(map(axes.leaves, dims)) != list(map(axes.leaves, self.dims[node])):
@@ -128,8 +138,7 @@ class Score:
         if (source_dims := axes.of_source(node, dims)) is not None and _keeps_floats(node):
             return self._visit(node.args[0], source_dims, may_shift)
         if not is_pointwise(node):
-            name = core.op_name(node.target)
-            raise Unfusable(f"{name} is applied to the scores, and is not pointwise")
+            raise Unfusable(f"{kind} is applied to the scores, and is not pointwise")
         subtracts = kind == "sub" and node.args[1] in varying
         if may_shift and subtracts and is_row_maximum(node.args[1], dims, self._keys):
             self._shifts.add(node)
