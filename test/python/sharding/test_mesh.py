@@ -10,15 +10,21 @@ import ranks
 import shiplap
 import torch
 from compare import assert_near
+from replicas import assert_identical
 from shiplap import _runtime
 from shiplap._distributed import machine
 from shiplap._distributed.control import control_of
 from torch import nn
+from torch.distributed import _functional_collectives as funcol
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+Communicator = _runtime.ProcessGroupCommunicator
+START = Communicator.start
+RATES = {"flops": 1e9, "half_flops": 1e9, "bandwidth": 1e9, "launch": 1e-7}
 
 
 def whole(tensor):
@@ -158,9 +164,8 @@ def unequal_lengths(rank, size, lengths, breaks):
         parallelize_module(block, mesh["tensor"], plan)
     # Here a long sequence's gradients take longer to compute than to send, and a short one's not.
     control_of(mesh["data"].get_group(), ranks.device).link = {"latency": 1e-7, "bandwidth": 1e7}
-    rates = {"flops": 1e9, "half_flops": 1e9, "bandwidth": 1e9, "launch": 1e-7}
     passes = []
-    with mock.patch.object(machine, "measure", lambda *_: rates):
+    with mock.patch.object(machine, "measure", lambda *_: RATES):
         wrapper = shiplap.DistributedDataParallel(model, device_mesh=mesh["data"])
         for _ in range(2):
             tokens = [torch.randint(2048, (2, length)).to(ranks.device) for length in lengths]
@@ -178,8 +183,9 @@ def unequal_lengths(rank, size, lengths, breaks):
     return passes
 
 
-Communicator = _runtime.ProcessGroupCommunicator
-START = Communicator.start
+def interleaves(names):
+    """Whether some bucket starts between two collectives of the tensor group."""
+    return re.search("tb+t", "".join("t" if name == "tensor" else "b" for name in names))
 
 
 @pytest.mark.parametrize(
@@ -195,6 +201,46 @@ START = Communicator.start
 )
 def test_ranks_of_unequal_lengths_start_all_collectives_in_one_order(lengths, breaks):
     first, *others = ranks.run(unequal_lengths, 4, lengths, breaks)
-    on_tensor_group = "".join("t" if name == "tensor" else "b" for name in first[0])
-    assert "tbt" in re.sub("b+", "b", on_tensor_group), first
+    assert interleaves(first[0]), first
+    assert others == [first] * 3
+
+
+class HalfBlock(Block):
+    """One of two halves of a layer that is cut by hand, as a training step needs."""
+
+    def forward(self, x):
+        return x + funcol.all_reduce(self.down(F.gelu(self.up(self.norm(x)))), "sum", self.group)
+
+
+def a_step_of_unequal_lengths(rank, size, lengths, shard):
+    mesh = init_device_mesh(ranks.device.type, (2, 2), mesh_dim_names=("data", "tensor"))
+    data, model = mesh["data"].get_group(), Blocks(breaks=False)
+    model.first, model.second, model.third = blocks = HalfBlock(), HalfBlock(), HalfBlock()
+    for block in blocks:
+        block.group = mesh["tensor"].get_group()
+    control_of(data, ranks.device).link = {"latency": 1e-7, "bandwidth": 1e7}
+    with mock.patch.object(machine, "measure", lambda *_: RATES):
+        optimizer = torch.optim.AdamW(model.parameters())
+        step = shiplap.TrainingStep(model, optimizer, process_group=data, shard=shard, strict=True)
+        tokens = torch.randint(2048, (2, lengths[data.rank()]))
+        step(tokens)
+        with mock.patch.object(Communicator, "start", autospec=True, side_effect=START) as spy:
+            step(tokens)
+    assert_identical(model.parameters(), data)
+    return [c.name if by.group is data else "tensor" for by, c in (c.args for c in spy.mock_calls)]
+
+
+@pytest.mark.parametrize(
+    "lengths, shard",
+    [
+        ((600, 3), True),
+        pytest.param((3, 600), True, marks=pytest.mark.slow),
+        pytest.param((600, 3), False, marks=pytest.mark.slow),
+        pytest.param((3, 600), False, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_steps_of_unequal_lengths_start_all_collectives_in_one_order(lengths, shard):
+    first, *others = ranks.run(a_step_of_unequal_lengths, 4, lengths, shard)
+    assert interleaves(first), first
     assert others == [first] * 3
