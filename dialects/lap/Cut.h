@@ -12,6 +12,8 @@ namespace shiplap::lap {
 struct Axis {
   Size extent;
   llvm::SmallVector<Interval, 2> own;
+  /// Then only data tells which positions the part has, and `own` how many.
+  bool isShuffled = false;
 };
 
 /// Where an axis lies in a tensor. Dimension `dim` is `outer` x `extent` x

@@ -120,7 +120,7 @@ void Partition::propagate(Operation *op) {
     passOnOffer(op, reads);
 }
 
-void Partition::propagate() {
+void Partition::propagate(function_ref<void(Operation *)> advise) {
   // Weights are matrices. Masks, tables of integers and the like count as
   // inputs.
   for (Value argument : function.getArguments())
@@ -128,8 +128,11 @@ void Partition::propagate() {
         (getSizes(argument).size() < 2 ||
          !isa<FloatType>(getElementTypeOrSelf(argument))))
       cheap.insert(argument);
-  for (Operation &op : function.front())
+  for (Operation &op : function.front()) {
+    if (advise)
+      advise(&op);
     propagate(&op);
+  }
 }
 
 Form Partition::getWanted(Operation *op, unsigned read) const {
@@ -207,6 +210,27 @@ static Value buildOrZero(OpBuilder &builder, Location loc, Value value,
                                 builder.getZeroAttr(value.getType())));
 }
 
+static bool isShuffled(const Form &form) {
+  return form.cut && form.cut->axis->isShuffled;
+}
+
+/// Whether the part of `op` depends on where it lies along a shuffled axis.
+static bool needsPositions(Operation *op, const Split &split) {
+  auto isRange = [](const Form &form) {
+    return isShuffled(form) && form.cut->extent != form.cut->axis->extent;
+  };
+  if (llvm::any_of(split.reads, isRange) ||
+      llvm::any_of(split.results, isRange))
+    return true;
+  if (!split.loop || !split.loop->axis->isShuffled)
+    return false;
+  return !isa<GenericOp>(op) ||
+         llvm::any_of(op->getRegion(0).getOps<linalg::IndexOp>(),
+                      [&](linalg::IndexOp index) {
+                        return index.getDim() == split.loop->dim;
+                      });
+}
+
 Value Partition::buildWhole(OpBuilder &builder, Value tensor) {
   Form form = getForm(tensor);
   if (form.kind == Form::Whole)
@@ -263,6 +287,7 @@ Value Partition::get(OpBuilder &builder, Value tensor, const Form &form) {
   for (const auto &[known, value] : built.lookup(tensor))
     if (known == form)
       return value;
+  lostPositions |= isShuffled(form) || isShuffled(getForm(tensor));
   Value value = form.kind == Form::Whole ? buildWhole(builder, tensor)
                                          : get(builder, tensor, Form::Whole);
   Location loc = tensor.getLoc();
@@ -284,10 +309,13 @@ void Partition::buildPart(OpBuilder &builder, Operation *op,
   SmallVector<Value> reads = getReads(op);
   for (auto [read, form] : llvm::zip(reads, split.reads))
     read = get(builder, read, form);
-  ValueRange parts =
+  lostPositions |= needsPositions(op, split);
+  SmallVector<Value> parts =
       builders.contains(op)
           ? builders[op](builder, reads)
-          : cast<Splittable>(op).buildPart(builder, split, reads)->getResults();
+          : SmallVector<Value>(cast<Splittable>(op)
+                                   .buildPart(builder, split, reads)
+                                   ->getResults());
   for (auto [result, form, part] :
        llvm::zip(op->getResults(), split.results, parts))
     built[result].emplace_back(form, part);

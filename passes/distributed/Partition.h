@@ -32,8 +32,8 @@ public:
   /// The argument is there whole, and what is computed from it may be cut so.
   void offer(mlir::Value argument, const lap::Cut &cut);
   /// `op` is split so, whatever it reads. The caller may build its part.
-  using PartBuilder = std::function<mlir::ValueRange(mlir::OpBuilder &,
-                                                     mlir::ValueRange reads)>;
+  using PartBuilder = std::function<llvm::SmallVector<mlir::Value>(
+      mlir::OpBuilder &, mlir::ValueRange reads)>;
   void impose(mlir::Operation *op, const lap::Split &split,
               PartBuilder build = {});
   /// `op` reads whole tensors, whatever it could do.
@@ -44,7 +44,8 @@ public:
   }
 
   /// Follows the cuts forward through the function. It changes nothing.
-  void propagate();
+  /// `advise` sees each op first, and may impose a split on it.
+  void propagate(llvm::function_ref<void(mlir::Operation *)> advise = {});
   lap::Form getForm(mlir::Value tensor) const { return forms.lookup(tensor); }
   /// The ops that need the whole of a tensor that is cut, in order.
   llvm::ArrayRef<mlir::Operation *> getMixers() const { return mixers; }
@@ -58,6 +59,9 @@ public:
 
   /// After both of those. The joins are in the order of the block.
   std::vector<Join> rewrite();
+  /// Whether the rewritten function is wrong, since it takes a shuffled axis
+  /// for an ordered one.
+  bool hasLostPositions() const { return lostPositions; }
 
 private:
   void propagate(mlir::Operation *op);
@@ -104,6 +108,7 @@ private:
                  llvm::SmallVector<std::pair<lap::Form, mlir::Value>, 1>>
       built;
   std::vector<Join> joins;
+  bool lostPositions = false;
 };
 
 /// How `op` passes terms on, if it is linear in the reads that are marked and

@@ -46,7 +46,8 @@ def SplitBatch : DistributedPass<"lap-split-batch"> {
     its operands whole. So the results are the whole batch's, dropout included.
     What follows from the inputs alone, such as a count of labels, is computed
     whole. If rows need a sum or a mixed result, as in a contrastive loss, an
-    earlier *pass* over the microbatches computes that.
+    earlier *pass* over the microbatches computes that. A mixture of experts that
+    sorts its tokens for a grouped matmul sorts each microbatch's.
 
     The function gains four symbols: the part's number, how many there are, its
     first row and its rows. It also gains an argument for each sum, which starts

@@ -170,7 +170,9 @@ void Sharder::scatter(AllReduceStartOp bucket, const Partition &trial,
       wait.getResult(i).replaceAllUsesWith(sum);
       partition.impose(sum.getDefiningOp(),
                        {{Form()}, {shares.getCut(sum, dims[i])}},
-                       [](OpBuilder &, ValueRange reads) { return reads; });
+                       [](OpBuilder &, ValueRange reads) {
+                         return SmallVector<Value>(reads);
+                       });
     }
   }
   if (!kept.empty()) {

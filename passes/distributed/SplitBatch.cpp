@@ -2,6 +2,7 @@
 #include "passes/attention/Passes.h"
 #include "passes/distributed/Partition.h"
 #include "passes/distributed/Passes.h"
+#include "passes/distributed/Routing.h"
 #include "passes/distributed/Stages.h"
 #include "passes/graph/Passes.h"
 
@@ -27,7 +28,11 @@ class Microbatch {
 public:
   /// The batch is the first dimension of the marked arguments that have that
   /// size.
-  Microbatch(func::FuncOp whole, const Size &rows, int64_t typicalParts);
+  Microbatch(func::FuncOp whole, const Size &rows, int64_t typicalParts,
+             bool routes);
+
+  /// Whether it must be made again without `routes`.
+  bool isWrong() const { return lostPositions; }
 
   /// The bytes of the tensors that have been cut, at their whole sizes.
   int64_t getBytesCut() const { return bytesCut; }
@@ -43,6 +48,8 @@ private:
 
   OwningOpRef<func::FuncOp> function;
   Axis axis;
+  Routing routing;
+  bool lostPositions;
   int64_t typicalParts, bytesCut = 0;
   double wholeWork = 0;
   std::vector<Join> joins;
@@ -56,8 +63,9 @@ private:
 } // namespace
 
 Microbatch::Microbatch(func::FuncOp whole, const Size &rows,
-                       int64_t typicalParts)
-    : function(whole.clone()), axis{rows}, typicalParts(typicalParts) {
+                       int64_t typicalParts, bool routes)
+    : function(whole.clone()), axis{rows}, routing(*function),
+      typicalParts(typicalParts) {
   SmallVector<int64_t> typical(getTypicalSymbols(whole));
   unsigned first = typical.size();
   int64_t count = llvm::divideCeil(rows.evaluate(typical), typicalParts);
@@ -75,7 +83,10 @@ Microbatch::Microbatch(func::FuncOp whole, const Size &rows,
   // A gradient is divided once, after its terms are added up.
   for (ScaledSumOp op : function->getOps<ScaledSumOp>())
     partition.keepWhole(op);
-  partition.propagate();
+  partition.propagate([&](Operation *op) {
+    if (routes)
+      routing.advise(partition, op);
+  });
   CostModel costs({}, typical);
   for (Operation &op : function->front()) {
     wholeWork += costs.getFlops(&op);
@@ -84,6 +95,7 @@ Microbatch::Microbatch(func::FuncOp whole, const Size &rows,
   }
   partition.findNeeds();
   joins = partition.rewrite();
+  lostPositions = partition.hasLostPositions();
   assignPasses();
 }
 
@@ -220,8 +232,13 @@ static LogicalResult splitBatch(func::FuncOp function, int64_t parts,
     if (rows < 2)
       continue;
     tried.push_back(sizes[0]);
-    auto part =
-        std::make_unique<Microbatch>(function, sizes[0], std::min(parts, rows));
+    auto make = [&](bool routes) {
+      return std::make_unique<Microbatch>(function, sizes[0],
+                                          std::min(parts, rows), routes);
+    };
+    std::unique_ptr<Microbatch> part = make(true);
+    if (part->isWrong())
+      part = make(false);
     if (part->getBytesCut() > (best ? best->getBytesCut() : 0)) {
       best = std::move(part);
       batch = argument.getArgNumber();

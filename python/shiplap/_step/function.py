@@ -134,6 +134,8 @@ class StepFunction:
             gradients = {i: self._mean(i, own, update.ranks) for i, own in gradients.items()}
             if update.ranks and self.ctx.device.type == "cuda":
                 self._require_no_fault(update.ranks)
+        # Ranks whose graphs differ must still add up the norm, and share out updates, alike.
+        gradients = dict(sorted(gradients.items()))
         scale = self._measure(gradients, update)
         if not update.applies:
             self._give_back(gradients, scale)

@@ -160,7 +160,7 @@ def tiny(kind, **more):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.AutoConfig.for_model(kind, vocab_size=13, **sizes, **heads, **more)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=13, **sizes | heads | more)
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
@@ -180,8 +180,43 @@ def test_a_llama_that_is_given_the_count_and_a_tokenizers_batch():
     assert is_cut(pair, *encoded(0))
 
 
-@pytest.mark.filterwarnings("ignore:.*mixes the rows")
-def test_a_mixtral_with_its_routers_loss_that_has_never_run():
-    model = tiny("mixtral", num_local_experts=4, router_aux_loss_coef=0.5)
-    loss = lambda model, batch, _: model(**batch, output_router_logits=True).loss
-    Pair(model, sgd, loss, microbatches=2).run(2, encoded)
+@pytest.mark.filterwarnings("error:.*mixes the rows")
+@pytest.mark.parametrize("balances", [False, True])
+def test_a_mixtral_that_has_never_run(balances):
+    model = tiny("mixtral", num_local_experts=4, router_aux_loss_coef=0.5, num_hidden_layers=2)
+    loss = lambda model, batch, _: model(**batch, output_router_logits=balances).loss
+    pair = Pair(model, sgd, loss, microbatches=3)
+    pair.run(2, encoded)
+
+
+class Experts(nn.Module):
+    def __init__(self, drops):
+        super().__init__()
+        self.router, self.weights, self.drops = (
+            nn.Linear(8, 3),
+            nn.Parameter(torch.randn(3, 8, 8)),
+            drops,
+        )
+
+    def forward(self, x):
+        x = x.flatten(0, 1)
+        weights, experts = self.router(x).softmax(-1).topk(2)
+        order = experts.flatten().argsort(stable=True)
+        ones = torch.ones_like(order, dtype=torch.int32)
+        counts = torch.zeros(3, dtype=torch.int32).index_add(0, experts.flatten(), ones)
+        y = F.grouped_mm(x[order // 2], self.weights, offs=counts.cumsum(0, dtype=torch.int32))
+        y = y * weights.flatten()[order, None]
+        if self.drops:  # By the position in the whole batch's order
+            y = y * (torch.arange(len(y)) < 30)[:, None]
+        return torch.zeros_like(x).index_add(0, order // 2, y).sin().mean()
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_experts_of_ones_own_with_symbolic_sizes(drops):
+    pair = Pair(Experts(drops), sgd, microbatches=2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore" if drops else "error", UserWarning)
+        for shape in ((5, 6, 8), (3, 7, 8)):
+            x = torch.randn(shape)
+            pair.run(1, lambda *_, x=x: (x,))
+    assert drops or is_cut(pair, torch.randn(5, 6, 8))

@@ -16,7 +16,7 @@ from shiplap._distributed import machine
 from shiplap._distributed.control import control_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from training import Pair, Tied, adamw, muon, near, tokens_of
+from training import Pair, Tied, adamw, muon, near, rows_of, tokens_of
 
 SHARDED = {"shard": True}
 OVERLAPPED = {"shard": True, "overlap_gather": True}
@@ -89,6 +89,19 @@ def take_branches(rank, size, options):
 @pytest.mark.parametrize("options", [{}, OVERLAPPED], ids=str)
 def test_ranks_may_use_different_parameters(options):
     ranks.run(take_branches, 2, options)
+
+
+def take_other_matrices(rank, size):
+    model = nn.ModuleList(nn.Linear(6, 6 + 3 * at, bias=False) for at in range(3))
+    loss = lambda model, x, head: model[head](x).sin().mean()
+    make = lambda model: [torch.optim.Muon(model.parameters(), 0.01)]
+    pair = Pair(model, make, loss, size, shard=True, max_grad_norm=0.1)
+    pair.run(2, lambda step, rank, _: (*rows_of(step, rank), 2 * rank), rank, 2e-2)
+    assert_identical(model.parameters())
+
+
+def test_ranks_that_use_different_matrices_agree_on_who_updates_them():
+    ranks.run(take_other_matrices, 2)
 
 
 def overlap(rank, size, options):
