@@ -64,9 +64,10 @@ class Gathers:
     def start(
         self, communicator: Communicator, program: Program, inputs: list[Any], symbols: list[int]
     ) -> None:
+        """`inputs` are the parameters, and then this rank's messages."""
         self.finish()
         report, module = program.report, program.module
-        named = {n: t for n, t in zip(module.inputs, inputs) if isinstance(t, nn.Parameter)}
+        named = dict(zip(module.inputs, inputs[: len(inputs) - report["stage"]["messages"]]))
         self._parameters = list(named.values())
         self._ends = {id(p): report["last_uses"].get(name, 0) + 1 for name, p in named.items()}
         starts = [at for at, command in enumerate(report["commands"]) if command["kind"] == "start"]
