@@ -23,6 +23,7 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel as Stock
 
 OVERLAPPED, ALONE = "TrainingStep, overlap_gather", "The compute alone"
+FORWARD, LINK = "Its forward pass", "The link alone"
 OURS: dict[str, dict[str, Any]] = {
     OVERLAPPED: {"shard": True, "overlap_gather": True},
     "TrainingStep, shard": {"shard": True},
@@ -81,12 +82,31 @@ def report_memory(step: Callable[..., object], optimizer: Any, inputs: Sequence[
         print_table(("A rank's share of the state", "Its peak memory"), table)
 
 
+def time_update(step: Callable[[], object]) -> float:
+    """The kernels that follow the last gradient."""
+    with shiplap.record() as recording:
+        step()
+    first = min(e.begin for e in recording.events if e.name.startswith(("count_", "gradient_norm")))
+    return (max(event.end for event in recording.events) - first) / 1e9
+
+
+def floor_of(times: dict[str, float], update: float) -> float:
+    """The gathers can hide only behind the forward pass, and the reduce-scatters only behind the
+    backward pass. Each is half of an all-reduce. The ranks share the update."""
+    forward, half = times[FORWARD], times[LINK] / 2
+    backward = times[ALONE] - forward - update
+    return max(forward, half) + max(backward, half) + update / dist.get_world_size()
+
+
 def compare(model: nn.Module, inputs: Sequence[Any], options: argparse.Namespace) -> None:
     length = inputs[0].shape[1]
     made = {n: make(n, copy.deepcopy(model), options.clip, length)[0] for n in options.systems}
     steps = {name: functools.partial(step, *inputs) for name, step in made.items()}
     gradients = torch.zeros(sum(parameter.numel() for parameter in model.parameters()))
-    steps["The link alone"] = functools.partial(dist.all_reduce, gradients)
+    steps[LINK] = functools.partial(dist.all_reduce, gradients)
+
+    if ALONE in made:
+        steps[FORWARD] = functools.partial(shiplap.compile(copy.deepcopy(model)), *inputs)
 
     @contextlib.contextmanager
     def steady(name: str) -> Iterator[None]:
@@ -99,11 +119,12 @@ def compare(model: nn.Module, inputs: Sequence[Any], options: argparse.Namespace
 
     times = {name: timed.step for name, timed in measure(steps, options.rounds, steady).items()}
     predicted = {n: shiplap.explain(made[n], *inputs).predict().step for n in OURS if n in made}
+    limit = floor_of(times, time_update(steps[ALONE])) if ALONE in made else times[LINK]
+    times["The floor"] = limit
     if dist.get_rank() == 0:
-        limit = max(times.get(ALONE, 0), times["The link alone"])
         error = lambda name: f"{predicted[name] / times[name] - 1:+.0%}" if name in OURS else ""
         rows = [(n, milliseconds(t), f"{t / limit:.2f}", error(n)) for n, t in times.items()]
-        print_table(("System", "Step", "Against the limit", "Cost model's error"), rows)
+        print_table(("System", "Step", "Against the floor", "Cost model's error"), rows)
 
 
 def main() -> None:
