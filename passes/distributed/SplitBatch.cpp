@@ -111,7 +111,9 @@ void Microbatch::assignPasses() {
       join->second = std::min(llvm::bit_width(bits), kMostPasses);
       passes = std::max(passes, join->second + 1);
       if (bits)
-        firstMixer = (*op.user_begin())->getLoc();
+        firstMixer = op.getOperand(0).getType() == op.getResultTypes()[0]
+                         ? op.getLoc() // a sum over the batch
+                         : op.user_begin()->getLoc();
       bits = uint64_t(1) << join->second;
     } else if (bits && !isMemoryEffectFree(&op)) {
       passes = kMostPasses + 1; // It would run once for each microbatch.

@@ -138,6 +138,8 @@ static int compile(ModuleOp module, const Options &options) {
       warnings.push_back(llvm::json::Object{
           {"text", llvm::json::fixUTF8(said.str())},
           {"op", lap::getOriginName(said.getLocation())},
+          {"module",
+           llvm::json::fixUTF8(lap::getOriginModule(said.getLocation()))},
           {"source",
            llvm::json::fixUTF8(lap::getOriginLine(said.getLocation()))}});
     return failure(); // It is printed too.

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from .. import _runtime
+from .._compile.breaks import plainly
 from .._distributed.plan import GROUP
 from .._lower.boundary import Fallback
 from .._programs.program import Program
@@ -17,18 +18,8 @@ from .explained_pass import ExplainedPass
 from .prediction import Prediction
 
 _NAMES_SHOWN = 3
-_MODULES_SHOWN = 8
+_MODULES_SHOWN, _KERNELS_SHOWN, _ROWS_SHOWN = 6, 10, 6
 _WIDEST_CELL = 72
-# What Dynamo's commonest reasons for a graph break mean.
-_BREAKS = {
-    "Data-dependent branching": "Python branches on a tensor's value; torch.where does not",
-    "Data dependent": "Python needs a tensor's value",
-    "Tensor.item": "Python needs a tensor's value, through .item()",
-    "Dynamic shape operator": "the size of a result depends on a tensor's values",
-    "compiler.disable": "it calls a function that is marked torch.compiler.disable",
-    "builtin operator": "it calls a builtin with an effect, such as print",
-    "marked as skipped": "it calls a library that Dynamo does not trace",
-}
 _KERNEL_FIELDS = "name", "variant", "source", "bytes", "flops", "seconds", "module"
 
 
@@ -155,8 +146,18 @@ class Report:
             (_listed(name for name, own in self._step.late.items() if own == cause), cause)
             for cause in dict.fromkeys(self._step.late.values())
         ]
-        fallbacks = [(f.op, _short(f.source), f.reason) for f in self.fallbacks]
-        breaks = [(_short(f.source), _plainly(f.reason)) for f in self.graph_breaks]
+        places = dict.fromkeys((f.source, f.reason) for f in self.fallbacks)
+        fallbacks = [
+            (
+                _listed(f.op for f in self.fallbacks if (f.source, f.reason) == place),
+                _short(place[0]),
+                place[1],
+            )
+            for place in places
+        ]
+        breaks = list(
+            dict.fromkeys((_short(f.source), plainly(f.reason)) for f in self.graph_breaks)
+        )
         unfused = list(dict.fromkeys((_short(f.source), f.reason) for f in self.unfused))
         sections = [
             f"Shiplap for {self.target}: {', '.join(counts)}",
@@ -166,7 +167,7 @@ class Report:
             _table(("Sent after its graph", "Reason"), late if self.buckets else []),
             _table(("Chosen on this GPU", "Choice"), _choices(self.kernels)),
             _table(("Module", "Modelled time"), _time_by_module(self.kernels)),
-            _table(("Bucket", "Size", "Parameters", "Overlaps"), buckets),
+            _table(("Bucket", "Size", "Parameters", "Overlaps"), _cut_short(buckets)),
             _table(
                 ("Graph", "Runs", "Time", "Kernel", "Variant", "Module", "Source"),
                 _grouped(self.kernels),
@@ -194,22 +195,32 @@ def _time_by_module(kernels: Sequence[Kernel]) -> list[tuple[str, ...]]:
 
 
 def _grouped(kernels: Sequence[Kernel]) -> list[tuple[str, ...]]:
+    """The slowest, and attention, whose variant says what it skips."""
     key = lambda k: (k.graph, k.name, k.variant, _family(k), _short(k.source))
-    runs = Counter(map(key, kernels))
-    return [
-        (row[0], str(runs[row]), f"{share:.1%}", *row[1:])
-        for row, share in _shares(kernels, key).items()
+    runs, shares = Counter(map(key, kernels)), _shares(kernels, key)
+    ordered = sorted(shares, key=lambda row: -shares[row])
+    shown = [
+        r for at, r in enumerate(ordered) if at < _KERNELS_SHOWN or r[1].startswith("attention")
     ]
+    rows = [(row[0], str(runs[row]), f"{shares[row]:.1%}", *row[1:]) for row in shown]
+    if rest := set(ordered) - set(shown):
+        count, share = (sum(of[row] for row in rest) for of in (runs, shares))
+        rows.append(("", str(count), f"{share:.1%}", "(the others)", "", "", ""))
+    return rows
+
+
+def _cut_short(rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """The last stays, since the last bucket has the least to hide behind."""
+    if len(rows) <= _ROWS_SHOWN + 1:
+        return list(rows)
+    gap = f"({len(rows) - _ROWS_SHOWN} more)", *[""] * (len(rows[0]) - 1)
+    return [*rows[: _ROWS_SHOWN - 1], gap, rows[-1]]
 
 
 def _choices(kernels: Sequence[Kernel]) -> list[tuple[str, ...]]:
     """The launches of one op share a line."""
     first = {kernel.choice: kernel for kernel in reversed(kernels) if kernel.choice}
     return [(kernel.name, choice) for choice, kernel in reversed(first.items())]
-
-
-def _plainly(reason: str) -> str:
-    return next((words for mark, words in _BREAKS.items() if mark in reason), reason)
 
 
 def _counted(count: int, noun: str) -> str:

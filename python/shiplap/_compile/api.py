@@ -171,8 +171,13 @@ class Captured:
             return model(*args, **kwargs)
 
         backend.runs_backward_at_once = whole
-        self._gate = Gate(backend.announcer, whole)
-        self._run = frames.capture(call, backend, self._gate, whole)
+        self._gate = gate = Gate(backend.announcer, whole)
+
+        def admit(code: types.CodeType, find_changes: Callable[[], list[frames.Change]]) -> Any:
+            backend.before_tracing()
+            return gate(code, find_changes)
+
+        self._run = frames.capture(call, backend, admit, whole)
         self._backend = backend
         self._graphs_watched = -1
         memory.release_with(self)  # Dynamo keeps the modules.
@@ -205,4 +210,4 @@ class Captured:
 
     def _announce_eager(self, fallbacks: list[Fallback]) -> None:
         if self._backend.announcer and not self._gate.is_in_pytorch:  # That has its own warning.
-            self._backend.announcer.announce(fallbacks)
+            self._backend.announcer.announce(fallbacks, topic=fallbacks[0].reason)

@@ -75,6 +75,7 @@ class Backend:
         self.unfused: dict[Fallback, None] = {}  # each softmax between matmuls that stays one
         self.is_data_parallel = False
         self.runs_backward_at_once = False  # so nothing can write an input in between
+        self.before_tracing: Callable[[], None] = lambda: None  # once all guards have failed
         self.__name__ = "shiplap"
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

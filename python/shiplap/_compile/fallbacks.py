@@ -1,4 +1,4 @@
-"""No fallback is silent: each is an error in strict mode, and otherwise one warning."""
+"""A fallback is an error in strict mode. Otherwise it gets one warning, if that is of use."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from .._ir import Location
 from .._lower.boundary import Fallback
 from .._support import settings
 from .._support.errors import FallbackError, FallbackWarning
+from .._torch import groups
 
 
 def refuse_if_strict(fallbacks: Iterable[Fallback], strict: bool) -> None:
@@ -36,7 +37,7 @@ class Announcer:
         for fallback in fallbacks:
             # An op's backward falls back for the same reason that it does.
             op = topic or fallback.op.removesuffix("_backward")
-            if op not in self._told:
+            if op not in self._told and not fallback.is_library_call:
                 self._told.add(op)
                 warn(f"Shiplap falls back to PyTorch for {fallback}", fallback)
 
@@ -45,11 +46,17 @@ class Announcer:
         for warning in said:
             file, _, line = warning["source"].rpartition(":")
             place = Location("", file, int(line or 0))
-            if (message := f"{warning['op']} at {place} {warning['text']}") not in self._told:
+            module = warning["module"] and f", in the module '{warning['module']}',"
+            if (
+                message := f"{warning['op']} at {place}{module} {warning['text']}"
+            ) not in self._told:
                 self._told.add(message)
                 warn(message, Fallback(warning["op"], warning["text"], place))
 
 
 def warn(message: str, fallback: Fallback) -> None:
+    """Of the ranks of a job that have one message, only the first gives it."""
+    if not groups.is_first_to_say(message):
+        return
     place = fallback.location
     warnings.warn_explicit(message, FallbackWarning, place.file or "<shiplap>", place.line)

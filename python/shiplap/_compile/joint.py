@@ -20,6 +20,7 @@ from .._support.errors import FallbackError, ShiplapError
 from .._torch import aot, core, dynamo, traces
 from .api import Captured
 from .backend import Backend, overlap_in
+from .breaks import plainly
 from .lazy_hooks import install_lazy_hooks
 
 NO_LOSS = (
@@ -144,7 +145,7 @@ class Tracer(Backend):
             reason, file, line = dynamo.describe_break(error)
             if install_lazy_hooks(self._model(), file):
                 return self.call(run, args, kwargs)
-            place = Location("", file, line)
+            place, reason = Location("", file, line), plainly(reason)
             message = f"{self._subject} is one graph, but it breaks at {place} ({reason})"
             fallback = Fallback("a graph break", reason, place)
             raise NotOneGraph(message + self._advice, fallback, is_break=True) from error
@@ -171,7 +172,11 @@ class Tracer(Backend):
         outputs = output_nodes(graph)
         losses = [at for at, node in enumerate(outputs) if getattr(node, "target", 0) is _mark]
         loss = dynamo.example_of(outputs[losses[0]]) if losses else None
-        if loss is None or loss.dim() or not loss.requires_grad:
+        if (
+            loss is None
+            or not all(isinstance(n, int) and n == 1 for n in loss.shape)
+            or not loss.requires_grad
+        ):
             return _raising(ValueError(NO_LOSS))
         if any(isinstance(x, torch.Tensor) and core.local_of(x) is not x for x in inputs):
             return _raising(ShiplapError(f"{self._subject} cannot have DTensors{self._advice}"))

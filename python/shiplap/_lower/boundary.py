@@ -175,6 +175,7 @@ class Fallback:
     op: str
     reason: str
     location: Location
+    is_library_call: bool = False  # one whose kernel in PyTorch is as good as any
 
     @property
     def source(self) -> str:

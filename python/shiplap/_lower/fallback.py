@@ -92,7 +92,7 @@ class Call:
                 ).copy_(result)
 
 
-def _rows_of(node: fx.Node) -> list[int] | None:
+def rows_of(node: fx.Node) -> list[int] | None:
     """As `lap.call` has them, for the library calls that only queue work on each row of a batch."""
     if node.target is torch.ops.aten.convolution.default:
         return [0, -1, *([] if node.args[2] is None else [-1]), 0]
@@ -124,7 +124,7 @@ def lower_call(lowered: Lowered, node: fx.Node, value_of: Callable[[fx.Node], An
     types = [carried_type(fake) for fake in core.leaves(fakes) if isinstance(fake, torch.Tensor)]
     pure = bool(types) and not core.is_random(node.target) and not core.is_higher_order(node.target)
     attributes = {"id": i32(len(lowered.calls)), "callee": core.op_name(node.target), "pure": pure}
-    if rows := _rows_of(node):
+    if rows := rows_of(node):
         attributes["rows"], call.can_be_captured = i32_array(rows), True
     results = iter(lowered.function.builder.op("lap.call", operands, types, attributes))  # type: ignore[arg-type]
     lowered.calls.append(call)

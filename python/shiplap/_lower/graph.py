@@ -32,7 +32,7 @@ from . import (
 )
 from .boundary import Fallback, Layout, Lowered, Output, Seeds, Slot, SymbolValues, carried_type
 from .context import Context
-from .fallback import lower_call
+from .fallback import lower_call, rows_of
 from .host import host_nodes, is_on_cpu
 from .registry import LOWERINGS
 
@@ -217,7 +217,9 @@ class _GraphLowering:
         except Unsupported as reason:
             del builder.lines[emitted:]
             name = core.op_name(core.wrapped_op(node))
-            self.lowered.fallbacks.append(Fallback(name, str(reason), builder.location))
+            self.lowered.fallbacks.append(
+                Fallback(name, str(reason), builder.location, rows_of(node) is not None)
+            )
             return lower_call(self.lowered, node, self._value_for_call)
         except Exception as error:
             raise_as_internal(error, f"compiling {name}", builder.location)

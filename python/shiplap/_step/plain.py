@@ -11,6 +11,7 @@ import torch
 from .._compile.joint import NO_LOSS, with_loss
 from .._torch import core, optim
 from .optimizers import Optimizers
+from .rules import FOREIGN
 
 Gradients = Mapping[int, torch.Tensor]
 
@@ -34,7 +35,7 @@ def differentiate(
     """What the step returns, and the gradients. `others` are parameters that get none."""
 
     def backward(loss: Any) -> torch.Tensor:
-        if not isinstance(loss, torch.Tensor) or loss.dim() or not loss.requires_grad:
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise ValueError(NO_LOSS)
         with core.without_autocast():
             loss.backward()
@@ -43,7 +44,18 @@ def differentiate(
     with _own_grads([*optimizers.parameters, *others]):
         result = core.map_tensors(torch.Tensor.detach, with_loss(forward(), backward))
         torch.clear_autocast_cache()  # It has copies of the old parameters.
+        _refuse_sparse(optimizers)
         return result, _gradients_of(optimizers, range(len(optimizers.parameters)))
+
+
+def _refuse_sparse(optimizers: Optimizers) -> None:
+    """Gradients travel dense. The rules do not mind, but another optimizer may."""
+    for name, parameter, group in zip(optimizers.names, optimizers.parameters, optimizers.group_of):
+        if group.rule is FOREIGN and parameter.grad is not None and parameter.grad.is_sparse:
+            raise NotImplementedError(
+                f"a TrainingStep cannot give its optimizer the sparse gradient of '{name}'. Use "
+                "sparse=False, or SGD"
+            )
 
 
 def _gradients_of(optimizers: Optimizers, numbers: Iterable[int]) -> Gradients:

@@ -111,7 +111,7 @@ class TrainingStep:
             return self._step(args, kwargs)
         finally:
             runner.gathers.guard()
-            runner.signals.deliver()
+            runner.signals.restore()
 
     def finish(self) -> None:
         """With `overlap_gather`, waits until this rank's parameters are whole, as any use of them
@@ -133,6 +133,7 @@ class TrainingStep:
     def _new_tracer(self) -> Tracer:
         tracer = Tracer(self._function, "a TrainingStep", self._model, _ADVICE)
         tracer.is_data_parallel = self._runner.peers is not None
+        tracer.before_tracing = self._runner.signals.deliver
         weakref.finalize(self, tracer.forget_function)
         return tracer
 
@@ -157,6 +158,8 @@ class TrainingStep:
         return self._with_autograd(args, kwargs, terms, obstacle, compiles)
 
     def _as_one_graph(self, args: Any, kwargs: Any) -> Any:
+        # Dynamo's guards swallow any exception, KeyboardInterrupt too.
+        self._runner.signals.postpone()
         try:
             return self._tracer.call(self._run, args, kwargs)
         except _TiedSinceTracing:
@@ -166,6 +169,7 @@ class TrainingStep:
     def _run(self, joint: Joint, values: Sequence[Any]) -> list[Any]:
         """Stands for Dynamo's graph."""
         runner = self._runner
+        runner.signals.deliver()
         differentiated = list(map(values.__getitem__, joint.gradients))
         if len(set(map(id, differentiated))) < len(differentiated):
             raise _TiedSinceTracing
@@ -194,6 +198,7 @@ class TrainingStep:
         self, args: Any, kwargs: Any, terms: Terms | None, obstacle: Fallback | None, compiles: bool
     ) -> Any:
         runner = self._runner
+        runner.signals.deliver()
         runner.gathers.finish()
         terms = terms or runner.agree(None)
         forward = functools.partial(self._captured, self._function, *args, **kwargs)

@@ -15,27 +15,44 @@ from .._support.errors import ShiplapError
 
 
 class Signals:
-    """From `postpone` until `deliver`, Python's handlers of Ctrl-C and SIGTERM wait."""
+    """Makes Python's handlers of Ctrl-C and SIGTERM wait. Each call of a step ends with `restore`."""
 
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}
         self._arrived: dict[int, FrameType | None] = {}
+        self._waits = False
 
     def postpone(self) -> None:
+        self._waits = True
         if self._handlers or threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGINT, signal.SIGTERM):
             if callable(handler := signal.getsignal(number)):
                 self._handlers[number] = handler
-                signal.signal(number, self._arrived.__setitem__)
+                signal.signal(number, self._receive)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        self._arrived[number] = frame
+        if not self._waits:
+            self.deliver()
 
     def deliver(self) -> None:
-        handlers, self._handlers = self._handlers, {}
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        """Those that have arrived, and from now on each as it does."""
+        self._waits = False
         while self._arrived:
             number, frame = self._arrived.popitem()
-            handlers[number](number, frame)
+            self._handlers[number](number, frame)
+
+    def restore(self) -> None:
+        self._waits = True
+        try:
+            for number, handler in reversed(self._handlers.items()):
+                if signal.getsignal(number) == self._receive:  # A hook may have set its own.
+                    signal.signal(number, handler)
+            self.deliver()
+        finally:
+            self._handlers.clear()
+            self._arrived.clear()
 
 
 class Torn:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import inspect
 import itertools
@@ -14,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch._dynamo import config, convert_frame, eval_frame, exc
+from torch._dynamo import config, convert_frame, eval_frame, exc, utils
 from torch._dynamo.types import ConvertFrameReturn
 
 from . import core
@@ -24,6 +25,8 @@ from . import core
 RECOMPILE_LIMIT = 64
 CODE_NAME = "shiplap_model_"  # and a number, for each function that `capture` copies
 LIMIT_REACHED = exc.FailOnRecompileLimitHit  # where a graph break is an error
+# Why Dynamo could not capture all of a function.
+BREAKS: weakref.WeakKeyDictionary[types.CodeType, str] = weakref.WeakKeyDictionary()
 
 _ISOLATES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 _SERIALS = itertools.count()
@@ -76,6 +79,10 @@ def capture(
     return compiled if _ISOLATES else config.patch(recompile_limit=limit)(compiled)
 
 
+def _breaks_so_far() -> collections.Counter[str]:
+    return utils.counters["unimplemented"] + utils.counters["graph_break"]
+
+
 class _GatedCallback(convert_frame.CatchErrorsWrapper):
     def __init__(self, stock: Any, gate: Gate) -> None:
         super().__init__(stock._torchdynamo_orig_backend, stock.hooks)
@@ -87,7 +94,10 @@ class _GatedCallback(convert_frame.CatchErrorsWrapper):
         if context is None:
             return ConvertFrameReturn(apply_to_code=False)
         with convert_frame.compile_lock, context:
+            before = _breaks_so_far()
             result = super().__call__(frame, *args, **kwargs)
+            if reason := next(iter(_breaks_so_far() - before), None):
+                BREAKS[frame.f_code] = reason.strip().partition("\n")[0]
         if result.guarded_code:
             self._own_guards.add(result.guarded_code.guard_manager)
         return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import datetime
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -81,3 +82,15 @@ def nccl_config(group: Any, device: torch.device) -> Iterator[int]:
 
 def aborter(group: Any, device: torch.device) -> Callable[[], object]:
     return group._get_backend(device).abort
+
+
+def is_first_to_say(text: str) -> bool:
+    """Among the ranks. It needs no other rank, and is true if their store has gone."""
+    if not dist.is_initialized():
+        return True
+    store, rank = dist.distributed_c10d._get_default_store(), str(dist.get_rank())
+    key = f"shiplap/said/{hashlib.sha256(text.encode(errors='replace')).hexdigest()}"
+    try:
+        return store.compare_set(key, "", rank) == rank.encode()
+    except (dist.DistError, RuntimeError):
+        return True

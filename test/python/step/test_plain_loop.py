@@ -1,5 +1,6 @@
 """A step is the plain loop, whatever the caller, the model and the optimizer do."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -11,6 +12,7 @@ import warnings
 import pytest
 import shiplap
 import torch
+from shiplap._compile import api
 from shiplap._runtime import execution
 from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -214,6 +216,25 @@ def test_any_optimizer_runs_its_own_step(kind):
     pair = pair_of(make, max_grad_norm=0.1)
     pair.run(3, rows_of)
     pair.check_state()
+
+
+def test_a_loss_may_have_dimensions_of_size_one():
+    pair_of(loss=lambda model, x: plain(model, x).reshape(1)).run(2, rows_of)
+
+
+def test_ctrl_c_in_a_guard_is_not_lost(monkeypatch):
+    pair, stock = pair_of(), api.prepare
+    pair.run(1, rows_of)
+
+    def swallow():
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        stock()
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(api, "prepare", swallow)
+        pair.step(*rows_of(0))
+    pair.run(1, rows_of)
 
 
 def test_metrics_come_back_detached():

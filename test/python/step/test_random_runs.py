@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import random
 import warnings
@@ -252,6 +253,8 @@ MODES = [
 
 
 def train(rank, size, seed, folder):
+    if size > 1 and seed % 16 == 1:
+        gc.collect()  # Earlier runs' process groups have threads.
     torch.manual_seed(seed)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
