@@ -15,7 +15,7 @@ from .._support.errors import ShiplapError
 
 
 class Signals:
-    """Makes Python's handlers of Ctrl-C and SIGTERM wait. Each call of a step ends with `restore`."""
+    """Makes Python's handlers of Ctrl-C and SIGTERM wait. A step ends with `restore`."""
 
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}
