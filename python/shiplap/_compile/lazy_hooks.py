@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any
 
 from torch import nn
+
+_HOOKED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def install_lazy_hooks(model: nn.Module | None, file: str) -> bool:
@@ -13,17 +16,12 @@ def install_lazy_hooks(model: nn.Module | None, file: str) -> bool:
     library = sys.modules.get("transformers.utils.output_capturing")
     if model is None or library is None or file != library.__file__:
         return False
-
-    def count() -> int:
-        return sum(
-            hasattr(module, "_output_capturing_hooks_installed") for module in model.modules()
-        )
-
-    before = count()
-    for module in model.modules():
-        if _is_wrapped_in(type(module).forward, file):
-            library.maybe_install_capturing_hooks(module)
-    return count() > before
+    modules = (module for module in model.modules() if module not in _HOOKED)
+    lazy = [module for module in modules if _is_wrapped_in(type(module).forward, file)]
+    for module in lazy:
+        library.maybe_install_capturing_hooks(module)
+    _HOOKED.update(lazy)
+    return bool(lazy)
 
 
 def _is_wrapped_in(function: Any, file: str) -> bool:
