@@ -73,6 +73,11 @@ def write(key: str, data: bytes) -> None:
         _keep_within(limit, size if size <= limit else 0)
 
 
+def remove(key: str) -> None:
+    with contextlib.suppress(OSError):
+        _path(key, ".entry").unlink()
+
+
 def _keep_within(limit: int, added: int) -> None:
     """A running total spares most writes a look at every entry."""
     with _locked(settings.cache_folder() / ".shiplap-usage") as file:

@@ -5,7 +5,8 @@
 
 namespace shiplap::emulator {
 
-static Decoder findDecoder(const Statement &s) {
+/// Null for an unknown instruction.
+static Decoder findDecoder(std::string_view opcode, bool isFloat) {
   static const DecoderTable floats = floatInstructions();
   static const DecoderTable others = [] {
     DecoderTable table = integerInstructions();
@@ -15,18 +16,25 @@ static Decoder findDecoder(const Statement &s) {
       table.merge(family());
     return table;
   }();
-  if (auto found = floats.find(s.opcode); found != floats.end() && s.isFloat())
+  if (auto found = floats.find(opcode); found != floats.end() && isFloat)
     return found->second;
-  auto found = others.find(s.opcode);
-  if (found == others.end())
-    fail("unknown instruction");
-  return found->second;
+  auto found = others.find(opcode);
+  return found == others.end() ? nullptr : found->second;
 }
 
 /// Spoils the instruction if SHIPLAP_EMULATOR_BREAKS lists it.
 static void breakIfAsked(Statement &s) {
-  std::optional<std::string_view> how = settings::breakage(s.opcode);
-  if (!how || s.operands.empty())
+  std::map<std::string, std::string> listed = settings::breakages();
+  for (const auto &[name, how] : listed) {
+    if (name != "gelu" && !findDecoder(name, true))
+      fail("SHIPLAP_EMULATOR_BREAKS lists '", name,
+           "', which is no instruction");
+    if (!how.empty() && how != "faults" && how != "hangs")
+      fail("SHIPLAP_EMULATOR_BREAKS takes ':faults' or ':hangs', not ':", how,
+           "'");
+  }
+  auto found = listed.find(std::string(s.opcode));
+  if (found == listed.end() || s.operands.empty())
     return;
   std::vector<Slot> results;
   const Operand &first = s.operands[0];
@@ -35,7 +43,7 @@ static void breakIfAsked(Statement &s) {
   for (const Operand &element : first.elements)
     if (first.kind == Operand::List && !element.isPredicate)
       results.push_back(element.slot);
-  s.instruction.action = [results, how = std::string(*how),
+  s.instruction.action = [results, how = found->second,
                           action = s.instruction.action](Warp &warp) {
     if (how == "faults")
       fail("the instruction is broken");
@@ -54,7 +62,10 @@ void decode(Statement &s) {
     s.take("uni");
     s.instruction.flow = Instruction::Exit;
   } else {
-    s.instruction.action = findDecoder(s)(s);
+    Decoder decoder = findDecoder(s.opcode, s.isFloat());
+    if (!decoder)
+      fail("unknown instruction");
+    s.instruction.action = decoder(s);
     breakIfAsked(s);
   }
   if (!s.modifiers.empty())

@@ -300,7 +300,7 @@ bool Matmul::operator()(Footprint &) const {
           store(description.auxiliary, offsetOf(auxiliary(), 0, row, column),
                 type, value);
         if (description.has(CUBLASLT_EPILOGUE_GELU))
-          value = settings::breakage("gelu") ? value : gelu(value);
+          value = settings::breakages().contains("gelu") ? value : gelu(value);
         store(result, offsetOf(d, batch, row, column), type, value);
       }
     }

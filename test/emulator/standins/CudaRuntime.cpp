@@ -109,7 +109,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
       result || (result = cuDeviceGet(&device, ordinal)))
     return answer(result);
   cudaDeviceProp &p = *properties = {};
-  std::strcpy(p.name, "Shiplap emulator");
+  // A broken card is another kind of card, to whatever is cached about it.
+  std::string broken(settings::text("SHIPLAP_EMULATOR_BREAKS"));
+  std::snprintf(p.name, sizeof p.name, "Shiplap emulator%s%s",
+                broken.empty() ? "" : " with broken ", broken.c_str());
   p.pciBusID = Device::get().contexts[ordinal].slot + 1;
   p.uuid.bytes[0] = char(p.pciBusID);
   p.major = int(settings::architecture() / 10);

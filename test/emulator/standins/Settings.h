@@ -7,7 +7,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
-#include <optional>
+#include <map>
+#include <string>
 #include <string_view>
 
 namespace shiplap::emulator::settings {
@@ -38,16 +39,17 @@ inline unsigned maxSharedBytes() {
 }
 
 /// SHIPLAP_EMULATOR_BREAKS is a list such as "wgmma,mma:hangs". This gives what
-/// follows the colon, if anything does, for a name that is in the list.
-inline std::optional<std::string_view> breakage(std::string_view name) {
+/// follows the colon, if anything does, for each name in the list.
+inline std::map<std::string, std::string> breakages() {
+  std::map<std::string, std::string> listed;
   std::string_view rest = text("SHIPLAP_EMULATOR_BREAKS");
   while (!rest.empty()) {
     std::string_view entry = rest.substr(0, rest.find(','));
     rest.remove_prefix(std::min(rest.size(), entry.size() + 1));
-    if (entry.substr(0, entry.find(':')) == name)
-      return entry.substr(std::min(entry.size(), name.size() + 1));
+    std::string_view name = entry.substr(0, entry.find(':'));
+    listed.emplace(name, entry.substr(std::min(entry.size(), name.size() + 1)));
   }
-  return std::nullopt;
+  return listed;
 }
 
 inline uint64_t seed() { return number("SHIPLAP_EMULATOR_SEED", 0); }

@@ -112,6 +112,7 @@ def experts(x, weights):
     [
         ("wgmma,mma", "attention at .*test_trials.py", causal, [(2, 2, 70, 64)] * 3),
         ("mma", "grouped matmul", experts, [(16, 32), (2, 32, 16)]),
+        ("wgma", "lists 'wgma', which is no instruction", torch.sin, [(3, 100)]),
         ("shfl", "row reduction", lambda x: x.softmax(-1), [(3, 100)]),
     ],
 )
@@ -119,6 +120,16 @@ def test_with_no_right_kernel_the_call_raises(card, device, breaks, name, functi
     card.breaks(breaks)
     with pytest.raises(KernelError, match=f"no right kernel for .*{name}"):
         shiplap.compile(function)(*(torch.randn(s, device=device).bfloat16() for s in shapes))
+
+
+def test_a_failure_that_stops_the_call_is_not_remembered(card, device):
+    x = torch.randn(3, 100, device=device)
+    card.breaks("shfl")
+    with pytest.raises(KernelError):
+        shiplap.compile(lambda x: x.softmax(-1))(x)
+    card.breaks("")
+    card.restart()
+    torch.testing.assert_close(shiplap.compile(lambda x: x.softmax(-1))(x), x.softmax(-1))
 
 
 @pytest.mark.parametrize("how", ["faults", "hangs"])
@@ -137,7 +148,7 @@ def test_the_fastest_candidate_runs_unless_the_mode_is_deterministic(card, devic
     check(causal, *qkv(device), tolerance=2e-2)
     for kernel in attention_of(causal, *qkv(device)):
         assert "mma.sync" in kernel.variant
-        assert kernel.choice.startswith("mma.sync, warps = 8: checked; 250 ms, against 1e+03 for")
+        assert kernel.choice.startswith("mma.sync, warps = 8: checked; 250 ms, against 1000 for")
     assert "warps = 8" in str(shiplap.explain(causal, *qkv(device)))
     card.takes(lambda candidate: pytest.fail("it read the clock"))
     torch.use_deterministic_algorithms(True)

@@ -98,6 +98,10 @@ class _Chooser:
             _known[place] = json.loads(stored)
         return _known[place]
 
+    def _forget(self, question: Any) -> None:
+        _known.pop((settings.cache_folder(), key := self._key(question)), None)
+        cache.remove(key)
+
     def _fault_of(self, trial: Trial, candidate: Candidate) -> str:
         """What is wrong with it, or "" if nothing is."""
 
@@ -113,7 +117,7 @@ class _Chooser:
                 message = f"there is no memory to check the kernel of {trial.name}: {error}"
                 raise torch.OutOfMemoryError(message) from None
 
-        return self._remembered(("verdict", trial.checked_code, candidate), check)
+        return self._remembered(_verdict_of(trial, candidate), check)
 
     def first_right(self, trial: Trial) -> Choice:
         """Chooses with no clock."""
@@ -133,6 +137,9 @@ class _Chooser:
             return Choice(
                 candidate, ", ".join(reasons) or "checked", not faults, bool(trial.candidates[1:])
             )
+        # The cause may pass, as another program's load does, so the next run checks again.
+        for candidate in faults:
+            self._forget(_verdict_of(trial, candidate))
         listed = "; ".join(f"{candidate}: {fault}" for candidate, fault in faults.items())
         raise KernelError(
             f"Shiplap has no right kernel for {trial.name} on {self._name()}. Compared with the "
@@ -166,12 +173,13 @@ class _Chooser:
             self._warn(trial, candidate, fault, safe.candidate)
             notes.append(f"{candidate} failed its check")
         others = [c for c in times if c != chosen]
-        timed = f"{1e3 * times[chosen]:.3g} ms"
+        milliseconds = lambda candidate: f"{float(f'{1e3 * times[candidate]:.3g}'):g}"
+        timed = f"{milliseconds(chosen)} ms"
         if others:
             rival = (
                 safe.candidate if safe.candidate in others else min(others, key=times.__getitem__)
             )
-            timed += f", against {1e3 * times[rival]:.3g} for {rival}; {len(times)} were timed"
+            timed += f", against {milliseconds(rival)} for {rival}; {len(times)} were timed"
         return Choice(chosen, "; ".join([*notes, timed]), chosen == trial.candidates[0])
 
     def _time_all(self, trial: Trial, candidates: list[Candidate]) -> dict[str, float]:
@@ -214,6 +222,11 @@ class _Chooser:
                 KernelWarning,
                 stacklevel=1,
             )
+
+
+def _verdict_of(trial: Trial, candidate: Candidate) -> Any:
+    """The question whose answer is that verdict."""
+    return "verdict", trial.checked_code, candidate
 
 
 def _allowed(trial: Trial) -> list[Candidate]:
