@@ -36,6 +36,10 @@ using GemmFunction = void(const Gemm<T> &gemm, int threads);
 GemmFunction<float> *findSingleGemm();
 GemmFunction<double> *findDoubleGemm();
 
+/// Our own fp32 gemm, for a batch of products that each take less time than a
+/// library's call. Null for any other.
+GemmFunction<float> *findSmallGemm(const BoundMatmul &matmul);
+
 /// oneDNN's fp32 gemm, or null with the reason.
 GemmFunction<float> *findOneDnnGemm(std::string &reason);
 

@@ -149,10 +149,12 @@ std::unique_ptr<Operation> cpu::prepareMatmul(const BoundMatmul &matmul) {
     return primitive;
   if (matmul.dtype == SHIPLAP_F64)
     return std::make_unique<Matmul<double, double>>(matmul, findDoubleGemm());
+  GemmFunction<float> *multiply = findSmallGemm(matmul);
+  if (!multiply)
+    multiply = findSingleGemm();
   if (matmul.dtype == SHIPLAP_F32)
-    return std::make_unique<Matmul<float, float>>(matmul, findSingleGemm());
+    return std::make_unique<Matmul<float, float>>(matmul, multiply);
   if (matmul.resultDtype == SHIPLAP_F32)
-    return std::make_unique<Matmul<uint16_t, float, float>>(matmul,
-                                                            findSingleGemm());
-  return std::make_unique<Matmul<uint16_t, float>>(matmul, findSingleGemm());
+    return std::make_unique<Matmul<uint16_t, float, float>>(matmul, multiply);
+  return std::make_unique<Matmul<uint16_t, float>>(matmul, multiply);
 }

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.gpu
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 # batch, m, k, n
 SHAPES = [(3, 17, 9, 33), (1, 1, 5, 1), (2, 4, 1, 3), (2, 3, 0, 5), (2, 0, 3, 5), (5, 64, 40, 24)]
+SHAPES += [(4, 13, 64, 16)]
 
 
 def check(device, dtype, shapes, flips="NNN", batched=False, bias=False):
