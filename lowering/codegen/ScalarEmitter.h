@@ -162,6 +162,8 @@ private:
                  unsigned alignment, bool invariant);
   Expr readConsecutive(Expr address, mlir::Type stored, LaneValue mask,
                        unsigned alignment, bool invariant);
+  Expr readSpaced(Expr address, mlir::Type stored, int64_t step,
+                  LaneValue mask);
   Expr getReadableBase(const TensorMemory &tensor);
   /// Between a register and the bits that memory holds.
   Expr pack(Expr value, mlir::Type element);

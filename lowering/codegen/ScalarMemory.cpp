@@ -12,6 +12,9 @@ using namespace mlir;
 using namespace shiplap;
 using namespace shiplap::emit;
 
+/// Up to this step, whole vectors and a shuffle are faster than a gather.
+static constexpr int64_t kMostStep = 4;
+
 /// The type in which an element moves to and from memory.
 static Type getStoredType(Type element) {
   if (element.isF32() || element.isF64())
@@ -161,6 +164,9 @@ LaneValue ScalarEmitter::read(const TensorMemory &tensor, LaneValue offset,
     bits = reverse(readConsecutive(
         wrap(getAddress(tensor, first - (lanes - 1))), stored,
         mask ? LaneValue(reverse(wrap(mask.value))) : mask, bytes, invariant));
+  } else if (!target.isGpu() && offset.step > 1 && offset.step <= kMostStep) {
+    bits =
+        readSpaced(wrap(getAddress(tensor, first)), stored, offset.step, mask);
   } else {
     // Without a mask, a gather that becomes scalar loads needs no branches.
     Expr base = mask ? getReadableBase(tensor) : wrap(tensor.pointer);
@@ -199,6 +205,25 @@ Expr ScalarEmitter::readConsecutive(Expr address, Type stored, LaneValue mask,
   if (mask.isUniform() || (invariant && stored.getIntOrFloatBitWidth() < 32))
     return emitIf(allLanes(wrap(mask.value)), whole, part)[0];
   return part()[0];
+}
+
+Expr ScalarEmitter::readSpaced(Expr address, Type stored, int64_t step,
+                               LaneValue mask) {
+  int64_t count = lanes * step;
+  Expr wanted = iota(builder, builder.getI32Type(), count) % step == 0;
+  if (mask)
+    wanted = wanted & permuteLanes(wrap(spread(mask)),
+                                   llvm::map_to_vector(
+                                       llvm::seq(count),
+                                       [&](int64_t at) { return at / step; }));
+  auto type = VectorType::get(count, stored);
+  Expr all = wrap(LLVM::MaskedLoadOp::create(
+      builder, builder.getUnknownLoc(), type, address, wanted,
+      constant(builder, type, 0),
+      static_cast<uint32_t>(lap::getElementBytes(stored))));
+  return permuteLanes(
+      all, llvm::map_to_vector(llvm::seq<int64_t>(lanes),
+                               [&](int64_t lane) { return lane * step; }));
 }
 
 void ScalarEmitter::store(const TensorMemory &tensor, LaneValue offset,

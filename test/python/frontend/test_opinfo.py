@@ -22,7 +22,7 @@ NAMES = """
     nn.functional.mse_loss nn.functional.nll_loss nn.functional.normalize nn.functional.relu
     nn.functional.rms_norm nn.functional.silu nn.functional.softplus
     nn.functional.binary_cross_entropy_with_logits masked_scatter ldexp hypot fmax fmin
-    sort topk cummax cummin
+    sort topk cummax cummin nn.functional.avg_pool2d
 """.split()  # noqa: SIM905
 OPS = [op for op in op_db if op.name in NAMES]
 # Options that need an op which Shiplap leaves to PyTorch.

@@ -1,0 +1,255 @@
+"""Average and maximum pooling over the last two dimensions, with each window unrolled."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._ir import Size, TensorType, Value
+from .._support.errors import Unsupported
+from .boundary import Layout
+from .context import Context
+from .reductions import widened
+from .registry import lowers
+from .scalar import Scalar, compute_dtype
+
+aten = torch.ops.aten
+
+_MOST_READS = 32  # that one kernel unrolls
+
+
+@dataclasses.dataclass(frozen=True)
+class _Windows:
+    """Along one dimension, which has `length` elements and `count` windows."""
+
+    dim: int
+    length: Size
+    count: Size
+    size: int
+    stride: int
+    padding: int
+    may_overhang: bool  # the padding, as in `ceil_mode`
+
+    @property
+    def overhang(self) -> int:
+        """How far a window may reach past the last element."""
+        return self.padding + (self.stride - 1) * self.may_overhang
+
+    def start(self, window: Scalar) -> Scalar:
+        return window * self.stride - self.padding
+
+    def count_elements(self, window: Scalar, with_padding: bool) -> Scalar:
+        start, extra = self.start(window), self.padding * with_padding
+        if self.overhang == extra:
+            return start.like(self.size)
+        return (start + self.size).minimum(self.length + extra) - start.maximum(-extra)
+
+
+class _Image:
+    """A tensor in the order of its memory, so that kernels read it in whole vectors."""
+
+    def __init__(self, ctx: Context, source: Value, fake: torch.Tensor) -> None:
+        if not source.dtype.is_floating_point:
+            raise Unsupported("Shiplap pools only floating-point numbers")
+        strides = Layout.of(fake).strides
+        has_channels_last = source.rank == 4 and strides[1] == 1 != strides[3]
+        self.ctx, self.source = ctx, source
+        self.order = [0, 2, 3, 1] if has_channels_last else list(range(source.rank))
+
+    def enter(self, tensor: Value) -> Value:
+        return self.ctx.permute(tensor, self.order)
+
+    def leave(self, tensor: Value) -> Value:
+        return self.ctx.permute(tensor, [self.order.index(dim) for dim in range(tensor.rank)])
+
+    def windows(
+        self, counts: Sequence[Size], kernel: Any, stride: Any, padding: Any, ceil_mode: bool
+    ) -> list[_Windows]:
+        """Those of the rows and of the columns."""
+        settings = list(zip(_pair(kernel), _pair(stride or kernel), _pair(padding)))
+        rank, shape = self.source.rank, self.source.shape
+        return [
+            _Windows(self.order.index(dim), shape[dim], counts[dim], *own, ceil_mode)
+            for dim, own in zip((rank - 2, rank - 1), settings)
+        ]
+
+
+def _pair(setting: Any) -> list[int]:
+    values = list(setting) if isinstance(setting, Sequence) else [setting]
+    if not all(isinstance(value, int) for value in values):
+        raise Unsupported("its window changes from call to call")
+    return [values[0], values[-1]]
+
+
+def _limit(reads: int) -> None:
+    if reads > _MOST_READS:
+        raise Unsupported(f"its window is too large: a kernel would read it at {reads} places")
+
+
+def _resized(shape: Sequence[Size], sizes: dict[int, Size]) -> list[Size]:
+    return [sizes.get(dim, size) for dim, size in enumerate(shape)]
+
+
+def _reader(
+    ctx: Context, source: Value, margins: dict[int, tuple[int, int]], filler: float
+) -> Callable[[dict[int, Scalar]], Scalar]:
+    """Reads `source` at the element's own position, but for the dimensions that it is given.
+    Those may lie so far before and after the tensor, where it reads `filler`."""
+    margins = {dim: margin for dim, margin in margins.items() if any(margin)}
+    # Positions that are clamped lane by lane would make a gather of each vector.
+    last = source.rank - 1
+    before, after = margins.pop(last, (0, 0))
+    left, right = (
+        ctx.full([*source.shape[:last], n], filler, source.dtype) for n in (before, after)
+    )
+    padded = ctx.concat([left] * bool(before) + [source] + [right] * bool(after), last)
+
+    def read(given: dict[int, Scalar]) -> Scalar:
+        places = [given[dim] if dim in given else ctx.position(dim) for dim in range(source.rank)]
+        inside = [(places[dim] >= 0) & (places[dim] < source.shape[dim]) for dim in margins]
+        for dim in margins:
+            places[dim] = places[dim].maximum(0).minimum(source.shape[dim] - 1)
+        element = ctx.load(padded, [*places[:last], places[last] + before])
+        return (
+            functools.reduce(operator.and_, inside).select(element, filler) if inside else element
+        )
+
+    return read
+
+
+def _sum_windows(ctx: Context, source: Value, windows: _Windows) -> Value:
+    dim, wide = windows.dim, compute_dtype(source.dtype)
+    _limit(windows.size)
+    read = _reader(ctx, source, {dim: (windows.padding, windows.overhang)}, 0)
+
+    def body() -> Scalar:
+        start = windows.start(ctx.position(dim))
+        terms = (read({dim: start + offset}).to(wide) for offset in range(windows.size))
+        return functools.reduce(operator.add, terms)
+
+    return ctx.map(body, dtype=wide, shape=_resized(source.shape, {dim: windows.count}))
+
+
+def _spread_windows(ctx: Context, source: Value, windows: _Windows) -> Value:
+    """Gives each element the sum of the windows that hold it."""
+    dim, stride, size = windows.dim, windows.stride, windows.size
+    most = math.ceil(size / stride)
+    _limit(most)
+    read = _reader(ctx, source, {dim: (most - 1, most)}, 0)
+
+    def body() -> Scalar:
+        place = ctx.position(dim) + windows.padding
+        last = place if stride == 1 else place // stride
+        terms = [read({dim: last - back}) for back in range(most)]
+        if size % stride:
+            terms[-1] = (place - last * stride < size % stride).select(terms[-1], 0)
+        return functools.reduce(operator.add, terms)
+
+    return ctx.map(body, dtype=source.dtype, shape=_resized(source.shape, {dim: windows.length}))
+
+
+def _divided(
+    ctx: Context, totals: Value, both: list[_Windows], with_padding: bool, divisor: int | None
+) -> Value:
+    def body(total: Scalar) -> Scalar:
+        rows, columns = (w.count_elements(ctx.position(w.dim), with_padding) for w in both)
+        return total / (divisor or (rows * columns).to(totals.dtype))
+
+    return ctx.map(body, totals)
+
+
+@lowers(aten.avg_pool2d.default)
+def _average(
+    ctx: Context,
+    source: Value,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    image = _Image(ctx, source, ctx.node.meta["val"])
+    both = image.windows(ctx.result.shape, kernel_size, stride, padding, ceil_mode)
+    totals = functools.reduce(functools.partial(_sum_windows, ctx), both, image.enter(source))
+    return image.leave(_divided(ctx, totals, both, count_include_pad, divisor_override))
+
+
+@lowers(aten.avg_pool2d_backward.default)
+def _average_backward(
+    ctx: Context,
+    gradient: Value,
+    source: Value,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Value:
+    image = _Image(ctx, source, ctx.node.meta["val"])
+    both = image.windows(gradient.shape, kernel_size, stride, padding, ceil_mode)
+    gradient = widened(ctx, image.enter(gradient))
+    shares = _divided(ctx, gradient, both, count_include_pad, divisor_override)
+    return image.leave(
+        functools.reduce(functools.partial(_spread_windows, ctx), both[::-1], shares)
+    )
+
+
+@lowers(aten.max_pool2d_with_indices.default)
+def _maximum(
+    ctx: Context,
+    source: Value,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> list[Value]:
+    """Of equal elements the first wins, and of several NaN the last."""
+    if _pair(dilation) != [1, 1]:
+        raise Unsupported("its window is dilated")
+    fake = ctx.node.meta["val"][0]
+    image, counts = _Image(ctx, source, fake), TensorType.of(fake).shape
+    rows, columns = both = image.windows(counts, kernel_size, stride, padding, ceil_mode)
+    _limit(rows.size * columns.size)
+    read = _reader(
+        ctx, image.enter(source), {w.dim: (w.padding, w.overhang) for w in both}, -math.inf
+    )
+
+    def find() -> tuple[Scalar, Scalar]:
+        top, left = (w.start(ctx.position(w.dim)) for w in both)
+        best = ctx.scalar(-math.inf, source.dtype)
+        down, right = (ctx.scalar((-start).maximum(0), torch.int32) for start in (top, left))
+        for i, j in itertools.product(range(rows.size), range(columns.size)):
+            element = read({rows.dim: top + i, columns.dim: left + j})
+            wins = (element > best) | element.ne(element)
+            best, down, right = (
+                wins.select(element, best),
+                wins.select(i, down),
+                wins.select(j, right),
+            )
+        return best, (top + down.to(torch.int64)) * columns.length + left + right.to(torch.int64)
+
+    shape = [counts[dim] for dim in image.order]
+    return [
+        image.leave(ctx.map(lambda: find()[0], dtype=source.dtype, shape=shape)),
+        image.leave(ctx.map(lambda: find()[1], dtype=torch.int64, shape=shape)),
+    ]
+
+
+@lowers(aten.max_pool2d_with_indices_backward.default)
+def _maximum_backward(ctx: Context, gradient: Value, source: Value, *settings: Any) -> Value:
+    image = _Image(ctx, source, ctx.node.meta["val"])
+    shape, at = image.enter(source).shape, image.order.index(source.rank - 2)
+    zeros = ctx.full([*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :]], 0, gradient.dtype)
+    places: list[Value | int] = [*range(at), image.enter(settings[-1]), *range(at + 2, source.rank)]
+    totals = ctx.scatter(zeros, image.enter(gradient), places, accumulate=True)
+    return image.leave(ctx.reshape(totals, shape))
