@@ -115,6 +115,11 @@ static json::Object describeCommand(Operation *op) {
   }
   if (auto matmul = dyn_cast<plan::MatmulOp>(op))
     addWork(command, matmul);
+  if (auto faulted = dyn_cast<plan::FaultedOp>(op)) {
+    command["bytes"] = getBytes(faulted.getView());
+    command["flops"] = 0;
+    command["seconds"] = Machine::of(op->getParentOp()).launch;
+  }
   if (auto dispatch = dyn_cast<plan::DispatchOp>(op)) {
     if (dispatch.getSpare())
       command["kind"] = "spare";
