@@ -235,3 +235,15 @@ def test_what_is_detached_gets_no_gradient():
     args = spellings.inputs(function)
     shiplap.compile(function, strict=True)(*args).sum().backward()
     assert [x.grad is None for x in args] == [True, True, False, True]
+
+
+@pytest.mark.slow
+def test_weights_that_are_read_far_below():
+    def function(q, k, v):
+        weights = far = (q @ k.mT).softmax(-1)
+        for _ in range(1200):
+            far = far.mT
+        return weights @ v + far.sum()
+
+    (softmax,) = shiplap.explain(function, *spellings.inputs(function)).unfused
+    assert "read elsewhere" in softmax.reason

@@ -205,12 +205,12 @@ class _Graph:
 
     def _gather(self, end: fx.Node, path: set[fx.Node], stops: set[fx.Node]) -> list[fx.Node]:
         """`end` and its ancestors, as far back as the operands of the nearest matmuls."""
-        steps: set[fx.Node] = set()
-
-        def visit(node: fx.Node, is_operand: bool) -> None:
+        steps, waiting = set[fx.Node](), [(end, False)]
+        while waiting:
+            node, is_operand = waiting.pop()
             aliases = [] if node is end else self._written_aliases(node, end)
             if node in steps or (is_operand and (aliases or not _rearranges(node))):
-                return
+                continue
             group = aliases or [node]
             if all(self._can_repeat(each) and each not in stops for each in group) and not any(
                 self._hides_a_write(each, aliases) for each in aliases
@@ -218,23 +218,25 @@ class _Graph:
                 steps.update(group)
                 for each in group:
                     name, sources = name_of(each), self._sources(each)
-                    for source in sources:
+                    for source in reversed(sources):
                         is_bias = "add" in name and source is sources[0]
                         is_factor = name in _MATMULS and not is_bias and source not in path
-                        visit(source, is_operand or is_factor)
-
-        visit(end, False)
+                        waiting.append((source, is_operand or is_factor))
         return sorted(steps, key=self._order.__getitem__)
 
-    def _is_used(self, node: fx.Node, seen: set[fx.Node]) -> bool:
-        """Whether it reaches an output or an effect. Its sizes do not count."""
-        if node in seen or isinstance(dynamo.example_of(node), (*core.SYMBOLIC, torch.Size)):
-            return False
-        seen.add(node)
-        is_pure = node.target is operator.getitem or (
-            self._can_repeat(node) and not self._written_aliases(node, node)
-        )
-        return not is_pure or any(self._is_used(user, seen) for user in self._readers(node))
+    def _is_needed(self, node: fx.Node, steps: list[fx.Node]) -> bool:
+        """Whether it reaches an output or an effect by other than `steps`. Sizes do not count."""
+        seen, waiting = set(steps), list(self._readers(node))
+        while waiting:
+            user = waiting.pop()
+            if user in seen or isinstance(dynamo.example_of(user), (*core.SYMBOLIC, torch.Size)):
+                continue
+            seen.add(user)
+            is_pure = self._can_repeat(user) and not self._written_aliases(user, user)
+            if not is_pure and user.target is not operator.getitem:
+                return True
+            waiting += self._readers(user)
+        return False
 
     def _excerpt(self, end: fx.Node, softmax: fx.Node, path: set[fx.Node]) -> list[fx.Node]:
         """Its steps are computed again. So it leaves out any matmul or draw that others need."""
@@ -245,11 +247,7 @@ class _Graph:
                 sources = [*self._sources(node), *self._written_aliases(node, node)]
                 if name_of(node) in _MATMULS or _is_random(node) or not costly.isdisjoint(sources):
                     costly.update([node, *self._written_aliases(node, end)])
-            shared = {
-                node
-                for node in costly - {end}
-                if any(self._is_used(user, set(steps)) for user in self._readers(node))
-            }
+            shared = {node for node in costly - {end} if self._is_needed(node, steps)}
             if shared & path or (name_of(softmax) == _WHOLE_LAYER and shared):
                 raise Unfusable("its result is returned, or read elsewhere")
             if softmax not in steps:
