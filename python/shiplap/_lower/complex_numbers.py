@@ -14,6 +14,7 @@ from .._support.errors import Unsupported
 from .._torch import core
 from .context import Context
 from .registry import LOWERINGS
+from .scalar import Scalar
 
 aten = torch.ops.aten
 
@@ -44,7 +45,24 @@ def _operand(ctx: Context, position: int, given: Any) -> list[Value]:
     return [ctx.full([], part, torch.float32) for part in parts]
 
 
+def _multiply_rows(ctx: Context, left: Value, right: Value) -> Value:
+    """Each row stays interleaved. Taking it apart would store every second element."""
+    *outer, count = ctx.result.shape
+    rows = [ctx.reshape(x, [*x.shape[:-2], 2 * count]) for x in (left, right)]
+    partners = [ctx.gather(x, x.shape, {x.rank - 1: lambda i: i ^ 1}) for x in rows]
+
+    def body(a: Scalar, b: Scalar, beside_a: Scalar, beside_b: Scalar) -> Scalar:
+        is_real = (ctx.position(len(outer)) & 1).eq(0)
+        return is_real.select(a * b - beside_a * beside_b, beside_a * b + a * beside_b)
+
+    return _reshape(ctx, ctx.map(body, *rows, *partners, shape=[*outer, 2 * count]))
+
+
 def _multiply(ctx: Context, left: Any, right: Any) -> Value:
+    row = (*ctx.result.shape[-1:], 2)
+    is_both = len(row) == 2 and all(map(_is_complex, ctx.node.args))
+    if is_both and all(tuple(x.shape[-2:]) == row for x in (left, right)):
+        return _multiply_rows(ctx, left, right)
     parts = *_operand(ctx, 0, left), *_operand(ctx, 1, right)
     formulas = (lambda a, b, c, d: a * c - b * d), (lambda a, b, c, d: a * d + b * c)
     return _pairs(ctx, *(ctx.map(formula, *parts, shape=ctx.result.shape) for formula in formulas))
