@@ -242,7 +242,8 @@ def test_a_step_with_pytorchs_kernel_is_still_replayed(card, device, monkeypatch
     )
     batches = torch.randn(3, 2, 40, 16, device=device).bfloat16()
     assert sum("PyTorch" in k.variant for k in shiplap.explain(step, batches[0], None).kernels) == 2
-    step(batches[0].clone(), None), step(batches[1].clone(), None)
+    for index in (0, 1, 0):
+        step(batches[index].clone(), None)
     monkeypatch.setattr(_runtime.Module, "run", None)
     torch.backends.cuda.enable_flash_sdp(False)
     torch.testing.assert_close(step(batches[2].clone(), None), models[1](batches[2], None))
