@@ -6,6 +6,7 @@
 #include "runtime/cpu/Reductions.h"
 
 #include <algorithm>
+#include <csignal>
 #include <list>
 #include <thread>
 
@@ -30,6 +31,23 @@ struct Flight {
   bool begun = false, ended = false;
 };
 
+/// Gloo's write to a rank that has left raises SIGPIPE, which would end the
+/// process. Threads that start during this one's life get an error instead.
+class BlockedSigpipe {
+public:
+  BlockedSigpipe() {
+    sigset_t pipe;
+    sigemptyset(&pipe);
+    sigaddset(&pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &pipe, &before);
+  }
+  BlockedSigpipe(const BlockedSigpipe &) = delete;
+  ~BlockedSigpipe() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+
+private:
+  sigset_t before;
+};
+
 class GlooCommunicator final : public Communicator {
 public:
   explicit GlooCommunicator(const shiplap_communicator_options &options)
@@ -40,6 +58,7 @@ public:
     Library("Gloo", {Library::runtimeFolder() + "/libshiplap_gloo.so"},
             "install libgloo0")
         .resolve(connect, "shiplap_connect_gloo");
+    BlockedSigpipe blocked;
     Rendezvous folder(options.rendezvous, rank, size, timeout);
     try {
       engine.reset(connect(
@@ -109,6 +128,7 @@ private:
     if (c.kind == SHIPLAP_SEND || c.kind == SHIPLAP_RECV) {
       uint32_t number = (c.kind == SHIPLAP_SEND ? sends : receives)[c.peer]++;
       flight.begun = true;
+      BlockedSigpipe blocked;
       flight.thread = std::thread([this, &flight, number] {
         perform(flight, [&] { transfer(flight.collective, 2 * number); });
       });
