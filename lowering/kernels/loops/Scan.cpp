@@ -15,10 +15,10 @@ namespace shiplap::loops {
 
 /// A CPU's task has at least this many elements.
 static constexpr int64_t kTaskElements = 1 << 15;
-static constexpr int64_t kEnoughTasks = 256, kEnoughThreads = 1 << 16;
+static constexpr int64_t kEnoughLineTasks = 256, kEnoughLines = 1 << 16;
 /// The running totals of this many columns stay in a CPU's L1 cache, and each
 /// stays in a register for a band of rows.
-static constexpr int64_t kMaxColumns = 1024, kBand = 8;
+static constexpr int64_t kMostTotals = 1024, kBand = 8;
 /// Up to this length, a CPU scans a line without vectors.
 static constexpr int64_t kShortLine = 12;
 /// A GPU's thread has this many loads in flight, and at least `kLeastSteps` of
@@ -195,7 +195,7 @@ void Scanner::scanColumns(const Scope &scope, Expr first, Expr last) {
   const Size &columns = nest.loops[sweep.fast].size;
   int64_t lanes = llvm::PowerOf2Ceil(std::clamp<int64_t>(
       columns.getConstant().value_or(INT64_MAX), 2, entry.target.lanes));
-  TensorMemory totals = entry.allocateLocal(sweep.held, kMaxColumns);
+  TensorMemory totals = entry.allocateLocal(sweep.held, kMostTotals);
   ScalarEmitter emitter = entry.getEmitter(lanes);
   auto forEachVector = [&](function_ref<void(Scope &, LaneValue)> body) {
     emitFor(first, last, lanes, [&](Expr column) {
@@ -231,23 +231,23 @@ void Scanner::scanColumns(const Scope &scope, Expr first, Expr last) {
 void Scanner::runOnCpu() {
   LoopSet outer = nest.getKept() & ~only(sweep.fast);
   Size columns = sweep.isAlongLine() ? 1 : nest.loops[sweep.fast].size;
-  Size tiles = columns.ceilDiv(kMaxColumns);
+  Size tiles = columns.ceilDiv(kMostTotals);
   Size units = gpu::countSteps(nest, outer) * tiles;
   Size unitsInTask =
       Size(kTaskElements)
-          .floorDiv((columns.min(kMaxColumns) * sweep.chunkLength).max(1))
+          .floorDiv((columns.min(kMostTotals) * sweep.chunkLength).max(1))
           .max(1);
   Expr each = entry.getSize(unitsInTask);
   Expr end = min(entry.getEndTask() * each, entry.getSize(units));
   emitFor(entry.getFirstTask() * each, end, 1, [&](Expr unit) {
     Scope scope(entry, nest);
-    Expr first = gpu::takeDigit(unit, entry.getSize(tiles)) * kMaxColumns;
+    Expr first = gpu::takeDigit(unit, entry.getSize(tiles)) * kMostTotals;
     gpu::enterAll(scope, nest, outer, unit);
     if (sweep.isAlongLine())
       scanLine(scope);
     else
       scanColumns(scope, first,
-                  min(first + kMaxColumns, entry.getSize(columns)));
+                  min(first + kMostTotals, entry.getSize(columns)));
   });
   entry.finish(nest, units.ceilDiv(unitsInTask));
 }
@@ -381,15 +381,15 @@ static Size countChunks(const Sweep &whole, const Target &target) {
   Size lines = gpu::countSteps(nest, nest.getKept()).max(1), wanted, least;
   if (target.isGpu()) {
     int64_t group = chooseGroup(whole);
-    wanted = Size(kEnoughThreads / group).floorDiv(lines);
+    wanted = Size(kEnoughLines / group).floorDiv(lines);
     least = kLeastSteps * group;
   } else {
     Size width = whole.isAlongLine()
                      ? 1
-                     : nest.loops[whole.fast].size.min(kMaxColumns).max(1);
+                     : nest.loops[whole.fast].size.min(kMostTotals).max(1);
     // Chunks read the source twice, which only very few lines make up for.
-    wanted = Size(kEnoughTasks / 16).floorDiv(lines.ceilDiv(width)).min(1) *
-             Size(kEnoughTasks).ceilDiv(lines.ceilDiv(width));
+    wanted = Size(kEnoughLineTasks / 16).floorDiv(lines.ceilDiv(width)).min(1) *
+             Size(kEnoughLineTasks).ceilDiv(lines.ceilDiv(width));
     least = Size(kTaskElements).floorDiv(width);
   }
   Size most = whole.chunkLength.floorDiv(least);

@@ -47,6 +47,23 @@ def test_fused(name):
     assert not any("matmul" in k.name and k.flops >= 70 * 70 * 16 * 16 for k in report.kernels)
 
 
+def heads_after_the_length(q, k, v):
+    return (q.transpose(1, 2) @ k.permute(0, 2, 3, 1)).softmax(-1) @ v.transpose(1, 2)
+
+
+def channels_first(q, k, v):
+    return torch.einsum("bts,bcs->bct", torch.einsum("bct,bcs->bts", q, k).softmax(-1), v)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"), [(heads_after_the_length, (3, 20, 2, 8)), (channels_first, (2, 8, 40))]
+)
+def test_heads_and_widths_that_were_taken_for_lengths(function, shape):
+    args = [torch.randn(shape, requires_grad=True) for _ in range(3)]
+    like_eager(function, *args)
+    assert attention_ops(shiplap.explain(function, *args)) == 1
+
+
 @pytest.mark.parametrize("name", sweeps.every(7, spellings.UNFUSED))
 def test_left_alone(name):
     function, reason = spellings.UNFUSED[name]

@@ -23,10 +23,14 @@ class Unfusable(Exception):
 
 @dataclasses.dataclass(eq=False)
 class Axis:
-    size: Any
+    traced_size: Any
     index: int | None = None  # the only position along it that is read
     is_whole: bool = False  # no view may split it
     parts: Sequence[Axis] = ()  # into which some view has split it
+
+    @property
+    def size(self) -> Any:
+        return settled(self.traced_size)
 
     def split(self, outer: Any) -> Sequence[Axis]:
         if self.is_whole or self.index is not None:
@@ -73,9 +77,14 @@ def overlap(first: Sequence[Axis], second: Sequence[Axis]) -> bool:
     return not set(leaves(first)).isdisjoint(leaves(second))
 
 
+def settled(size: Any) -> Any:
+    """An int, once guards have fixed it. A later trace cannot follow such a symbol."""
+    known = size_of(size)
+    return known if isinstance(known, int) else size
+
+
 def _quotient(whole: Any, part: Any) -> Any:
-    known = size_of(quotient := whole // part)
-    return known if isinstance(known, int) else quotient
+    return settled(whole // part)
 
 
 def _always_divides(part: Any, whole: Any) -> bool:

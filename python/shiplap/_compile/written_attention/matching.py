@@ -258,8 +258,10 @@ class _Term:
         # The scores are then smaller than the operands, and a kernel's tiles are nearly empty.
         if fixed and 4 * min(fixed) <= min(sizes):
             raise Unfusable(f"a length is always {min(fixed)}, for which matmuls are faster")
-        if len(fixed) == 2 and not all(map(axes.is_fixed, leaves(*widths))):
-            raise Unfusable("its width changes between calls, and its lengths do not")
+        # The op fixes its width. In attention between channels, that is the number of tokens.
+        is_wide = len(fixed) == 2 and max(sizes) >= min(fixed)
+        if is_wide and not all(map(axes.is_fixed, leaves(*widths))):
+            raise Unfusable("its width may change between calls, and is no less than its lengths")
 
     def lay_out(self) -> None:
         whole = self._whole
@@ -304,7 +306,7 @@ class _Term:
         )
         if path.dropout and path.dropout not in seeds:  # The terms of a sum drop the same pairs.
             seeds[path.dropout] = op.draw_seed(q.device)
-        numbers, seed = [0, 0, *whole.numbers], seeds.get(path.dropout)
+        numbers, seed = [0, 0, *map(axes.settled, whole.numbers)], seeds.get(path.dropout)
         output, lse, row_max = op.attend(q, k, v, variant, captures, numbers, seed=seed)
         if path.clears_nan:
             output = output.masked_fill(lse.isnan().unsqueeze(-1), 0)

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from ..._lower.decompositions import decompositions
 from ..._torch import aot, attention, core
 from ..attention import gradients
+from .axes import settled
 
 aten = torch.ops.aten
 
@@ -189,7 +190,7 @@ class Values(dict[fx.Node, Any]):
     def __missing__(self, node: Any) -> Any:
         fake = core.fake_of(node)
         if node.op == "get_attr" or isinstance(fake, torch.SymInt):
-            return fake
+            return settled(fake)
         self[node] = self.call(node, *fx.node.map_arg((node.args, node.kwargs), self.__getitem__))
         return self[node]
 
