@@ -222,7 +222,15 @@ def test_a_loss_may_have_dimensions_of_size_one():
     pair_of(loss=lambda model, x: plain(model, x).reshape(1)).run(2, rows_of)
 
 
-def test_ctrl_c_in_a_guard_is_not_lost(monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """A job that a shell has put in the background ignores it."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+def test_ctrl_c_in_a_guard_is_not_lost(ctrl_c, monkeypatch):
     pair, stock = pair_of(), api.prepare
     pair.run(1, rows_of)
 
@@ -257,7 +265,7 @@ def test_a_step_that_is_not_finite_is_left_out(kind, device):
 
 
 @pytest.mark.parametrize("pauses_before", [0, 1])
-def test_ctrl_c_leaves_a_whole_step_or_none(pauses_before, monkeypatch):
+def test_ctrl_c_leaves_a_whole_step_or_none(pauses_before, ctrl_c, monkeypatch):
     """The run pauses once, just before the updates."""
     pair = pair_of()
     pair.run(1, rows_of)
