@@ -103,6 +103,8 @@ private:
   std::vector<bool> isLast;
   /// Those of them that could run now.
   std::set<int> held;
+  /// The waits of the parameters' gathers that have started.
+  std::set<int> gathers;
   bool isInForward = true;
   Timeline timeline;
 };
@@ -142,6 +144,14 @@ void Overlapper::place(int position) {
   if (schedule[position].placed)
     return;
   Operation *op = schedule[position].op;
+  // Gathers arrive in order. One that no kernel reads would otherwise be waited
+  // for last, and so hold up the next step's first layer.
+  if (gathers.erase(position))
+    while (!gathers.empty() && *gathers.begin() < position)
+      place(*gathers.begin());
+  if (isOnGradientGroup(op) &&
+      isa<lap::AllGatherStartOp, lap::BroadcastStartOp>(op))
+    gathers.insert(schedule.getPosition(*op->user_begin()));
   schedule.place(position);
   ready.erase(position);
   held.erase(position);

@@ -27,3 +27,19 @@ func.func @two_layers(%x: !m, %dy: !m, %first: !m {lap.storage = array<i64: 0, 0
   %n2 = linalg.sub ins(%second, %r2 : !m, !m) outs(%e : !m) -> !m
   return %n1, %n2 : !m, !m
 }
+
+// The first gather lands in its parameter, and is still waited for first.
+// CHECK-LABEL: @gathers
+// CHECK: %[[FIRST:.*]] = lap.all_gather_start %arg0
+// CHECK: %[[SECOND:.*]] = lap.all_gather_start %arg1
+// CHECK: lap.wait %[[FIRST]]
+// CHECK: lap.wait %[[SECOND]]
+func.func @gathers(%a: tensor<4xf32>, %b: tensor<4xf32>) -> (tensor<8xf32>, tensor<8xf32>) {
+  %f1 = lap.all_gather_start %a on "shiplap.data" : (tensor<4xf32>) -> !lap.future<tensor<8xf32>>
+  %r1 = lap.wait %f1 : !lap.future<tensor<8xf32>>
+  %f2 = lap.all_gather_start %b on "shiplap.data" : (tensor<4xf32>) -> !lap.future<tensor<8xf32>>
+  %r2 = lap.wait %f2 : !lap.future<tensor<8xf32>>
+  %e = tensor.empty() : tensor<8xf32>
+  %n = linalg.add ins(%r2, %r2 : tensor<8xf32>, tensor<8xf32>) outs(%e : tensor<8xf32>) -> tensor<8xf32>
+  return %r1, %n : tensor<8xf32>, tensor<8xf32>
+}
