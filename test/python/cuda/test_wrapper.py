@@ -67,6 +67,7 @@ def planning_memory(rank, size):
 
 @pytest.mark.needs_gpu
 def test_planning_needs_little_memory_and_none_in_a_step():
+    ranks.stop()  # Memory that earlier tests have left could be freed during the measurement.
     for planning, (first, second) in ranks.run(planning_memory, 2):
         assert 96 << 20 < planning < 128 << 20
         assert first < second + (1 << 20)
