@@ -528,6 +528,7 @@ TEST_F(Nccl, ACaptureWaitsForTheOtherRanks) {
       OK(cuGraphLaunch(graph, stream));
       OK(cuStreamSynchronize(stream));
       EXPECT_EQ(*data, 2);
+      OK(cuGraphExecDestroy(graph));
     });
   }
 }
@@ -555,6 +556,8 @@ TEST_F(Nccl, AReplayPairsOnlyWithItsOwnCapture) {
       else
         OK(cuGraphLaunch(graphs[rank], stream));
       EXPECT_EQ(awaitError(), ncclInvalidUsage);
+      for (CUgraphExec graph : graphs)
+        OK(cuGraphExecDestroy(graph));
     });
 }
 
