@@ -243,6 +243,7 @@ def main() -> None:
         """A shared machine's speed drifts, so the cost model times it anew in each round."""
         machine._measure_cpu.cache_clear()
         predictions.append(report().predict().step)
+        steps[_SILENT]()  # Predicting frees memory, which the next contender would fault in again.
 
     times = sample({**steps, "model": predict}, options.rounds)
     del times["model"]

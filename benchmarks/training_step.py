@@ -1,6 +1,6 @@
 """A whole step with AdamW on CPU ranks, beside PyTorch's ways to do it.
 
-scripts/slow-link 350mbit torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
+scripts/slow-link 1gbit torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
     benchmarks/training_step.py
 """
 
