@@ -110,8 +110,6 @@ void Partition::propagate(Operation *op) {
     return;
   }
   bool mixes = joins && has(Form::Part) && !isa<func::ReturnOp>(op);
-  if (mixes)
-    mixers.push_back(op);
   if (mixes || anyIn(mixed))
     mixed.insert_range(op->getResults());
   if (isCheap)

@@ -47,8 +47,6 @@ public:
   /// `advise` sees each op first, and may impose a split on it.
   void propagate(llvm::function_ref<void(mlir::Operation *)> advise = {});
   lap::Form getForm(mlir::Value tensor) const { return forms.lookup(tensor); }
-  /// The ops that need the whole of a tensor that is cut, in order.
-  llvm::ArrayRef<mlir::Operation *> getMixers() const { return mixers; }
 
   /// Goes back through the function, to find the forms in which each tensor is
   /// read. What is not cut is still computed in parts if only those are read.
@@ -94,9 +92,8 @@ private:
   llvm::DenseSet<mlir::Value> cheap;
   llvm::DenseMap<mlir::Value, lap::Form> offers;
   /// The tensors that follow from a join, and the whole ones among them that
-  /// follow from a mixer.
+  /// follow from a mixer: an op that needs the whole of a tensor that is cut.
   llvm::DenseSet<mlir::Value> joined, mixed;
-  llvm::SmallVector<mlir::Operation *> mixers;
 
   llvm::DenseMap<mlir::Value, llvm::SmallVector<lap::Form, 1>> needs;
   /// For the ops that are not cut: the parts of them that are needed.

@@ -102,7 +102,7 @@ class Runner:
             self.refresh()
         except ValueError as error:
             if self.peers:
-                self._exchange((), frozenset(), _REFUSES, NO_OFFER, error)
+                self._exchange(self.optimizers.described(), frozenset(), _REFUSES, NO_OFFER, error)
             raise
 
     def _refuse_together(self, own: ValueError | None) -> None:
@@ -129,12 +129,10 @@ class Runner:
         optimizers = self.optimizers
         flags = _USES_AUTOGRAD * (graph is None) | _CALLS_OPTIMIZERS * optimizers.must_be_called()
         used = graph.trained if graph else frozenset[int]()
+        offers = [self._offer(graph, arguments, flags)]
         if self.peers:
             described = graph.described if graph else optimizers.described()
-            offer = self._offer(graph, arguments, flags)
-            used, flags, offers = self._exchange(described, used, flags, offer)
-        else:
-            offers = [self._offer(graph, arguments, flags)]
+            used, flags, offers = self._exchange(described, used, flags, offers[0])
         replays = self._current_replays()
         choice = replays.choose(offers) if replays else None
         return Terms(used, bool(flags & _USES_AUTOGRAD), bool(flags & _CALLS_OPTIMIZERS), choice)
@@ -157,7 +155,6 @@ class Runner:
         assert peers
         with self._watching():
             said = offer << _FLAG_BITS | flags
-            described = described or self.optimizers.described()
             changed = self._buffers.may_differ()
             used, changed, numbers = peers.agree(described, own, count, changed, self.updates, said)
             for number in numbers:

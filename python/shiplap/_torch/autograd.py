@@ -54,10 +54,6 @@ def has_hooks(tensor: torch.Tensor, own: int) -> bool:
     )
 
 
-def with_hooks(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    return [t for t in tensors if t._backward_hooks or t._post_accumulate_grad_hooks]
-
-
 def with_hooks_or_history(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [t for t in tensors if t.grad_fn or t._backward_hooks or t._post_accumulate_grad_hooks]
 

@@ -78,7 +78,7 @@ def trace(
     once = lambda: _trace(function, model, args, kwargs)
     tracer, joint, values = once()
     tracer.python_state.refuse_if_frozen(lambda: once()[0].python_state)
-    if hooked := autograd.with_hooks(parameters.values()):
+    if hooked := autograd.with_hooks_or_history(parameters.values()):
         name = next(name for name, parameter in parameters.items() if parameter is hooked[0])
         raise ShiplapError(f"an exported step cannot run the hook on the gradient of '{name}'")
     if joint.outputs > 1:
