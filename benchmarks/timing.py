@@ -1,5 +1,6 @@
 """Times several contenders side by side, and prints Markdown tables."""
 
+import resource
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,17 +12,23 @@ def interleaved(
     contenders: Mapping[str, Callable[[], object]],
     rounds: int,
     clock: Callable[[], float] = time.perf_counter,
+    warm_up: int = 2,
 ) -> dict[str, float]:
     """Each one's median seconds. They take turns, so that drift in the machine meets them all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(2 + rounds):
+    for _ in range(warm_up + rounds):
         for name, run in contenders.items():
             begin = clock()
             run()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             times[name].append(clock() - begin)
-    return {name: statistics.median(values[2:]) for name, values in times.items()}
+    return {name: statistics.median(values[warm_up:]) for name, values in times.items()}
+
+
+def processor_time() -> float:
+    """Of all threads, and of the child processes that have ended."""
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
