@@ -5,6 +5,8 @@ import copy
 import ranks
 import shiplap
 import torch
+import torch.distributed as dist
+from shiplap._distributed.control import control_of
 from shiplap._runtime import memory
 from torch import nn, optim
 from torch.utils import _pytree as pytree
@@ -109,6 +111,11 @@ class Pair:
     def check_state(self, tolerance=1e-4):
         for ours, theirs in zip(self.optimizers, self.eager):
             near(ours.state_dict()["state"], theirs.state_dict()["state"], tolerance)
+
+
+def with_many_buckets():
+    """A link of almost no latency, so that even a small model has several."""
+    control_of(dist.group.WORLD, ranks.device).link = {"latency": 1e-9, "bandwidth": 1e7}
 
 
 def near(got, wanted, tolerance=1e-4):

@@ -26,6 +26,7 @@ class Announcer:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self._told: set[str] = set()
+        self.covered: set[str] = set()  # the source lines that a caller's own warning tells of
 
     @property
     def is_strict(self) -> bool:
@@ -37,9 +38,15 @@ class Announcer:
         for fallback in fallbacks:
             # An op's backward falls back for the same reason that it does.
             op = topic or fallback.op.removesuffix("_backward")
-            if op not in self._told and not fallback.is_library_call:
-                self._told.add(op)
-                warn(f"Shiplap falls back to PyTorch for {fallback}", fallback)
+            if not (
+                op in self._told or fallback.is_library_call or fallback.source in self.covered
+            ):
+                self.warn_once(op, f"Shiplap falls back to PyTorch for {fallback}", fallback)
+
+    def warn_once(self, topic: str, message: str, fallback: Fallback) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            warn(message, fallback)
 
     def pass_on(self, said: Iterable[Mapping[str, str]]) -> None:
         """The compiler's own warnings, from a report."""
@@ -47,11 +54,8 @@ class Announcer:
             file, _, line = warning["source"].rpartition(":")
             place = Location("", file, int(line or 0))
             module = warning["module"] and f", in the module '{warning['module']}',"
-            if (
-                message := f"{warning['op']} at {place}{module} {warning['text']}"
-            ) not in self._told:
-                self._told.add(message)
-                warn(message, Fallback(warning["op"], warning["text"], place))
+            message = f"{warning['op']} at {place}{module} {warning['text']}"
+            self.warn_once(message, message, Fallback(warning["op"], warning["text"], place))
 
 
 def warn(message: str, fallback: Fallback) -> None:

@@ -5,6 +5,7 @@ On its own it is a pass under `no_sync`: the same modules run, on a group of one
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -58,8 +59,28 @@ class Backward:
         missing = self._readiness.missing
         missing.subtract(written)
         self._expect_others(runs_graph=False)
-        if not self._sources.doubt:
-            self._finish_all(n for n in self._plan.offsets if n in arrived or missing[n] <= 0)
+        if self._sources.doubt:
+            return
+        unreached = [name for name in self._plan.offsets if name in arrived or missing[name] <= 0]
+        if self._sources.last_opaque:
+            self._finish_after_opaque(unreached)
+        else:
+            self._finish_all(unreached)
+
+    def _finish_after_opaque(self, names: list[str]) -> None:
+        """A backward pass inside that node may still give these gradients."""
+        backward = weakref.ref(self)  # This keeps the node, and the node keeps its hooks.
+
+        def passed(*_: Any) -> None:
+            if (alive := backward()) and autograd.current_task() == alive.task:
+                alive._pass_opaque(names)
+
+        self._sources.last_opaque.register_hook(passed)
+
+    def _pass_opaque(self, unreached: list[str]) -> None:
+        _, later = self._sources.collectives_around(self._sources.last_opaque)
+        self._readiness.expect_others(0, later)
+        self._finish_all(name for name in unreached if name not in self._readiness.finished)
 
     def _expect_others(self, runs_graph: bool = True) -> None:
         """Finds how many other collectives are still to come, from autograd's current node on."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from .._compile.graphs import BACKWARD_HOOKS, BackwardGraph
 from .._distributed.agreement import DisagreementError
 from .._distributed.state import overwrite, renew_shared_buffers
 from .._support.errors import OverlapWarning
-from .._torch import autograd, core
+from .._torch import autograd, core, groups
 from .backward import Backward
 from .skip_detection import Forward, SkipDetector
 from .sources import GradientSources
@@ -49,6 +50,7 @@ class Reducer:
         self.state, self.device = state, state.device
         self.before_sync: Callable[[], object] = lambda: None
         self.is_in_no_sync: Callable[[], bool] = lambda: False
+        self.is_worth_a_warning: Callable[[str], bool] = lambda cause: True
         self.overlap_losses: dict[str, str] = {}  # as in the latest `SyncedBackward`
         self.skips = SkipDetector()
 
@@ -61,6 +63,9 @@ class Reducer:
         self._early_streams: dict[int, Any] = {}
         self._open_forwards: weakref.WeakSet[_OpenForward] = weakref.WeakSet()
         self._expects_sync = False  # whether the latest forward pass awaits a synchronised pass
+
+    def notice_passes(self) -> None:
+        """From now on, it is offered every compiled backward graph."""
         _REDUCERS.add(self)
 
     def connect(self, syncs_state: bool, with_buffers: bool) -> None:
@@ -75,6 +80,20 @@ class Reducer:
         self.state.watch_parameters(
             lambda name: functools.partial(_call, weakref.WeakMethod(self._arrived), name)
         )
+
+    @contextlib.contextmanager
+    def only_within(self) -> Iterator[None]:
+        """Sees the forward and backward passes in this context, and none until the next one."""
+        self.notice_passes()
+        try:
+            self.before_forward()
+            yield
+        finally:
+            self._finish_local()
+            self._abandon(self._synced)
+            self._expects_sync = False
+            self.state.remove_hooks()
+            _REDUCERS.discard(self)
 
     def take_root_buffers(self) -> None:
         """Call it before any forward pass."""
@@ -191,7 +210,8 @@ class Reducer:
         ):
             return
         self._expects_sync = False
-        sources = GradientSources(task, self.state.names, self.state.has_user_hook)
+        state = self.state
+        sources = GradientSources(task, state.names, state.has_user_hook, state.sends_last)
         labels = (node.metadata.get((_FORWARD_LABEL, id(self))) for node in sources.inner)
         tokens = list(filter(None, labels))
         self.skips.note_backward([token.forward for token in tokens if token.forward])
@@ -220,7 +240,9 @@ class Reducer:
             raise DisagreementError(drifted)
         for cause in sorted(set(self.overlap_losses.values()) - self._warned):
             self._warned.add(cause)
-            warnings.warn(_describe_loss(self.overlap_losses, cause), OverlapWarning, stacklevel=1)
+            message = _describe_loss(self.overlap_losses, cause)
+            if self.is_worth_a_warning(cause) and groups.is_first_to_say(message):
+                warnings.warn(message, OverlapWarning, stacklevel=1)
 
     def _abandon(self, synced: SyncedBackward | None) -> None:
         if synced and synced is self._synced:

@@ -15,16 +15,24 @@ from .._distributed.plan import Finishing
 from .._torch import autograd, core
 from .bucket_memory import gradient_dtype, is_plain
 
+HAS_A_HOOK = "it has a hook, which must see the whole local gradient first"
+
 
 class GradientSources:
     """
     terms: for each parameter, how many contributions its gradient will get.
     doubt: why the autograd graph may be wrong about that, or "". No gradient is then known to be
         final before the pass ends.
+    last_opaque: the last node to run, of those that may communicate or start a backward pass of
+        their own without Shiplap seeing it. It counts as a collective.
     """
 
     def __init__(
-        self, task: autograd.Task | None, names: Mapping[int, str], hooked: Callable[[str], bool]
+        self,
+        task: autograd.Task | None,
+        names: Mapping[int, str],
+        hooked: Callable[[str], bool],
+        finds_opaque: bool = False,
     ) -> None:
         """`names` is keyed by the id of each trainable parameter."""
         nodes = task.nodes if task else []
@@ -37,6 +45,9 @@ class GradientSources:
         self.accumulators = {name: node for node, name in self._names.items()}
         self.inner = [node for node in nodes if not hasattr(node, "variable")]
         self.terms = Counter(name for node in self.inner for name in self._children(node) if name)
+        unlabelled = (node for node in self.inner if GRAPH_LABEL not in node.metadata)
+        opaque = filter(autograd.is_custom, unlabelled) if finds_opaque else ()
+        self.last_opaque: autograd.Node = min(opaque, key=autograd.position_of, default=None)
         self.doubt = ""
         if task is None:
             self.doubt = "several threads are running this backward pass"
@@ -69,7 +80,9 @@ class GradientSources:
     @functools.cached_property
     def _collectives(self) -> list[tuple[int, int]]:
         graphs = ((node, node.metadata.get(GRAPH_LABEL)) for node in self.inner)
-        return [(autograd.position_of(node), graph.collectives) for node, graph in graphs if graph]
+        counts = [(node, graph.collectives) for node, graph in graphs if graph]
+        counts += [(self.last_opaque, 1)] if self.last_opaque else []
+        return [(autograd.position_of(node), count) for node, count in counts]
 
     def events(self) -> list[Finishing | str]:
         """What `plan.BackwardGraphs` takes."""
@@ -98,7 +111,7 @@ def obstacle(parameter: torch.Tensor, fake: torch.Tensor | None, hooked: bool, t
     """Why a graph cannot write this term where the gradient belongs. Empty if it can."""
     local = core.local_of(parameter)
     if hooked:
-        return "it has a hook, which must see the whole local gradient first"
+        return HAS_A_HOOK
     if not local.is_contiguous():
         return "the parameter is not contiguous"
     if terms > 1 and not is_plain(parameter):

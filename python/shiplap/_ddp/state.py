@@ -29,20 +29,21 @@ _OTHER_CAUSE = "run no backward pass (ranks with fewer batches need join())"
 class WrapperState:
     """The parameters, the plan of their buckets, and the buckets' memory."""
 
-    def __init__(self, module: nn.Module, group: dist.ProcessGroup, cap: int | None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        replicas: Replicas,
+        find_parameters: Callable[[], dict[str, Any]],
+        cap: int | None = None,
+    ) -> None:
         """cap: the most bytes in a bucket."""
-        self.module, self.cap = module, cap
-        self._ignored = autograd.ignored_by_ddp(module)
-        self.parameters = self._named(module.named_parameters())
-        devices = {parameter.device for parameter in self.parameters.values()}
-        if len(devices) != 1:
-            found = " and ".join(sorted(map(str, devices))) or "none"
-            raise ValueError(f"the module must have parameters, all on one device, but has {found}")
-        (self.device,) = devices
-        refuse_shards_within(group, self.parameters | self._named(module.named_buffers()))
-        self.replicas = Replicas(group, self.device, module, _OTHER_CAUSE)
+        self.module, self.replicas, self.device, self.cap = module, replicas, replicas.device, cap
+        self._find_parameters, self.parameters = find_parameters, find_parameters()
 
         self.syncs_buffers = True
+        # Whether buckets wait until the model can no longer communicate in this pass. The ranks
+        # then keep one order even if some run compiled graphs, and others do not.
+        self.sends_last = False
         self.divides_by_all = True  # or else by the number of ranks that have not joined
         self.moves_gradients = False  # whether a `.grad` that lies elsewhere moves into its bucket
         self.reduce_dtype: torch.dtype | None = None
@@ -58,8 +59,22 @@ class WrapperState:
         self._signature: list[Any] = []
         self._planned = 0  # the digest for which the plan was made
 
-    def _named(self, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-        return {name: tensor for name, tensor in pairs if name not in self._ignored}
+    @classmethod
+    def of(cls, module: nn.Module, group: dist.ProcessGroup, cap: int | None) -> WrapperState:
+        """For all of a module's parameters, except those that DDP is told to ignore."""
+        ignored = autograd.ignored_by_ddp(module)
+
+        def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: tensor for name, tensor in pairs if name not in ignored}
+
+        parameters = named(module.named_parameters())
+        devices = {parameter.device for parameter in parameters.values()}
+        if len(devices) != 1:
+            found = " and ".join(sorted(map(str, devices))) or "none"
+            raise ValueError(f"the module must have parameters, all on one device, but has {found}")
+        refuse_shards_within(group, parameters | named(module.named_buffers()))
+        replicas = Replicas(group, devices.pop(), module, _OTHER_CAUSE)
+        return cls(module, replicas, lambda: named(module.named_parameters()), cap)
 
     def trainable(self) -> dict[str, Any]:
         return {name: p for name, p in self.parameters.items() if p.requires_grad}
@@ -73,7 +88,7 @@ class WrapperState:
 
         hook_for: gives what to call when autograd has accumulated a parameter's gradient.
         """
-        self.parameters = self._named(self.module.named_parameters())
+        self.parameters = self._find_parameters()
         trainable = self.trainable()
         signature = [
             (name, id(p), p.dtype, gradient_dtype(p), p.shape) for name, p in trainable.items()
@@ -83,8 +98,7 @@ class WrapperState:
             for name, parameter in trainable.items():
                 if not parameter.is_floating_point():
                     raise ShiplapError(f"'{name}' has the unsupported dtype {parameter.dtype}")
-            while self.hooks:
-                self.hooks.popitem()[1].remove()
+            self.remove_hooks()
             self._signature = signature
             self.names = {id(parameter): name for name, parameter in trainable.items()}
             self.described = [state.describe(*pair) for pair in gradient_layouts(trainable).items()]
@@ -101,6 +115,10 @@ class WrapperState:
                 if hook:
                     hook.remove()
                 self.hooks[name] = parameter.register_post_accumulate_grad_hook(hook_for(name))
+
+    def remove_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.popitem()[1].remove()
 
     def has_user_hook(self, name: str) -> bool:
         own = self.hooks.get(name)
@@ -136,8 +154,10 @@ class WrapperState:
 
         self.replicas.measure_link()
         layout, numbers, self._planned = self.replicas.from_first(propose, planner)
-        self.plan = plan.Plan(layout, Costs(*numbers), gradient_layouts(self.parameters))
-        self.spare_memory = {}
+        self.plan, self.spare_memory = self.plan_from(layout, Costs(*numbers)), {}
+
+    def plan_from(self, layout: plan.Layout, costs: Costs) -> plan.Plan:
+        return plan.Plan(layout, costs, gradient_layouts(self.parameters), self.sends_last)
 
     def take_bucket_memory(self, keeps_gradients: bool = False) -> BucketMemory:
         """Reuses the last pass's memory, unless a tensor that must not change still lies in it."""

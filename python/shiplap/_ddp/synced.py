@@ -94,6 +94,14 @@ class SyncedBackward(Backward):
                 self.overlap_losses[name] = _OUTSIDE_TERM
             super().arrived(name)
 
+    def _pass_opaque(self, unreached: list[str]) -> None:
+        self._streams.enter()
+        held = [name for name in self._plan.offsets if name in self._readiness.finished]
+        if 2 * len(held) > len(self._plan.offsets):
+            cause = f"it waits for {self._sources.last_opaque.name()}, which may communicate"
+            self.overlap_losses.update(dict.fromkeys(held, cause))
+        super()._pass_opaque(unreached)
+
     def _finish_all(self, names: Iterable[str]) -> None:
         for name in names:
             slot = self._buckets.slot(name, self._travelling)

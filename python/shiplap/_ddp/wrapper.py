@@ -140,8 +140,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._backend = Backend(Announcer(self._strict))
         self._backend.is_data_parallel = True
         self._captured = Captured(self._backend)
-        state = WrapperState(self.module, self.process_group, self._cap)
+        state = WrapperState.of(self.module, self.process_group, self._cap)
         self._reducer = reducer = Reducer(state)
+        reducer.notice_passes()
         self.device = state.device
         state.syncs_buffers, state.reduce_dtype = self.broadcast_buffers, self._reduce_dtype
         state.moves_gradients = self.gradient_as_bucket_view

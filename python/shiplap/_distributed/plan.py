@@ -41,10 +41,14 @@ class Bucket:
 class Plan:
     """A parameter with no elements has no place in it."""
 
-    def __init__(self, layout: Layout, costs: Costs, parameters: Mapping[str, Any]) -> None:
+    def __init__(
+        self, layout: Layout, costs: Costs, parameters: Mapping[str, Any], sends_last: bool = False
+    ) -> None:
+        """With `sends_last`, every bucket follows all other collectives, however many come."""
         self.layout, self.costs = layout, costs
+        place = {"others_after": 0} if sends_last else {}
         self.buckets = [
-            Bucket(**bucket, dtype=parameters[bucket["parameters"][0]].dtype)
+            Bucket(**bucket | place, dtype=parameters[bucket["parameters"][0]].dtype)
             for bucket in layout["buckets"]
         ]
         self.offsets: dict[str, int] = {
@@ -52,7 +56,9 @@ class Plan:
         }
         self.types = {name: TensorType.of(core.local_of(parameters[name])) for name in self.offsets}
         self.elements = {bucket.dtype: bucket.end for bucket in self.buckets}
-        self.has_other_collectives = any(b.others_before or b.others_after for b in self.buckets)
+        self.has_other_collectives = sends_last or any(
+            b.others_before or b.others_after for b in self.buckets
+        )
         self.programs: dict[Any, Any] = {}  # what has been compiled for this plan
 
 

@@ -46,6 +46,7 @@ class Replicas:
         self.buckets_started = 0
         self._model, self._other_cause = model, other_cause
         self._passes = self._step = 0
+        self._takes_steps = False  # A backward pass is then part of the step that was agreed on.
         if device.type == "cuda":  # Later, the probe's memory would add to a step's peak.
             machine.measure(device)
 
@@ -82,12 +83,12 @@ class Replicas:
             self.communicator = graph_communicator.connect(self.control, self.group, self.device)
             self.can_replay = True
         self.measure_link()
-        if not self.can_replay:
-            self.open_communicator()
+        self.open_communicator()
 
     def open_communicator(self) -> Any:
         """Call it only after the group's first collective, which makes NCCL's communicator."""
-        self.communicator = _runtime.communicator_for(self.group, self.device)
+        if not self.can_replay:
+            self.communicator = _runtime.communicator_for(self.group, self.device)
         return self.communicator
 
     def measure_link(self) -> None:
@@ -119,6 +120,7 @@ class Replicas:
         buffers: the answer also has those of these that every rank has, in the same shape.
         fields: those of a `Header` that the caller knows.
         """
+        self._passes -= self._takes_steps
         header, control = (
             self._next_header(buffers=state.digest_of(buffers), **fields),
             self.control,
@@ -143,7 +145,7 @@ class Replicas:
         described: tuple[str, ...],
         own: frozenset[int],
         count: int,
-        writes: bool,
+        buffers_may_differ: bool,
         plans: Any,
         offer: int,
     ) -> tuple[frozenset[int], bool, list[int]]:
@@ -151,25 +153,28 @@ class Replicas:
 
         described: lines that describe the trainable parameters, of which there are `count`.
         own: those for which this rank has a gradient.
-        writes: whether this rank writes its buffers.
+        buffers_may_differ: whether this rank's have changed since all ranks had the same.
         plans: this rank's cache of plans. It is cleared unless all ranks have as many.
         offer: the CUDA graph that this rank could replay.
 
-        Gives the parameters for which any rank has a gradient, whether any writes its buffers, and
-        each rank's offer.
+        Gives the parameters for which any rank has a gradient, whether the buffers may differ on
+        any, and each rank's offer.
         """
+        self._takes_steps = True
         header = self._next_header(
-            trainable=_digest(described), used=hash((own, writes)) >> 2, plans=len(plans)
+            trainable=_digest(described),
+            used=hash((own, buffers_may_differ)) >> 2,
+            plans=len(plans),
         )
         with self.label_errors("the agreement on the step"):
             headers, offers = agreement.agree(self.control, header, described, offer)
             if all(other == header for other in headers):
-                return own, writes, offers
-            flags = [writes, *(i in own for i in range(count))]
-            any_writes, *used = self.control.maximum(flags, agreement.AT_THE_END)
+                return own, buffers_may_differ, offers
+            flags = [buffers_may_differ, *(i in own for i in range(count))]
+            any_differ, *used = self.control.maximum(flags, agreement.AT_THE_END)
         if any(other.plans != header.plans for other in headers):
             plans.clear()
-        return frozenset(i for i, flag in enumerate(used) if flag), bool(any_writes), offers
+        return frozenset(i for i, flag in enumerate(used) if flag), bool(any_differ), offers
 
     def note_end(self, buckets: Collection[Any]) -> None:
         """A step has started these. The next agreement checks that all ranks got as far."""

@@ -39,6 +39,7 @@ class Update:
     used: the numbers of the parameters for which some rank has a gradient.
     ranks: how many there are. None serves any number.
     reduces: False if the gradients are the ranks' mean already.
+    checks_faults: False if the ranks know already that no GPU has faulted in this step.
     applies: False gives the clipped gradients back, and writes no parameter.
     shard: this rank, if each keeps a share of the state. For any number of ranks it is ignored.
     attributes: of the function. They tell the compiler of the link and the plan.
@@ -49,6 +50,7 @@ class Update:
     max_norm: float | None = None
     skips_nonfinite: bool = False
     reduces: bool = True
+    checks_faults: bool = True
     applies: bool = True
     shard: int | None = None
     attributes: Mapping[str, Attribute] = dataclasses.field(default_factory=dict)
@@ -132,8 +134,8 @@ class StepFunction:
         gradients = {i: self.gradients.get(i) or self._zeros(i) for i in self._in_order(update)}
         if update.reduces:
             gradients = {i: self._mean(i, own, update.ranks) for i, own in gradients.items()}
-            if update.ranks and self.ctx.device.type == "cuda":
-                self._require_no_fault(update.ranks)
+        if update.checks_faults and update.ranks and self.ctx.device.type == "cuda":
+            self._require_no_fault(update.ranks)
         # Ranks whose graphs differ must still add up the norm, and share out updates, alike.
         gradients = dict(sorted(gradients.items()))
         scale = self._measure(gradients, update)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from .._compile.joint import NO_LOSS, with_loss
 from .._torch import core, optim
+from .averager import Averager
 from .optimizers import Optimizers
 from .rules import FOREIGN
 
@@ -30,28 +31,36 @@ def _own_grads(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
 
 
 def differentiate(
-    forward: Callable[[], Any], optimizers: Optimizers, others: Iterable[torch.Tensor]
+    forward: Callable[[], Any],
+    optimizers: Optimizers,
+    others: Iterable[torch.Tensor],
+    averager: Averager | None,
 ) -> tuple[Any, Gradients]:
-    """What the step returns, and the gradients. `others` are parameters that get none."""
+    """What the step returns, and the gradients. `others` are parameters that get none.
+
+    With an averager, the gradients are the ranks' mean.
+    """
 
     def backward(loss: Any) -> torch.Tensor:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise ValueError(NO_LOSS)
         with core.without_autocast():
-            loss.backward()
+            (averager.averaged(loss) if averager else loss).backward()
         return loss
 
     with _own_grads([*optimizers.parameters, *others]):
-        result = core.map_tensors(torch.Tensor.detach, with_loss(forward(), backward))
+        with averager.only_within() if averager else contextlib.nullcontext():
+            result = core.map_tensors(torch.Tensor.detach, with_loss(forward(), backward))
         torch.clear_autocast_cache()  # It has copies of the old parameters.
-        _refuse_sparse(optimizers)
+        _refuse_sparse(optimizers, averager.were_sparse if averager else ())
         return result, _gradients_of(optimizers, range(len(optimizers.parameters)))
 
 
-def _refuse_sparse(optimizers: Optimizers) -> None:
+def _refuse_sparse(optimizers: Optimizers, were_sparse: Collection[str]) -> None:
     """Gradients travel dense. The rules do not mind, but another optimizer may."""
     for name, parameter, group in zip(optimizers.names, optimizers.parameters, optimizers.group_of):
-        if group.rule is FOREIGN and parameter.grad is not None and parameter.grad.is_sparse:
+        is_sparse = parameter.grad is not None and parameter.grad.is_sparse
+        if group.rule is FOREIGN and (is_sparse or name in were_sparse):
             raise NotImplementedError(
                 f"a TrainingStep cannot give its optimizer the sparse gradient of '{name}'. Use "
                 "sparse=False, or SGD"

@@ -14,7 +14,6 @@ from torch import nn
 
 from .._compile.fallbacks import Announcer
 from .._compile.joint import Joint, joint_of_gradients
-from .._distributed import agreement
 from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
 from .._distributed.replicas import Replicas
@@ -22,6 +21,7 @@ from .._ir import Attribute, Raw
 from .._runtime import Alone, CommunicationError
 from .._torch import optim
 from . import plain
+from .averager import Averager
 from .buffers import BufferWatch
 from .function import Update
 from .gathers import Gathers
@@ -78,6 +78,7 @@ class Runner:
             self.peers = Replicas(group, optimizers.device, model)
             tensors, replays = parameters | self.peers.buffers(), not options.overlap_gather
             self.peers.connect(tensors, {"training steps": entries}, replays=replays)
+        self.averager = Averager(model, optimizers, self.peers) if self.peers else None
         if optimizers.shares:
             try:
                 optimizers.make_shares()
@@ -133,6 +134,8 @@ class Runner:
         if self.peers:
             described = graph.described if graph else optimizers.described()
             used, flags, offers = self._exchange(described, used, flags, offers[0])
+        if self.averager and not flags & _USES_AUTOGRAD:
+            self.averager.state.spare_memory.clear()  # It is as large as the gradients.
         replays = self._current_replays()
         choice = replays.choose(offers) if replays else None
         return Terms(used, bool(flags & _USES_AUTOGRAD), bool(flags & _CALLS_OPTIMIZERS), choice)
@@ -195,14 +198,9 @@ class Runner:
         return outputs[: joint.outputs]
 
     def run_after_autograd(self, gradients: plain.Gradients, terms: Terms) -> None:
-        used = frozenset(gradients)
-        if peers := self.peers:
-            own = [i in used for i in range(len(self.optimizers.parameters))]
-            with peers.label_errors("the agreement on the gradients"):
-                flags = peers.control.maximum(own, agreement.AT_THE_END)
-            used = frozenset(i for i, flag in enumerate(flags) if flag)
+        """With other ranks, `gradients` are those that `averager` has left."""
         graph, values = self._graph_of_gradients(gradients)
-        self.run(graph, values, list(values), terms._replace(used=used, choice=None))
+        self.run(graph, values, list(values), terms._replace(used=graph.trained, choice=None))
 
     def _graph_of_gradients(self, gradients: plain.Gradients) -> tuple[StepGraph, list[Any]]:
         parameters = [self.optimizers.parameters[i] for i in gradients or [0]]
@@ -219,7 +217,12 @@ class Runner:
         if graph not in self._applying:
             costs = {n: value for n, value in earlier.attributes.items() if n != "lap.messages"}
             self._applying[graph] = Update(
-                graph.trained, earlier.ranks, reduces=False, shard=earlier.shard, attributes=costs
+                graph.trained,
+                earlier.ranks,
+                reduces=False,
+                checks_faults=False,
+                shard=earlier.shard,
+                attributes=costs,
             )
         self._launch(graph.variant(self._applying[graph]), self._applying[graph], values, None)
 
@@ -228,16 +231,20 @@ class Runner:
         if not (peers := self.peers):
             return self.describe(terms.used, not terms.calls_optimizers, 1, 0, ALONE.attributes())
 
+        control, applies = peers.control, not terms.calls_optimizers
+        if terms.uses_autograd:
+            assert self.averager and self.averager.state.plan
+            costs = self.averager.state.plan.costs.attributes()
+            update = self.describe(terms.used, applies, control.size, control.rank, costs)
+            return dataclasses.replace(update, reduces=False)
+
         def propose() -> Any:
             costs, messages = graph.propose(terms.used, peers.costs())
             return dataclasses.astuple(costs), messages.text
 
         numbers, messages = peers.from_first(propose)
         plan = {**Costs(*numbers).attributes(), "lap.messages": Raw(messages)}
-        control = peers.control
-        return self.describe(
-            terms.used, not terms.calls_optimizers, control.size, control.rank, plan
-        )
+        return self.describe(terms.used, applies, control.size, control.rank, plan)
 
     def describe(
         self,

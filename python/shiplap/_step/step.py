@@ -15,8 +15,9 @@ from torch import nn
 from .._compile.api import Captured, original_of
 from .._compile.backend import Backend
 from .._compile.changing_numbers import ChangingNumberError
-from .._compile.fallbacks import Announcer, warn
+from .._compile.fallbacks import Announcer
 from .._compile.joint import Joint, NotCompiled, NotOneGraph, Tracer, spell
+from .._ddp.sources import HAS_A_HOOK
 from .._ir import Location
 from .._lower.boundary import Fallback
 from .._torch import autograd, core, frames
@@ -86,9 +87,10 @@ class TrainingStep:
         self._runner = Runner(model, optimizer, options, group, self._announcer)
         self._function = (lambda *args, **kwargs: loss(model, *args, **kwargs)) if loss else model
         self._tracer = self._new_tracer()
-        self._captured = Captured(Backend(self._announcer))
+        backend = Backend(self._announcer)
+        backend.is_data_parallel = backend.labels = group is not None
+        self._captured = Captured(backend)
         self._breaks, self._steps_until_a_trace = 0, 0
-        self._obstacles = set[str]()  # that the user has been told of
 
     @property
     def grad_norm(self) -> torch.Tensor | None:
@@ -202,16 +204,19 @@ class TrainingStep:
         runner.gathers.finish()
         terms = terms or runner.agree(None)
         forward = functools.partial(self._captured, self._function, *args, **kwargs)
+        if obstacle and obstacle.location.file:
+            self._announcer.covered.add(obstacle.source)
+        if runner.averager:  # The warning below tells of a hook.
+            runner.averager.is_worth_a_warning = lambda cause: compiles and cause != HAS_A_HOOK
         with contextlib.nullcontext() if compiles else frames.without_compiling():
             result, gradients = plain.differentiate(
-                forward, runner.optimizers, self._model.parameters()
+                forward, runner.optimizers, self._model.parameters(), runner.averager
             )
-        if obstacle and obstacle.op not in self._obstacles:
-            self._obstacles.add(obstacle.op)
-            warn(
+        if obstacle:
+            self._announcer.warn_once(
+                obstacle.op,
                 f"this TrainingStep leaves its backward pass to autograd because of {obstacle}. "
-                "The result is the same, but the batch runs whole and its gradients are exchanged "
-                "afterwards",
+                "The result is the same, but the batch runs whole, and with no CUDA graph",
                 obstacle,
             )
         runner.run_after_autograd(gradients, terms)

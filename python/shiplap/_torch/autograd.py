@@ -47,6 +47,13 @@ def position_of(node: Node) -> int:
     return node._sequence_nr()
 
 
+def is_custom(node: Node) -> bool:
+    """Whether the node is of an `autograd.Function`, other than the one behind a module's hooks."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return type(node).__name__ != "BackwardHookFunctionBackward"
+    return "CppNode" in node.name()
+
+
 def has_hooks(tensor: torch.Tensor, own: int) -> bool:
     """Whether anything but the hook with the id `own` is to see this tensor's gradient."""
     return bool(tensor._backward_hooks) or any(

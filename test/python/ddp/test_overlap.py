@@ -126,7 +126,9 @@ def reentrant(replicas):
 
 def overlap_is_lost(rank, size, spoil, cause):
     replicas = Replicas(Stack(), bucket_cap_mb=0.015)
-    early, count, (said,) = early_buckets(replicas, spoil(replicas))
+    early, count, own = early_buckets(replicas, spoil(replicas))
+    dist.all_gather_object(everyones := [None] * size, own)
+    (said,) = sum(everyones, [])
     assert early == 0 and cause in said
     assert any(f"'{name}'" in said for name, _ in replicas.model.module.named_parameters())
     assert explained_early(replicas.model) == (0, count)
@@ -184,7 +186,7 @@ def no_pass_of_their_own(rank, size):
             )
         )
         assert count <= bare, (count, bare)
-        assert not in_pytorch & {"aten::div_", "aten::mul", "aten::add_"}
+        assert not in_pytorch & {"aten::div_", "aten::mul", "aten::add_"}, (clears, in_pytorch)
     replicas.zero_grad()
     for _ in range(3):
         replicas.backward(loss_of)

@@ -16,15 +16,10 @@ from shiplap._distributed import machine
 from shiplap._distributed.control import control_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from training import Pair, Tied, adamw, muon, near, rows_of, tokens_of
+from training import Pair, Tied, adamw, muon, near, rows_of, tokens_of, with_many_buckets
 
 SHARDED = {"shard": True}
 OVERLAPPED = {"shard": True, "overlap_gather": True}
-
-
-def with_many_buckets():
-    """A link of almost no latency, so that even a small model has several."""
-    control_of(dist.group.WORLD, ranks.device).link = {"latency": 1e-9, "bandwidth": 1e7}
 
 
 def train(rank, size, optimizers_of, options):
