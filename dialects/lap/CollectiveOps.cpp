@@ -88,6 +88,14 @@ LogicalResult ReduceScatterStartOp::verify() {
 LogicalResult AllToAllStartOp::verify() {
   if (failed(verifyKeepsRows(*this)))
     return failure();
+  if (Value counts = getCounts()) {
+    if (getInputSplits() || getOutputSplits())
+      return emitOpError("takes counts or splits, not both");
+    if (getSizes(counts).size() != 2 || getSizes(counts)[0] != 2 ||
+        !getElementTypeOrSelf(counts).isInteger(64))
+      return emitOpError("counts must be [2, ranks] of i64");
+    return success();
+  }
   if (!getInputSplits() && !getOutputSplits())
     return verifyKeepsTypes(*this);
   if (!getInputSplits() || !getOutputSplits() ||

@@ -48,11 +48,18 @@ def Lap_AllToAllStartOp : Lap_StartOp<"all_to_all_start"> {
   let description = [{
     The splits count positions along dimension 0 for and from each rank. Without
     them the shares are equal.
+
+    Where data decides the shares, `counts` takes their place. It is [2, ranks] of
+    `i64`: the elements for each rank, and those from each. The shares lie at the
+    front of the operand and of the result, whose other elements have no value.
+    On a GPU, the host waits for the counts.
   }];
-  let arguments = (ins Lap_Tensor:$input, StrAttr:$group,
+  let arguments = (ins Lap_Tensor:$input, Optional<Lap_Tensor>:$counts,
+                       StrAttr:$group,
                        OptionalAttr<Lap_SizesAttr>:$input_splits,
-                       OptionalAttr<Lap_SizesAttr>:$output_splits);
-  let assemblyFormat = "$input" # tail;
+                       OptionalAttr<Lap_SizesAttr>:$output_splits,
+                       OptionalAttr<StrAttr>:$label);
+  let assemblyFormat = "$input (`counts` $counts^)?" # tail;
 }
 
 def Lap_BroadcastStartOp : Lap_StartOp<"broadcast_start"> {

@@ -137,5 +137,7 @@ LogicalResult StartOp::verify() {
   if (!getInput() != (getKind() == Collective::Recv) ||
       !getOutput() != (getKind() == Collective::Send))
     return emitOpError("only a recv has no input, and only a send no output");
+  if (getCounts() && getKind() != Collective::AllToAll)
+    return emitOpError("only an all_to_all has counts");
   return success();
 }

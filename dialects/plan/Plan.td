@@ -223,7 +223,7 @@ def Plan_StartOp : Plan_Op<"start", [AttrSizedOperandSegments]> {
   let description = [{
     The token has exactly one use. Until that wait, no command may write what
     the collective reads, or touch what it writes: `-plan-verify-hazards` checks
-    that. The splits count elements.
+    that. The splits count elements, as do the `counts` of `lap.all_to_all_start`.
 
     ```mlir
     %t = plan.start all_reduce "bucket 0" reads %v writes %v on "data"
@@ -231,6 +231,7 @@ def Plan_StartOp : Plan_Op<"start", [AttrSizedOperandSegments]> {
     ```
   }];
   let arguments = (ins Plan_Collective:$kind, StrAttr:$label,
+                       Optional<Plan_ViewType>:$counts,
                        Optional<Plan_ViewType>:$input,
                        Optional<Plan_ViewType>:$output, StrAttr:$group,
                        OptionalAttr<Lap_ReductionAttr>:$reduction,
@@ -240,7 +241,8 @@ def Plan_StartOp : Plan_Op<"start", [AttrSizedOperandSegments]> {
                        OptionalAttr<StrArrayAttr>:$parameters);
   let results = (outs Plan_TokenType:$token);
   let assemblyFormat = [{
-    $kind $label (`reads` $input^)? (`writes` $output^)? `on` $group attr-dict
+    $kind $label (`reads` $input^)? (`writes` $output^)? (`counts` $counts^)?
+    `on` $group attr-dict
   }];
   let hasVerifier = 1;
 }

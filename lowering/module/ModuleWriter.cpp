@@ -215,6 +215,7 @@ void ModuleWriter::write(plan::StartOp op) {
   start.group = intern(module.groups, op.getGroup());
   start.input = useView(op.getInput());
   start.output = useView(op.getOutput());
+  start.counts = useView(op.getCounts());
   start.reduction = static_cast<format::Reduction>(
       op.getReduction().value_or(lap::Reduction::Sum));
   start.peer = static_cast<int32_t>(op.getPeer().value_or(0));

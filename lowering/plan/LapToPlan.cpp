@@ -145,7 +145,7 @@ Operation *PlanBuilder::buildStart(StartOpInterface start) {
           .Case([](BroadcastStartOp) { return Collective::Broadcast; })
           .Case([](SendStartOp) { return Collective::Send; })
           .Default(Collective::Recv);
-  Value future = start->getResult(0), input, output;
+  Value future = start->getResult(0), counts, input, output;
   ValueRange results = future.user_begin()->getResults();
   if (isa<AllReduceStartOp, BroadcastStartOp>(start)) {
     const Layout &first = layouts.tensors.at(results.front());
@@ -158,6 +158,8 @@ Operation *PlanBuilder::buildStart(StartOpInterface start) {
       input = getFlatView(start->getOperand(0));
     if (!results.empty())
       output = getFlatView(results[0]);
+    if (start->getNumOperands() == 2)
+      counts = getFlatView(start->getOperand(1));
   }
 
   auto getSplits = [&](StringRef name) -> SizesAttr {
@@ -172,8 +174,9 @@ Operation *PlanBuilder::buildStart(StartOpInterface start) {
   auto label = start->getAttrOfType<StringAttr>("label");
   lowered[future] = plan::StartOp::create(
       builder, start.getLoc(), builder.getType<plan::TokenType>(), kind,
-      label ? label.strref() : plan::stringifyCollective(kind), input, output,
-      start.getGroup(), start->getAttrOfType<ReductionAttr>("reduction"),
+      label ? label.strref() : plan::stringifyCollective(kind), counts, input,
+      output, start.getGroup(),
+      start->getAttrOfType<ReductionAttr>("reduction"),
       start->getAttrOfType<IntegerAttr>("peer"), getSplits("input_splits"),
       getSplits("output_splits"),
       start->getAttrOfType<ArrayAttr>(kParametersAttr));

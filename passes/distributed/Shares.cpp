@@ -169,8 +169,8 @@ Value Shares::buildGatherTo(OpBuilder &builder, const Member &share,
   sent[owner] = getWidth(share);
   auto start = AllToAllStartOp::create(
       builder, row.getLoc(), getFlatFuture(row, getRanks() * received[0]), row,
-      group.getName(), builder.getAttr<SizesAttr>(sent),
-      builder.getAttr<SizesAttr>(received));
+      /*counts=*/nullptr, group.getName(), builder.getAttr<SizesAttr>(sent),
+      builder.getAttr<SizesAttr>(received), /*label=*/nullptr);
   Value rows = buildWait(builder, start, "collect ", names);
   return isOwner ? buildWholes(builder, rows, share)[0] : Value();
 }

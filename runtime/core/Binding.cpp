@@ -431,6 +431,12 @@ private:
              info.input_splits);
     bindSide(start.output(), start.output_splits(), info.output_count,
              info.outputs, info.output_splits);
+    if (start.counts()) {
+      info.input_count = 2;
+      info.inputs = keep({*info.inputs, publish(*start.counts())});
+      require(isDense(binding.tensors.back()),
+              "a collective's counts must be dense");
+    }
     if (info.collective == SHIPLAP_ALL_REDUCE ||
         info.collective == SHIPLAP_BROADCAST) {
       const Tensor &in = binding.tensors.end()[-2],

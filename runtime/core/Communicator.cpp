@@ -47,9 +47,10 @@ std::string Communicator::describe(shiplap_collective kind, const char *name,
 void Communicator::start(const shiplap_command &command, void *const *buffers,
                          void *stream, Ticket ticket, Timing timing) {
   shiplap_collective kind = command.collective;
+  bool hasCounts = kind == SHIPLAP_ALL_TO_ALL && command.input_count == 2;
   if (unsigned(kind) > SHIPLAP_RECV ||
       unsigned(command.reduction) > SHIPLAP_PRODUCT ||
-      command.input_count != (kind != SHIPLAP_RECV) ||
+      command.input_count - hasCounts != (kind != SHIPLAP_RECV) ||
       command.output_count != (kind != SHIPLAP_SEND))
     fail(SHIPLAP_INVALID_ARGUMENT, "the command is not a valid collective");
   Collective collective{command.name ? command.name : "", kind,
@@ -70,6 +71,15 @@ void Communicator::start(const shiplap_command &command, void *const *buffers,
     for (uint32_t d = 0; d < view.rank; ++d)
       elements *= view.sizes[d];
   };
+  std::vector<int64_t> counts(hasCounts ? 2 * size : 0);
+  if (hasCounts) {
+    char *data;
+    size_t elements;
+    locate(command.inputs[1], data, elements);
+    require(collective.dtype == SHIPLAP_I64 && elements == counts.size(),
+            "its counts do not suit a group of this size");
+    device.read(counts.data(), data, elements * sizeof(int64_t), stream);
+  }
   if (command.input_count)
     locate(*command.inputs, collective.input, collective.inputElements);
   if (command.output_count)
@@ -79,6 +89,20 @@ void Communicator::start(const shiplap_command &command, void *const *buffers,
         command.reduction == SHIPLAP_MIN || command.reduction == SHIPLAP_PRODUCT
             ? SHIPLAP_MIN
             : SHIPLAP_MAX;
+
+  auto trim = [&](size_t &elements, const int64_t *splits) {
+    size_t left = elements;
+    for (size_t count : std::span(splits, size)) {
+      require(count <= left, "its counts exceed its ", elements, " elements");
+      left -= count;
+    }
+    elements -= left;
+    return splits;
+  };
+  if (hasCounts) {
+    collective.inputSplits = trim(collective.inputElements, &counts[0]);
+    collective.outputSplits = trim(collective.outputElements, &counts[size]);
+  }
 
   auto divides = [&](size_t elements, const int64_t *splits) {
     if (!splits)
@@ -97,8 +121,8 @@ void Communicator::start(const shiplap_command &command, void *const *buffers,
   else if (kind == SHIPLAP_REDUCE_SCATTER)
     fits = in == out * size;
   else if (kind == SHIPLAP_ALL_TO_ALL)
-    fits = divides(in, command.input_splits) &&
-           divides(out, command.output_splits);
+    fits = hasCounts || (divides(in, command.input_splits) &&
+                         divides(out, command.output_splits));
   else if (kind == SHIPLAP_ALL_REDUCE || kind == SHIPLAP_BROADCAST)
     require(in == out && collective.input == collective.output,
             "it must work in place");

@@ -8,6 +8,7 @@
 #include "runtime/format/module_generated.h"
 
 #include <array>
+#include <cstring>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -114,6 +115,10 @@ public:
   virtual void clearReportedFaults(void *stream) {}
   /// Waits for the stream, then reports errors.
   virtual void synchronize(void *stream) {}
+  /// Copies the device's memory to the host's, after the work on the stream.
+  virtual void read(void *to, const void *from, size_t bytes, void *stream) {
+    std::memcpy(to, from, bytes);
+  }
 
   /// Makes the device this thread's current one, as running on it requires.
   class Scope {

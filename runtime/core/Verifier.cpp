@@ -306,6 +306,11 @@ private:
     require(!start.input() || !start.output() ||
                 start.input()->dtype() == start.output()->dtype(),
             "its operands differ in dtype");
+    if (const View *counts = start.counts()) {
+      checkView(counts);
+      require(kind == CollectiveKind::AllToAll && counts->dtype() == DType::I64,
+              "only an all-to-all has counts, which are I64");
+    }
     auto count = [](const Indices *splits) {
       return splits ? splits->size() : 0;
     };

@@ -182,3 +182,12 @@ void Gpu::synchronize(void *stream) {
   reportErrors(); // Ours say more than the driver's.
   check(result, "finish the work on GPU ", ordinal);
 }
+
+void Gpu::read(void *to, const void *from, size_t bytes, void *stream) {
+  Scope scope(*this);
+  // Kernels' faults wait, since the other ranks expect this one's collectives.
+  check(driver().cuStreamSynchronize(CUstream(stream)),
+        "finish the work on GPU ", ordinal);
+  check(driver().cuMemcpyDtoH(to, CUdeviceptr(from), bytes), "read from GPU ",
+        ordinal);
+}

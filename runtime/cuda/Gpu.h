@@ -22,6 +22,7 @@ public:
   void reportErrors() override;
   void clearReportedFaults(void *stream) override;
   void synchronize(void *stream) override;
+  void read(void *to, const void *from, size_t bytes, void *stream) override;
 
   /// Leaves an error for the next reportErrors, unless one is already there.
   void post(const Error &error);

@@ -133,6 +133,10 @@ class Run:
                 raise ValueError(message) from None
             call(inputs, outputs)
             return
+        splits = [command.input_splits, command.output_splits]
+        if len(inputs) == 2:
+            sent, received = splits = inputs.pop().view(2, -1).tolist()
+            inputs, outputs = [inputs[0][: sum(sent)]], [outputs[0][: sum(received)]]
         self._started[index] = self._engines[command.group].start(
             Collective(
                 command.collective,
@@ -141,8 +145,7 @@ class Run:
                 outputs[0] if outputs else None,
                 command.reduction,
                 command.peer,
-                command.input_splits,
-                command.output_splits,
+                *splits,
             )
         )
         if self._timer:

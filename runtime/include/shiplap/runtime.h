@@ -200,7 +200,9 @@ typedef struct shiplap_command {
   shiplap_collective collective;
   shiplap_reduction reduction;
   int32_t peer; /* the root of BROADCAST; the other end of SEND and RECV */
-  /* ALL_TO_ALL: the elements for and from each rank. NULL: equal shares. */
+  /* ALL_TO_ALL: the elements for and from each rank. NULL: equal shares, unless
+   * there is a second input. That is a vector of I64 with both lists, and the
+   * shares then lie at the front of the first input and of the output. */
   size_t split_count;
   const int64_t *input_splits;
   const int64_t *output_splits;
