@@ -77,7 +77,8 @@ static LogicalResult verifyAttention(AttentionOpInterface op, Value output,
     return success();
   Type i64 = IntegerType::get(op.getContext(), 64);
   if (!op.getDropoutAttr())
-    return verifyTensor(op, "seed without a dropout", op.getSeed(), {2}, i64);
+    return verifyTensor(op, "seed without a dropout", op.getSeed(),
+                        {getSizes(op.getSeed()) == Sizes{6} ? 6 : 2}, i64);
   if (double p = op.getDropoutAttr().getValueAsDouble(); !(p >= 0 && p <= 1))
     return op.emitOpError("dropout must be from 0 to 1");
   return verifyTensor(op, "seed", op.getSeed(), {}, i64);

@@ -65,7 +65,9 @@ def Lap_AttentionOp : Lap_AttentionBase<"attention"> {
     The seed is a 0-d `i64`. The dropout draw depends on it and on b, h, q and k
     alone, on every target. For a rate that is known only at run time, leave out
     `dropout` and give two `i64`: the seed, and the rate times 2^32, which is at
-    most 2^32 - 1. That largest value drops every pair.
+    most 2^32 - 1. That largest value drops every pair. With four more, a part of
+    a sequence drops what the whole would. They are the positions of its first key
+    and its first query, the query before which it skips some, and how many.
 
     ```mlir
     %out, %max, %log = lap.attention %q, %k, %v scale 0.125

@@ -33,6 +33,17 @@ constexpr uint32_t keyKey(uint64_t head, uint64_t key) {
   return mix(head + (2 * key + 2) * kGolden) >> 32;
 }
 
+/// Where a part of a sequence lies in the whole. A seed of six words ends in
+/// these.
+struct Part {
+  uint64_t firstKey, firstQuery, gapAt, gap;
+
+  constexpr uint32_t placeKey(uint32_t key) const { return firstKey + key; }
+  constexpr uint32_t placeQuery(uint32_t query) const {
+    return firstQuery + query + (query >= gapAt ? gap : 0);
+  }
+};
+
 /// The first step of a draw. It distributes over the sum of the two keys, so a
 /// kernel may take it once for each.
 template <typename Word>

@@ -287,7 +287,7 @@ json::Object Program::describeAttention() {
         true);
   }
   if (attention.getSeed())
-    add("seed", {}, true);
+    add("seed", tensors[next].sizes, true);
   backward ? addHeads("_grad") : addResults();
   for (size_t i = 0; next < tensors.size(); ++i)
     add("capture_grad" + Twine(i), tensors[next].sizes, true);

@@ -22,6 +22,11 @@ inline unsigned getTensorIndex(mlir::OpResult result) {
   return result.getOwner()->getNumOperands() + result.getResultNumber();
 }
 
+/// Whether the op's seed ends in a `dropout::Part`.
+inline bool hasSeedOfPart(lap::AttentionOpInterface op) {
+  return op.getSeed() && lap::getSizes(op.getSeed()) == Sizes{6};
+}
+
 class RegionFunctions;
 
 /// One function while its body is being built.

@@ -118,6 +118,7 @@ void Planner::specialize() {
   FloatAttr fixedRate = op.getDropoutAttr();
   double rate = fixedRate ? fixedRate.getValueAsDouble() : 0;
   skeleton.setInteger("shiplap_reads_rate", op.getSeed() && !fixedRate);
+  skeleton.setInteger("shiplap_reads_part", hasSeedOfPart(op));
   skeleton.setInteger("shiplap_dropout_threshold", dropout::threshold(rate));
   skeleton.setFloat("shiplap_kept_scale", dropout::keptScale(rate));
 }

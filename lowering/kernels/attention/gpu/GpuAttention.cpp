@@ -246,6 +246,7 @@ void Planner::describeOp(Skeleton &skeleton) const {
   bool readsRate = op.getSeed() && !op.getDropoutAttr();
   skeleton.setInteger("shiplap_has_dropout", rate > 0 || readsRate);
   skeleton.setInteger("shiplap_reads_rate", readsRate);
+  skeleton.setInteger("shiplap_reads_part", hasSeedOfPart(op));
   skeleton.setInteger("shiplap_dropout_threshold", dropout::threshold(rate));
   skeleton.setFloat("shiplap_kept_scale", dropout::keptScale(rate));
 

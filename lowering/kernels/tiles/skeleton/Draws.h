@@ -12,12 +12,36 @@ inline uint32_t hide(uint32_t word) {
   asm("" : "+r"(word));
   return word;
 }
-inline uint32_t hashQuery(uint64_t headKey, int query) {
-  return hide(dropout::spread(dropout::queryKey(headKey, uint32_t(query))));
-}
-inline uint32_t hashKey(uint64_t headKey, int key) {
-  return hide(dropout::spread(dropout::keyKey(headKey, uint32_t(key))));
-}
+
+/// What one head's draws follow from.
+struct DropoutKey {
+  DropoutKey() = default;
+  DropoutKey(const Arguments &op, int batch, int head)
+      : key(dropout::headKey(ptx::global<uint64_t>(op.seed), batch, head)),
+        part(op.seed + 16) {}
+
+  uint32_t hashQuery(uint32_t query) const {
+    if (shiplap_reads_part)
+      query = getPart().placeQuery(query);
+    return hide(dropout::spread(dropout::queryKey(key, query)));
+  }
+  uint32_t hashKey(uint32_t position) const {
+    if (shiplap_reads_part)
+      position = getPart().placeKey(position);
+    return hide(dropout::spread(dropout::keyKey(key, position)));
+  }
+
+private:
+  dropout::Part getPart() const {
+    auto read = [&](int word) -> uint64_t {
+      return ptx::global<uint64_t>(part + int64_t{8} * word);
+    };
+    return {read(0), read(1), read(2), read(3)};
+  }
+
+  uint64_t key = 0;
+  Address part = 0;
+};
 
 /// Dropout's rate, as a constant or read from memory.
 class Rate {
@@ -43,9 +67,9 @@ private:
 /// fetches the ones that it needs.
 class KeyHashes {
 public:
-  KeyHashes(uint64_t headKey, int firstKey) {
+  KeyHashes(const DropoutKey &headKey, int firstKey) {
     UNROLLED_FOR (int i = 0; i < ceilDiv(shiplap_step, kWarp); ++i)
-      hashes[i] = hashKey(headKey, firstKey + i * kWarp + ptx::getLane());
+      hashes[i] = headKey.hashKey(firstKey + i * kWarp + ptx::getLane());
   }
   /// Of the thread's columns `even` and the next.
   void get(int even, uint32_t &first, uint32_t &second) const {
@@ -61,10 +85,10 @@ private:
 struct SharedKeyHashes {
   ptx::Shared start;
 
-  void fill(uint64_t headKey, int firstKey) const {
+  void fill(const DropoutKey &headKey, int firstKey) const {
 #pragma nounroll
     for (int key = ptx::getLane(); key < shiplap_step; key += kWarp)
-      ptx::storeWord(start + 4 * key, hashKey(headKey, firstKey + key));
+      ptx::storeWord(start + 4 * key, headKey.hashKey(firstKey + key));
     ptx::syncWarp();
   }
   void get(int even, uint32_t &first, uint32_t &second) const {

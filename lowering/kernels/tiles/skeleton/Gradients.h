@@ -19,8 +19,7 @@ public:
       dropoutKey = head.getDropoutKey();
     UNROLLED_FOR (int row = 0; row < getHeldRows(); ++row) {
       if (shiplap_rows_are_keys) {
-        ofRows[row].words[kHash] =
-            hashKey(dropoutKey, firstRow + placeRow(row));
+        ofRows[row].words[kHash] = dropoutKey.hashKey(firstRow + placeRow(row));
         continue;
       }
       Address start =
@@ -151,7 +150,7 @@ private:
   CaptureSums &captures;
   Rate rate;
   float keptScale;
-  uint64_t dropoutKey = 0;
+  DropoutKey dropoutKey;
   Line ofRows[kMaxRows];
 };
 

@@ -83,9 +83,7 @@ public:
 
   /// Among the heads of all batches.
   int64_t getNumber() const { return batch * op.heads + head; }
-  uint64_t getDropoutKey() const {
-    return dropout::headKey(ptx::global<uint64_t>(op.seed), batch, head);
-  }
+  DropoutKey getDropoutKey() const { return {op, batch, head}; }
 
   bool keeps(const Visit &visit, int row, int column) const {
     int q = getQuery(row, column), k = getKey(row, column);

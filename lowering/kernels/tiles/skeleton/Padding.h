@@ -100,8 +100,8 @@ private:
   }
 
   bool survives(int key) const {
-    uint64_t seed = head.getDropoutKey();
-    return Rate(op).keeps(hashQuery(seed, query), hashKey(seed, key));
+    DropoutKey seed = head.getDropoutKey();
+    return Rate(op).keeps(seed.hashQuery(query), seed.hashKey(key));
   }
 
   const Head &head;

@@ -24,7 +24,7 @@ public:
     UNROLLED_FOR (int row = 0; row < getHeldRows(); ++row) {
       max[row] = -kInfinity;
       sum[row] = 0;
-      queryHashes[row] = hashQuery(dropoutKey, getQuery(row));
+      queryHashes[row] = dropoutKey.hashQuery(getQuery(row));
     }
   }
 
@@ -134,7 +134,7 @@ private:
   const Head &head;
   int firstQuery;
   Rate rate;
-  uint64_t dropoutKey = 0;
+  DropoutKey dropoutKey;
   uint32_t queryHashes[kMaxRows];
   /// `sum` covers the thread's own columns only.
   float max[kMaxRows], sum[kMaxRows], decay[kMaxRows];

@@ -33,6 +33,8 @@ extern const uint32_t shiplap_dropout_threshold;
 extern const float shiplap_kept_scale;
 /// The threshold follows the seed in memory, and those two mean nothing.
 extern const bool shiplap_reads_rate;
+/// A dropout::Part follows that.
+extern const bool shiplap_reads_part;
 extern const int shiplap_learned;
 /// Each row of the inputs, or results, starts at a multiple of this many bytes.
 extern const int shiplap_input_alignment, shiplap_result_alignment;

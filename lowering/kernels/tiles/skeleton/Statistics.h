@@ -93,8 +93,7 @@ inline void prepareStatistics(const BackwardArguments &op) {
   offset = empty ? -kInfinity : __builtin_fmaf(delta, 0, offset);
   uint32_t hash = 0;
   if (shiplap_has_dropout)
-    hash = hashQuery(
-        dropout::headKey(ptx::global<uint64_t>(op.seed), batch, head), query);
+    hash = DropoutKey(op, batch, head).hashQuery(query);
   auto statistic = Statistic(ptx::getLane() % 4);
   ptx::global<uint32_t>(locateStatistics(op, number, 0) +
                         int64_t{query / 2 * 2} * kStatisticsBytes +

@@ -4,6 +4,7 @@
 #ifndef SHIPLAP_LOWERING_KERNELS_ATTENTION_CPU_LIBRARY_LIBRARY_H
 #define SHIPLAP_LOWERING_KERNELS_ATTENTION_CPU_LIBRARY_LIBRARY_H
 
+#include "lowering/kernels/Dropout.h"
 #include "lowering/kernels/attention/cpu/Interface.h"
 #include "lowering/kernels/attention/cpu/library/Vector.h"
 
@@ -38,6 +39,7 @@ struct Variant {
   /// 0 and 1 without dropout.
   uint32_t dropoutThreshold;
   float keptScale;
+  dropout::Part part;
   bool maskReadsQuery, derivativeReadsScore;
   int64_t learned;
 

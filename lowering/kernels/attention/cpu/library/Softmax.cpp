@@ -5,22 +5,24 @@
 
 namespace shiplap::cpu {
 
-template <uint32_t (&Hash)(uint64_t, uint64_t)>
+template <uint32_t (&Hash)(uint64_t, uint64_t), auto Place>
 static void hashPositions(const Head &head, uint32_t *hashes, Range positions) {
   if (!head.variant.dropoutThreshold)
     return;
   uint64_t key = dropout::headKey(*head.arguments.seed, head.b, head.h);
+  dropout::Part part = head.variant.part;
 #pragma clang loop vectorize(enable)
   for (int64_t i = 0; i < positions.size(); ++i)
-    hashes[i] = Hash(key, positions.begin + i);
+    hashes[i] = Hash(key, (part.*Place)(positions.begin + i));
 }
 
 void hashQueries(const Head &head, uint32_t *hashes, Range queries) {
-  hashPositions<dropout::queryKey>(head, hashes, queries);
+  hashPositions<dropout::queryKey, &dropout::Part::placeQuery>(head, hashes,
+                                                               queries);
 }
 
 void hashKeys(const Head &head, uint32_t *hashes, Range keys) {
-  hashPositions<dropout::keyKey>(head, hashes, keys);
+  hashPositions<dropout::keyKey, &dropout::Part::placeKey>(head, hashes, keys);
 }
 
 /// The lanes that dropout keeps.

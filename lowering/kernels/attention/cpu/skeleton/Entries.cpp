@@ -137,6 +137,10 @@ SHIPLAP_INLINE static Variant getVariant(const Arguments &arguments) {
           .keptScale = shiplap_reads_rate
                            ? shiplap::dropout::keptScaleAbove(threshold)
                            : shiplap_kept_scale,
+          .part = shiplap_reads_part
+                      ? *reinterpret_cast<const shiplap::dropout::Part *>(
+                            arguments.seed + 2)
+                      : shiplap::dropout::Part(),
           .maskReadsQuery = shiplap_mask_reads_query,
           .judgeMask = shiplap_has_mask ? judgeMask : nullptr,
           .applyMask = shiplap_has_mask ? applyMask : nullptr,

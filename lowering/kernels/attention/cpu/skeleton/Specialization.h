@@ -16,6 +16,8 @@ extern const uint32_t shiplap_block_queries, shiplap_block_keys;
 extern const uint32_t shiplap_dropout_threshold;
 /// Dropout's threshold follows the seed in memory instead.
 extern const bool shiplap_reads_rate;
+/// A dropout::Part follows that.
+extern const bool shiplap_reads_part;
 extern const bool shiplap_has_score, shiplap_has_mask, shiplap_has_derivative;
 extern const bool shiplap_mask_reads_query, shiplap_derivative_reads_score;
 extern const int64_t shiplap_learned, shiplap_row_sums;
