@@ -144,6 +144,29 @@ def Lap_ShardedAttr : Lap_Attr<"Sharded", "sharded"> {
   let assemblyFormat = "`<` $group `,` `dim` $dim (`of` $of^)? `>`";
 }
 
+def Lap_TokensAttr : Lap_Attr<"Tokens", "tokens"> {
+  let summary = "Marks attention whose sequence is spread over a group of ranks";
+  let description = [{
+    The op has this rank's share of the queries, and `queries` is their whole
+    length. Likewise for `keys`; without that, it has all of them. Its regions, its
+    block map and its dropout go by positions in the whole. A capture is whole too,
+    unless it is only read at the query and is as long as this rank's share there.
+    The gradient of what is whole is this rank's term.
+
+    Without `block`, shares are cut as `torch.chunk` cuts them. With it, the sequence
+    is cut into two chunks for each of the N ranks, of whole blocks and as equal as
+    those allow. Rank r has the chunks r and 2N - 1 - r, which balances a causal mask.
+
+    ```mlir
+    lap.tokens = #lap.tokens<"context", queries = <s0>, keys = <s0>, block = 64>
+    ```
+  }];
+  let parameters = (ins "::mlir::StringAttr":$group, Lap_SizeAttr:$queries,
+                        OptionalParameter<"SizeAttr">:$keys,
+                        OptionalParameter<"unsigned">:$block);
+  let assemblyFormat = "`<` $group `,` struct($queries, $keys, $block) `>`";
+}
+
 def Lap_MessagesAttr : Lap_Attr<"Messages", "messages"> {
   let summary = "The order in which a function's collectives start";
   let description = [{

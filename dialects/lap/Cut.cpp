@@ -65,24 +65,46 @@ Value lap::buildSlice(OpBuilder &builder, Value whole, const Cut &cut) {
                       getSizes(cut.getPartType(whole)));
 }
 
-Value lap::buildWholeIndex(OpBuilder &builder, Location loc, Value local,
-                           const Cut &cut) {
+Value lap::buildInserted(OpBuilder &builder, Value base, Value part, const Cut &cut) {
+  Location loc = part.getLoc();
+  Sizes sizes = getSizes(part);
+  Value places = buildPointwise(
+      builder, loc, getTensorType(sizes, builder.getI64Type()), {},
+      [&](OpBuilder &inner, ValueRange) {
+        Value place = buildWholeIndex(
+            inner, loc, linalg::IndexOp::create(inner, loc, cut.dim), cut);
+        return arith::IndexCastOp::create(inner, loc, inner.getI64Type(), place);
+      });
+  auto dims = llvm::to_vector(llvm::seq<int64_t>(std::ssize(sizes)));
+  dims[cut.dim] = -1;
+  return ScatterOp::create(builder, loc, base.getType(), base, part, places, dims);
+}
+
+/// Scalar code: from an index in the part to one in the whole, or back.
+static Value buildOtherIndex(OpBuilder &builder, Location loc, Value index,
+                             const Cut &cut, bool toWhole) {
   auto number = [&](const Size &size) { return buildSize(builder, loc, size); };
-  Value run, within = local;
+  auto order = [&](const Size &part, const Size &whole) {
+    return toWhole ? std::pair(part * cut.inner, whole * cut.inner)
+                   : std::pair(whole * cut.inner, part * cut.inner);
+  };
+  auto [oldRun, newRun] = order(cut.getCount(), cut.extent);
+  Value run, within = index;
   if (cut.outer != 1) {
-    Value length = number((cut.getCount() * cut.inner).max(1));
-    run = arith::DivUIOp::create(builder, loc, local, length);
-    within = arith::RemUIOp::create(builder, loc, local, length);
+    Value length = number(oldRun.max(1));
+    run = arith::DivUIOp::create(builder, loc, index, length);
+    within = arith::RemUIOp::create(builder, loc, index, length);
   }
   Value shift;
   Size before;
   for (const Interval &range : cut.getRanges()) {
-    Value own = number((range.begin - before) * cut.inner);
+    auto [from, to] = order(before, range.begin);
+    Value own = number(to - from);
     if (shift)
       own = arith::SelectOp::create(
           builder, loc,
           arith::CmpIOp::create(builder, loc, arith::CmpIPredicate::sge, within,
-                                number(before * cut.inner)),
+                                number(from)),
           own, shift);
     shift = own;
     before += range.count;
@@ -92,5 +114,13 @@ Value lap::buildWholeIndex(OpBuilder &builder, Location loc, Value local,
     return position;
   return arith::AddIOp::create(
       builder, loc, position,
-      arith::MulIOp::create(builder, loc, run, number(cut.extent * cut.inner)));
+      arith::MulIOp::create(builder, loc, run, number(newRun)));
+}
+
+Value lap::buildWholeIndex(OpBuilder &builder, Location loc, Value local, const Cut &cut) {
+  return buildOtherIndex(builder, loc, local, cut, /*toWhole=*/true);
+}
+
+Value lap::buildOwnIndex(OpBuilder &builder, Location loc, Value position, const Cut &cut) {
+  return buildOtherIndex(builder, loc, position, cut, /*toWhole=*/false);
 }

@@ -49,9 +49,16 @@ struct Cut {
 mlir::Value buildSlice(mlir::OpBuilder &builder, mlir::Value whole,
                        const Cut &cut);
 
+/// `base`, with the part in its place.
+mlir::Value buildInserted(mlir::OpBuilder &builder, mlir::Value base, mlir::Value part, const Cut &cut);
+
 /// Scalar code: from an `index` along a part's dimension, that in the whole.
 mlir::Value buildWholeIndex(mlir::OpBuilder &builder, mlir::Location loc,
                             mlir::Value local, const Cut &cut);
+
+/// The reverse, for a position that the part has.
+mlir::Value buildOwnIndex(mlir::OpBuilder &builder, mlir::Location loc,
+                            mlir::Value position, const Cut &cut);
 
 } // namespace shiplap::lap
 

@@ -12,11 +12,11 @@ using namespace shiplap::lap;
 /// it.
 static constexpr uint64_t kSeedStepOfBatch = 0x9e3779b97f4a7c15 << 32;
 
-/// The first of a region's `index` arguments.
-static Value getBatchIndex(Region &region) {
-  return *llvm::find_if(region.getArguments(), [](Value argument) {
+/// One of a region's `index` arguments.
+static Value getIndexArgument(Region &region, unsigned index) {
+  return *(llvm::find_if(region.getArguments(), [](Value argument) {
     return argument.getType().isIndex();
-  });
+  }) + index);
 }
 
 static Value getCaptureArgument(AttentionOpInterface op, Region &region,
@@ -24,23 +24,19 @@ static Value getCaptureArgument(AttentionOpInterface op, Region &region,
   return region.getArguments().take_back(op.getCaptures().size())[capture];
 }
 
-/// The dimension of a capture that all regions read at the batch's index.
-static std::optional<unsigned> findBatchDim(AttentionOpInterface op,
-                                            unsigned capture) {
+std::optional<unsigned> lap::findCapturedDim(AttentionOpInterface op,
+                                            unsigned capture, unsigned index) {
   std::optional<unsigned> found;
   for (Region &region : op->getRegions()) {
     if (region.empty() || getCaptureArgument(op, region, capture).use_empty())
       continue;
     std::optional<unsigned> dim = findIndexedDim(
         region, getCaptureArgument(op, region, capture),
-        [&](Value index) { return index == getBatchIndex(region); });
+        [&](Value own) { return own == getIndexArgument(region, index); });
     if (!dim || found.value_or(*dim) != *dim)
       return std::nullopt;
     found = dim;
   }
-  if (found &&
-      getSizes(op.getCaptures()[capture])[*found] != getSizes(op.getQuery())[0])
-    return std::nullopt;
   return found;
 }
 
@@ -56,8 +52,9 @@ static std::optional<Split> splitByBatch(AttentionOpInterface op,
                      batch);
   size_t first = split.reads.size();
   for (unsigned capture = 0; capture < count; ++capture) {
-    std::optional<unsigned> dim = findBatchDim(op, capture);
-    split.reads.push_back(dim ? Form(batch.along(*dim)) : Form());
+    std::optional<unsigned> dim = findCapturedDim(op, capture, 0);
+    bool follows = dim && getSizes(op.getCaptures()[capture])[*dim] == getSizes(op.getQuery())[0];
+    split.reads.push_back(follows ? Form(batch.along(*dim)) : Form());
   }
   if (Value map = op.getBlockMap()) {
     if (getSizes(map)[0] != 1 && getSizes(map)[0] != getSizes(op.getQuery())[0])
@@ -101,7 +98,7 @@ static Value buildSeedOfPart(OpBuilder &builder, Value seed, const Cut &batch) {
 /// Its code sees the batch's index in the whole, but reads parts at its own.
 static void moveRegion(AttentionOpInterface part, Region &region,
                        const Split &split) {
-  Value own = getBatchIndex(region);
+  Value own = getIndexArgument(region, 0);
   auto uses = llvm::to_vector(llvm::make_pointer_range(own.getUses()));
   OpBuilder inner = OpBuilder::atBlockBegin(&region.front());
   if (!uses.empty()) {

@@ -19,6 +19,9 @@ static void buildGraphPasses(OpPassManager &function) {
   function.addPass(createSimplify());
   // Whatever follows then works on one microbatch.
   function.addPass(createSplitBatch());
+  // And on one rank's tokens. A collective would have stopped the pass above.
+  function.addPass(createSplitSequence());
+  function.addPass(createDistributeAttention());
   // Before rows are split, so that all chunks share one padded weight.
   function.addPass(createPadMatmuls());
   function.addPass(createSplitRows());

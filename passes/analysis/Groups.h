@@ -16,6 +16,13 @@ inline lap::GroupAttr findGroup(mlir::Operation *function,
   return {};
 }
 
+/// Whether `op` starts to exchange attention's keys or their gradients. A
+/// kernel will wait for those, so buckets keep out of their way.
+inline bool isKeyExchange(mlir::Operation *op) {
+  auto start = llvm::dyn_cast_if_present<lap::AllToAllStartOp>(op);
+  return start && start.getCounts();
+}
+
 /// How `lap.messages` lists a start.
 inline mlir::Attribute getMessage(lap::StartOpInterface start) {
   if (isGradientStart(start))

@@ -2,6 +2,7 @@
 
 #include "dialects/lap/Generics.h"
 #include "passes/attention/Masks.h"
+#include "passes/attention/Tables.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -12,7 +13,6 @@
 using namespace mlir;
 using namespace shiplap;
 using Test = arith::CmpIPredicate;
-using ScalarBuilder = ImplicitLocOpBuilder;
 
 bool shiplap::followsFromPositions(Value condition) {
   return llvm::all_of(getComputation(condition), [](Operation *op) {
@@ -20,60 +20,6 @@ bool shiplap::followsFromPositions(Value condition) {
     return (!isa<tensor::ExtractOp>(op) && result.getType().isIntOrIndex()) ||
            !(dependsOn(result, kQuery) || dependsOn(result, kKey));
   });
-}
-
-static Value getInteger(ScalarBuilder &builder, int64_t value, Type type) {
-  return arith::ConstantOp::create(builder,
-                                   builder.getIntegerAttr(type, value));
-}
-
-static Value getSize(ScalarBuilder &builder, const Size &size) {
-  if (size.isConstant())
-    return arith::ConstantIndexOp::create(builder, *size.getConstant());
-  return lap::SizeOp::create(builder, builder.getIndexType(),
-                             builder.getAttr<lap::SizeAttr>(size));
-}
-
-/// A tensor whose elements `body` computes from their positions.
-static Value tabulate(ImplicitLocOpBuilder &builder, const Sizes &sizes,
-                      Type element, ValueRange inputs,
-                      function_ref<Value(ScalarBuilder &, ValueRange)> body) {
-  return lap::buildPointwise(
-      builder, builder.getLoc(), lap::getTensorType(sizes, element), inputs,
-      [&](OpBuilder &outer, ValueRange elements) {
-        ScalarBuilder inner(builder.getLoc(), outer);
-        SmallVector<Value> arguments;
-        for (size_t dim = 0; dim < sizes.size(); ++dim)
-          arguments.push_back(linalg::IndexOp::create(inner, dim));
-        llvm::append_range(arguments, elements);
-        return body(inner, arguments);
-      });
-}
-
-template <typename Combine>
-static Value reduce(ImplicitLocOpBuilder &builder, Value source, unsigned dim,
-                    int64_t initial) {
-  Sizes sizes = lap::getSizes(source);
-  AffineMap all = builder.getMultiDimIdentityMap(sizes.size());
-  SmallVector<utils::IteratorType> loops(sizes.size(),
-                                         utils::IteratorType::parallel);
-  loops[dim] = utils::IteratorType::reduction;
-  sizes.erase(sizes.begin() + dim);
-  Type element = getElementTypeOrSelf(source);
-  Type type = lap::getTensorType(sizes, element);
-  Value start =
-      linalg::FillOp::create(builder, getInteger(builder, initial, element),
-                             lap::buildEmpty(builder, builder.getLoc(), type))
-          .getResult(0);
-  return linalg::GenericOp::create(
-             builder, type, source, start,
-             ArrayRef<AffineMap>{all, all.dropResult(dim)}, loops,
-             [](OpBuilder &inner, Location loc, ValueRange elements) {
-               Value total =
-                   Combine::create(inner, loc, elements[1], elements[0]);
-               linalg::YieldOp::create(inner, loc, total);
-             })
-      .getResult(0);
 }
 
 /// A position in a block. The last one of the sequence fills its block.
@@ -84,15 +30,6 @@ static Value locate(ScalarBuilder &builder, Value block, Value offset,
   return arith::MinSIOp::create(builder,
                                 arith::AddIOp::create(builder, first, offset),
                                 getSize(builder, length - 1));
-}
-
-/// An element of a tensor whose dimensions of size 1 repeat.
-static Value read(ScalarBuilder &builder, Value tensor, ValueRange place) {
-  SmallVector<Value> indices(place);
-  for (auto [index, size] : llvm::zip(indices, lap::getSizes(tensor)))
-    if (size == 1)
-      index = getSize(builder, 0);
-  return tensor::ExtractOp::create(builder, tensor, indices);
 }
 
 namespace {
@@ -137,7 +74,7 @@ static Counts countKept(ImplicitLocOpBuilder &builder,
   sizes[4] = ifRead(3, kMapBlock);
   Value blocks = tabulate(
       builder, sizes, i32, {}, [&](ScalarBuilder &inner, ValueRange at) {
-        return read(
+        return readElement(
             inner, columns,
             {at[0], at[1], at[2], locate(inner, at[3], at[4], extents[3])});
       });
@@ -189,7 +126,7 @@ Value shiplap::buildBlockMap(ImplicitLocOpBuilder &builder,
       builder, sizes, i8, {}, [&](ScalarBuilder &inner, ValueRange at) {
         auto [some, all] = judgeBlock(inner, op, extents, at);
         for (const Counts &group : counts) {
-          Value kept = read(inner, group.kept, at);
+          Value kept = readElement(inner, group.kept, at);
           auto compare = [&](Test test, int64_t count) {
             return arith::CmpIOp::create(inner, test, kept,
                                          getInteger(inner, count, i32));
@@ -247,7 +184,7 @@ Value shiplap::buildMapWithRows(ImplicitLocOpBuilder &builder, Value map,
         Value high =
             arith::AddIOp::create(inner, low, getSize(inner, kMapBlock - 1));
         Value meets = rows.meets(inner, at[0], at[1], low, high);
-        return arith::MaxSIOp::create(inner, read(inner, map, at),
+        return arith::MaxSIOp::create(inner, readElement(inner, map, at),
                                       arith::ExtUIOp::create(inner, i8, meets));
       });
 }

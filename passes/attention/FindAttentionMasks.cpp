@@ -66,12 +66,8 @@ static void setMask(AttentionOpInterface op, Block &score,
 /// Captures `rows`, and gives a function that builds, before the end of one of
 /// the op's regions, whether its query is among them.
 static auto captureRows(AttentionOpInterface op, const RowRange &rows) {
-  for (Value bounds : {rows.first, rows.last}) {
-    getCapturesMutable(op).append(bounds);
-    for (Region &region : op->getRegions())
-      if (!region.empty())
-        region.addArgument(bounds.getType(), op.getLoc());
-  }
+  appendCapture(op, rows.first);
+  appendCapture(op, rows.last);
   return [op](Region &region) mutable {
     ImplicitLocOpBuilder builder(op.getLoc(), region.front().getTerminator());
     ValueRange all = region.getArguments();
@@ -253,9 +249,14 @@ private:
 
 struct FindAttentionMasks
     : shiplap::impl::FindAttentionMasksBase<FindAttentionMasks> {
-  void runOnOperation() override {
-    for (AttentionOpInterface op :
-         llvm::to_vector(getOperation().getOps<AttentionOpInterface>())) {
+  void runOnOperation() override { findAttentionMasks(getOperation()); }
+};
+
+} // namespace
+
+void shiplap::findAttentionMasks(Operation *function) {
+  for (AttentionOpInterface op :
+       llvm::to_vector(function->getRegion(0).getOps<AttentionOpInterface>())) {
       auto added = cast_if_present<DenseI64ArrayAttr>(
           op->removeAttr(lap::kFindMasksAttr));
       auto backward = dyn_cast<lap::AttentionBackwardOp>(*op);
@@ -263,7 +264,4 @@ struct FindAttentionMasks
           !op.getBlockMap() && (!backward || backward.getDerivative().empty()))
         Rewriter(op).run(added);
     }
-  }
-};
-
-} // namespace
+}

@@ -10,6 +10,9 @@ namespace shiplap {
 #define GEN_PASS_REGISTRATION
 #include "passes/attention/Passes.h.inc"
 
+/// What -lap-find-attention-masks does.
+void findAttentionMasks(mlir::Operation *function);
+
 /// What -lap-simplify-attention does.
 void simplifyAttention(mlir::Operation *function);
 

@@ -104,6 +104,11 @@ private:
 static Sizes getExtents(lap::AttentionOpInterface op) {
   Sizes extents = lap::getSizes(op.getQuery());
   extents[3] = lap::getSizes(op.getKey())[2];
+  if (auto tokens = op->getAttrOfType<lap::TokensAttr>(lap::kTokensAttr)) {
+    extents[2] = tokens.getQueries().getValue();
+    if (tokens.getKeys())
+      extents[3] = tokens.getKeys().getValue();
+  }
   return extents;
 }
 
@@ -270,7 +275,10 @@ struct SkipCounter {
 
 } // namespace
 
-double shiplap::estimateSkippedShare(lap::AttentionOpInterface op) {
+/// `share` gets the counter, and how many rows and columns of tiles there are.
+static double
+estimateOnTiles(lap::AttentionOpInterface op,
+         function_ref<double(const SkipCounter &, int64_t, int64_t)> share) {
   // Longer sequences are counted in larger tiles, to bound the time.
   constexpr int64_t kMostTilesAcross = 32;
   SkipCounter counter{op.getMask(), lap::getTypicalSymbols(op)};
@@ -290,6 +298,22 @@ double shiplap::estimateSkippedShare(lap::AttentionOpInterface op) {
     counter.side *= 2;
   int64_t rows = llvm::divideCeilSigned(counter.extents[2], counter.side);
   int64_t columns = llvm::divideCeilSigned(counter.extents[3], counter.side);
-  return static_cast<double>(counter.count({0, rows - 1}, {0, columns - 1})) /
-         static_cast<double>(rows * columns);
+  return share(counter, rows, columns);
+}
+
+double shiplap::estimateSkippedShare(lap::AttentionOpInterface op) {
+  return estimateOnTiles(op, [](const SkipCounter &counter, int64_t rows, int64_t columns) {
+    return static_cast<double>(counter.count({0, rows - 1}, {0, columns - 1})) /
+           static_cast<double>(rows * columns);
+  });
+}
+
+double shiplap::estimateUnreadKeys(lap::AttentionOpInterface op) {
+  return estimateOnTiles(op, [](const SkipCounter &counter, int64_t rows, int64_t columns) {
+    auto isUnread = [&](int64_t column) {
+      return counter.count({0, rows - 1}, {column, column}) == rows;
+    };
+    return static_cast<double>(llvm::count_if(llvm::seq(columns), isUnread)) /
+           static_cast<double>(columns);
+  });
 }

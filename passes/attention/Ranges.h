@@ -16,6 +16,8 @@ void narrowIntegers(lap::AttentionOpInterface op, mlir::Region &region);
 
 /// The share of tiles that the mask surely rules out at the typical sizes.
 double estimateSkippedShare(lap::AttentionOpInterface op);
+/// Likewise, the share of the keys that no query keeps.
+double estimateUnreadKeys(lap::AttentionOpInterface op);
 
 } // namespace shiplap
 

@@ -23,6 +23,13 @@ MutableOperandRange shiplap::getCapturesMutable(lap::AttentionOpInterface op) {
   return cast<lap::AttentionOp>(*op).getCapturesMutable();
 }
 
+void shiplap::appendCapture(lap::AttentionOpInterface op, Value tensor) {
+  getCapturesMutable(op).append(tensor);
+  for (Region &region : op->getRegions())
+    if (!region.empty())
+      region.addArgument(tensor.getType(), op.getLoc());
+}
+
 void shiplap::cleanUpRegions(Operation *op) {
   MLIRContext *context = op->getContext();
   RewritePatternSet patterns(context);

@@ -23,6 +23,9 @@ inline void clear(mlir::Region &region) {
 
 mlir::MutableOperandRange getCapturesMutable(lap::AttentionOpInterface op);
 
+/// Each region gains an argument for it.
+void appendCapture(lap::AttentionOpInterface op, mlir::Value tensor);
+
 /// Canonicalises the regions of `op`, and drops repeated and dead code.
 void cleanUpRegions(mlir::Operation *op);
 

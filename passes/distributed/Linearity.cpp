@@ -76,7 +76,7 @@ std::optional<Split> shiplap::followTerms(Operation *op,
                                           ArrayRef<bool> isTerm) {
   if (auto generic = dyn_cast<GenericOp>(op))
     return followGeneric(generic, isTerm);
-  if (!isa<PermuteOp, ReshapeOp, SliceOp, ConcatOp, ScaledSumOp>(op))
+  if (!isa<PermuteOp, ReshapeOp, SliceOp, ConcatOp, ScaledSumOp, SavedOp>(op))
     return std::nullopt;
   return Split{SmallVector<Form, 3>(isTerm.size(), Form::Term), {Form::Term}};
 }

@@ -10,9 +10,9 @@ using namespace shiplap;
 using namespace shiplap::lap;
 using linalg::GenericOp;
 
-void Partition::give(Value tensor, const Cut &cut, Value own) {
-  forms[tensor] = cut;
-  built[tensor].emplace_back(cut, own);
+void Partition::give(Value tensor, const Form &form, Value own) {
+  forms[tensor] = form;
+  built[tensor].emplace_back(form, own);
 }
 
 void Partition::offer(Value argument, const Cut &cut) {
@@ -89,18 +89,23 @@ void Partition::propagate(Operation *op) {
     auto isEarly = [&](Value read) {
       return getForm(read).kind == Form::Term || !joined.contains(read);
     };
-    if (!split && has(Form::Term) && !has(Form::Part) && !has(Form::Extreme) &&
-        llvm::all_of(reads, isEarly))
+    if (!split && (has(Form::Part) ? summed.contains(op) : has(Form::Term)) &&
+        !has(Form::Extreme) && llvm::all_of(reads, isEarly))
       split = followTerms(op, llvm::map_to_vector(reads, [&](Value read) {
-                            return getForm(read).kind == Form::Term;
+                            return getForm(read).kind != Form::Whole;
                           }));
   }
 
   bool joins = false;
-  for (auto [number, read] : llvm::enumerate(reads))
-    joins |=
-        forms.contains(read) &&
-        getForm(read) != (split ? split->reads[number] : getWanted(op, number));
+  for (auto [number, read] : llvm::enumerate(reads)) {
+    Form own = getForm(read), needed = split ? split->reads[number] : getWanted(op, number);
+    if (own == Form::Whole || own == needed || (own.cut && needed == Form::Term))
+      continue;
+    joins = true;
+    if (own.cut)
+      mixers.emplace_back(op, *own.cut);
+  }
+  joins &= joinsArePasses;
   if (joins || anyIn(joined))
     joined.insert_range(op->getResults());
   if (split) {
@@ -286,9 +291,13 @@ Value Partition::get(OpBuilder &builder, Value tensor, const Form &form) {
     if (known == form)
       return value;
   lostPositions |= isShuffled(form) || isShuffled(getForm(tensor));
+  Location loc = tensor.getLoc();
+  if (Form own = getForm(tensor); own.cut && form.kind == Form::Term) {
+    Value term = buildInserted(builder, buildZeros(builder, loc, tensor.getType()), get(builder, tensor, own), *own.cut);
+    return built[tensor].emplace_back(form, term).second;
+  }
   Value value = form.kind == Form::Whole ? buildWhole(builder, tensor)
                                          : get(builder, tensor, Form::Whole);
-  Location loc = tensor.getLoc();
   if (form.cut)
     value = buildSlice(builder, value, *form.cut);
   else if (form.kind == Form::Term)

@@ -23,12 +23,16 @@ struct Join {
 
 class Partition {
 public:
-  /// The part at hand is number `index` of `count`.
-  Partition(mlir::func::FuncOp function, Size index, Size count)
-      : function(function), index(std::move(index)), count(std::move(count)) {}
+  /// What a join costs: another pass over all the parts, or a collective.
+  enum class Joins { ArePasses, AreMessages };
 
-  /// Only the part `own` of `tensor` will be there.
-  void give(mlir::Value tensor, const lap::Cut &cut, mlir::Value own);
+  /// The part at hand is number `index` of `count`.
+  Partition(mlir::func::FuncOp function, Size index, Size count, Joins cost = Joins::ArePasses)
+      : function(function), index(std::move(index)), count(std::move(count)),
+        joinsArePasses(cost == Joins::ArePasses) {}
+
+  /// Only `own` will be there of `tensor`, in that form.
+  void give(mlir::Value tensor, const lap::Form &form, mlir::Value own);
   /// The argument is there whole, and what is computed from it may be cut so.
   void offer(mlir::Value argument, const lap::Cut &cut);
   /// `op` is split so, whatever it reads. The caller may build its part.
@@ -38,6 +42,9 @@ public:
               PartBuilder build = {});
   /// `op` reads whole tensors, whatever it could do.
   void keepWhole(mlir::Operation *op) { keptWhole.insert(op); }
+  /// Only a term of its result is wanted. So if it is linear and cannot follow a
+  /// cut, it takes the part among zeros, with no join.
+  void preferTerms(mlir::Operation *op) { summed.insert(op); }
   /// The op that owns `use` stays as it is, and reads this form there.
   void want(mlir::OpOperand &use, const lap::Form &form) {
     wanted[&use] = form;
@@ -47,6 +54,8 @@ public:
   /// `advise` sees each op first, and may impose a split on it.
   void propagate(llvm::function_ref<void(mlir::Operation *)> advise = {});
   lap::Form getForm(mlir::Value tensor) const { return forms.lookup(tensor); }
+  /// The ops that need more than the part which they would get, in order.
+  llvm::ArrayRef<std::pair<mlir::Operation *, lap::Cut>> getMixers() const { return mixers; }
 
   /// Goes back through the function, to find the forms in which each tensor is
   /// read. What is not cut is still computed in parts if only those are read.
@@ -80,7 +89,8 @@ private:
 
   mlir::func::FuncOp function;
   Size index, count;
-  llvm::DenseSet<mlir::Operation *> keptWhole;
+  bool joinsArePasses;
+  llvm::DenseSet<mlir::Operation *> keptWhole, summed;
   llvm::DenseMap<mlir::OpOperand *, lap::Form> wanted;
   llvm::DenseMap<mlir::Operation *, PartBuilder> builders;
 
@@ -94,6 +104,7 @@ private:
   /// The tensors that follow from a join, and the whole ones among them that
   /// follow from a mixer: an op that needs the whole of a tensor that is cut.
   llvm::DenseSet<mlir::Value> joined, mixed;
+  std::vector<std::pair<mlir::Operation *, lap::Cut>> mixers;
 
   llvm::DenseMap<mlir::Value, llvm::SmallVector<lap::Form, 1>> needs;
   /// For the ops that are not cut: the parts of them that are needed.

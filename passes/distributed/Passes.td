@@ -6,6 +6,7 @@ include "mlir/Pass/PassBase.td"
 class DistributedPass<string name> : Pass<name, "::mlir::func::FuncOp"> {
   let dependentDialects = [
     "::shiplap::lap::LapDialect", "::mlir::arith::ArithDialect",
+    "::mlir::math::MathDialect",
     "::mlir::linalg::LinalgDialect", "::mlir::tensor::TensorDialect"];
 }
 
@@ -59,6 +60,42 @@ def SplitBatch : DistributedPass<"lap-split-batch"> {
 
     If that would take more than three passes or three times the arithmetic, as
     with batch norm, the function stays whole, and a warning names the op.
+  }];
+}
+
+def SplitSequence : DistributedPass<"lap-split-sequence"> {
+  let summary = "Makes a function compute one rank's share of a sequence";
+  let description = [{
+    It acts on a function with `lap.context`, the name of a group whose ranks all
+    get the same arguments. The function is written at the whole length, and its
+    ports keep their shapes. Each attention op gets this rank's queries and keys,
+    and a `lap.tokens` that says so.
+
+    The pass follows that cut forward and back through the function. A sum over
+    the tokens gets an all-reduce. An op that mixes tokens gets its operands whole,
+    and a warning names it. What no attention leads to is computed whole if it is
+    needed whole, as a count of labels is.
+
+    A gradient needs no sum of its own, since its all-reduce spans the group. Nor
+    does a port with `lap.term`: the ranks' tensors there add up to the whole. An
+    argument with `lap.drawn`, such as a seed, may differ between the ranks, so all
+    take the first one's. The same goes for the results of a call that is not pure.
+  }];
+}
+
+def DistributeAttention : DistributedPass<"lap-distribute-attention"> {
+  let summary = "Turns attention over ranks into plain attention and messages";
+  let description = [{
+    It acts on each op that has `lap.tokens`. The `tiles` region and the block map
+    tell, when the module runs, which keys each rank's queries may keep. Only those
+    travel, 64 at a time, in all-to-alls with `counts`.
+
+    Meanwhile an op runs on each range of the rank's own keys. One more takes the
+    keys that have arrived, and the results are merged in `f32`. Backward fetches
+    the keys again beside one range, and sends their gradients home beside the other.
+
+    `lap.skipped` on a start is the share of its rows that will not travel, as far
+    as the mask shows that without data.
   }];
 }
 

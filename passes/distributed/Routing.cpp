@@ -115,35 +115,26 @@ std::optional<Cut> Routing::findTarget(Value indices, Value tensor,
     return std::nullopt;
   Cut target = sort->second.source.along(dim);
   std::optional<Size> inner = target.inner.divideExactly(divisor);
-  if (!inner || getSizes(tensor)[dim] != target.extent * *inner)
+  if (!inner || getSizes(tensor)[dim] != target.outer * target.extent * *inner)
     return std::nullopt;
   target.inner = *inner;
   return target;
 }
 
-/// Scalar code: `index`, moved by so many times the part's first position.
-static Value buildMoved(OpBuilder &builder, Value index, const Cut &cut,
-                        int64_t times) {
-  Location loc = index.getLoc();
-  Value distance =
-      buildSize(builder, loc, cut.getRanges()[0].begin * cut.inner * times);
-  if (!index.getType().isIndex())
-    distance =
-        arith::IndexCastOp::create(builder, loc, index.getType(), distance);
-  return arith::AddIOp::create(builder, loc, index, distance);
-}
+using IndexMove = Value (*)(OpBuilder &, Location, Value, const Cut &);
 
-static Value buildAllMoved(OpBuilder &builder, Value indices, const Cut &cut,
-                           int64_t times) {
-  return buildPointwise(builder, indices.getLoc(), indices.getType(), indices,
+static Value buildAllMoved(OpBuilder &builder, Value indices, const Cut &cut, IndexMove move) {
+  Location loc = indices.getLoc();
+  return buildPointwise(builder, loc, indices.getType(), indices,
                         [&](OpBuilder &inner, ValueRange elements) {
-                          return buildMoved(inner, elements[0], cut, times);
+    Value index = arith::IndexCastOp::create(inner, loc, inner.getIndexType(), elements[0]);
+    return arith::IndexCastOp::create(inner, loc, elements[0].getType(), move(inner, loc, index, cut));
                         });
 }
 
 void Routing::adviseSort(Partition &partition, SortOp op) {
   std::optional<Cut> source = partition.getForm(op.getSource()).cut;
-  if (!source || source->axis->isShuffled || source->outer != 1 ||
+  if (!source || source->axis->isShuffled ||
       source->extent != source->axis->extent ||
       !llvm::is_contained(llvm::make_second_range(counted), op.getOperation()))
     return;
@@ -155,7 +146,7 @@ void Routing::adviseSort(Partition &partition, SortOp op) {
   partition.impose(op, split, [=](OpBuilder &builder, ValueRange reads) {
     Operation *part = cloneAsPart(builder, op, split, reads);
     return SmallVector<Value>{
-        part->getResult(0), buildAllMoved(builder, part->getResult(1), cut, 1)};
+        part->getResult(0), buildAllMoved(builder, part->getResult(1), cut, buildWholeIndex)};
   });
 }
 
@@ -185,7 +176,7 @@ void Routing::adviseGather(Partition &partition, GenericOp op) const {
         for (auto extract : part->getRegion(0).getOps<tensor::ExtractOp>()) {
           OpBuilder inner(extract);
           OpOperand &index = extract.getIndicesMutable()[target.dim];
-          index.set(buildMoved(inner, index.get(), target, -1));
+          index.set(buildOwnIndex(inner, extract.getLoc(), index.get(), target));
         }
         return SmallVector<Value>(part->getResults());
       });
@@ -203,7 +194,7 @@ void Routing::adviseScatter(Partition &partition, ScatterOp op) const {
   Split split{{*target, *sorted, *sorted}, {*target}};
   partition.impose(
       op, split, [=, target = *target](OpBuilder &builder, ValueRange reads) {
-        Value places = buildAllMoved(builder, reads[2], target, -1);
+        Value places = buildAllMoved(builder, reads[2], target, buildOwnIndex);
         return SmallVector<Value>(
             cloneAsPart(builder, op, split, {reads[0], reads[1], places})
                 ->getResults());
@@ -216,7 +207,7 @@ void Routing::adviseMatmul(Partition &partition, GroupedMatmulOp op) const {
     return;
   Cut rows = sort->second.source;
   rows.axis = &sort->second.axis;
-  if (getSizes(op.getLhs())[op.groupsDepth()] != rows.extent * rows.inner)
+  if (getSizes(op.getLhs())[op.groupsDepth()] != rows.outer * rows.extent * rows.inner)
     return;
   Split split = op.groupsDepth()
                     ? Split{{rows.along(1), rows, Form::Term}, {Form::Term}}

@@ -1,4 +1,5 @@
-// Lets a mixture of experts sort each microbatch's tokens by themselves.
+// Lets a mixture of experts sort the tokens of a microbatch, or of a rank, by
+// themselves.
 #ifndef SHIPLAP_PASSES_DISTRIBUTED_ROUTING_H
 #define SHIPLAP_PASSES_DISTRIBUTED_ROUTING_H
 

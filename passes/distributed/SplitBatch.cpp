@@ -148,20 +148,8 @@ static Value buildAddition(OpBuilder &builder, const Join &join, Value earlier,
                            Type type) {
   Value own = join.getOwn();
   Location loc = own.getLoc();
-  if (const std::optional<Cut> &cut = join.form.cut) {
-    Sizes sizes = getSizes(own);
-    Value places = buildPointwise(
-        builder, loc, getTensorType(sizes, builder.getI64Type()), {},
-        [&](OpBuilder &inner, ValueRange) {
-          Value place = buildWholeIndex(
-              inner, loc, linalg::IndexOp::create(inner, loc, cut->dim), *cut);
-          return arith::IndexCastOp::create(inner, loc, inner.getI64Type(),
-                                            place);
-        });
-    auto dims = llvm::to_vector(llvm::seq<int64_t>(std::ssize(sizes)));
-    dims[cut->dim] = -1;
-    return ScatterOp::create(builder, loc, type, earlier, own, places, dims);
-  }
+  if (join.form.cut)
+    return buildInserted(builder, earlier, own, *join.form.cut);
   if (isa<FloatType>(getElementTypeOrSelf(own)))
     return ScaledSumOp::create(builder, loc, type, own, earlier,
                                /*divisor=*/nullptr);
@@ -190,15 +178,17 @@ OwningOpRef<func::FuncOp> Microbatch::finish(std::optional<int> pass) {
     Type carried =
         widens ? getTensorType(getSizes(type), builder.getF32Type()) : type;
     BlockArgument earlier = appendArgument(*function, carried);
+    // Ranks that share a sequence each keep their own sum until it is read.
+    bool isTerm = !join.form.cut && (*function)->hasAttr(kContextAttr);
+    if (isTerm)
+      function->setArgAttr(earlier.getArgNumber(), kTermAttr, builder.getUnitAttr());
     builder.setInsertionPoint(join.placeholder);
     int own = passOf.at(join.placeholder);
     if (own == pass) {
-      NamedAttribute place(kStorageAttr,
+      function->setArgAttr(earlier.getArgNumber(), kStorageAttr,
                            builder.getDenseI64ArrayAttr({storage++, 0}));
-      function->setArgAttr(earlier.getArgNumber(), place.getName(),
-                           place.getValue());
       appendResult(*function, buildAddition(builder, join, earlier, carried),
-                   builder.getDictionaryAttr(place));
+                   function->getArgAttrDict(earlier.getArgNumber()));
     }
     if (!pass && own == passes - 1)
       whole.replaceAllUsesWith(buildAddition(builder, join, earlier, type));
@@ -257,11 +247,7 @@ static LogicalResult splitBatch(func::FuncOp function, int64_t parts,
            << *pass << " over the microbatches";
   if (!best)
     return success();
-  OwningOpRef<func::FuncOp> part = best->finish(pass);
-  function.getBody().takeBody(part->getBody());
-  function.removeArgAttrsAttr();
-  function.removeResAttrsAttr();
-  function->setAttrs((*part)->getAttrDictionary());
+  replaceFunction(function, best->finish(pass));
   noteStage(function, "batch", Builder(function).getI64IntegerAttr(batch));
   return success();
 }

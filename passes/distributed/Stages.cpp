@@ -11,6 +11,13 @@ void shiplap::noteStage(func::FuncOp function, StringRef name,
                     notes.getDictionary(function.getContext()));
 }
 
+void shiplap::replaceFunction(func::FuncOp function, OwningOpRef<func::FuncOp> copy) {
+  function.getBody().takeBody(copy->getBody());
+  function.removeArgAttrsAttr();
+  function.removeResAttrsAttr();
+  function->setAttrs((*copy)->getAttrDictionary());
+}
+
 BlockArgument shiplap::appendArgument(func::FuncOp function, Type type) {
   (void)function.insertArgument(function.getNumArguments(), type, {},
                                 function.getLoc());

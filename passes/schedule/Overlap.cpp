@@ -1,4 +1,4 @@
-#include "passes/analysis/GradientSync.h"
+#include "passes/analysis/Groups.h"
 #include "passes/analysis/Settings.h"
 #include "passes/analysis/Strides.h"
 #include "passes/analysis/Timeline.h"
@@ -83,6 +83,7 @@ private:
   void release(int position);
   void placeWithNeeds(int position);
   void place(int position);
+  void placeComputeBefore(int end);
   void fill(int wait);
   void startReadyCollectives();
   void finishForwardPass();
@@ -105,6 +106,8 @@ private:
   std::set<int> held;
   /// The waits of the parameters' gathers that have started.
   std::set<int> gathers;
+  /// Likewise for exchanges of keys.
+  std::set<int> exchanges;
   bool isInForward = true;
   Timeline timeline;
 };
@@ -152,6 +155,9 @@ void Overlapper::place(int position) {
   if (isOnGradientGroup(op) &&
       isa<lap::AllGatherStartOp, lap::BroadcastStartOp>(op))
     gathers.insert(schedule.getPosition(*op->user_begin()));
+  exchanges.erase(position);
+  if (isKeyExchange(op))
+    exchanges.insert(schedule.getPosition(*op->user_begin()));
   schedule.place(position);
   ready.erase(position);
   held.erase(position);
@@ -164,7 +170,8 @@ void Overlapper::place(int position) {
 }
 
 void Overlapper::startReadyCollectives() {
-  while (readyStart)
+  while (readyStart &&
+         (exchanges.empty() || !isOnGradientGroup(schedule[*readyStart].op)))
     place(*readyStart);
 }
 
@@ -192,7 +199,10 @@ void Overlapper::fill(int wait) {
     // An op that stood before the wait stays before it.
     if (next > wait) {
       budget -= settings.costs.getBytes(schedule[next].op->getResults());
-      if (timeline.getNow() >= arrival || budget < 0)
+      // Keys that were packed early would only take memory.
+      if (timeline.getNow() >= arrival || budget < 0 ||
+          exchanges.contains(wait) ||
+          llvm::any_of(schedule[next].op->getUsers(), isKeyExchange))
         break;
     }
     place(next);
@@ -210,6 +220,12 @@ void Overlapper::placeWithNeeds(int position) {
     place(missing);
     startReadyCollectives();
   }
+}
+
+void Overlapper::placeComputeBefore(int end) {
+  for (int position = 0; position < end; ++position)
+    if (!schedule[position].placed && isCompute(position) && !isLast[position])
+      placeWithNeeds(position);
 }
 
 /// Places the whole forward pass before any gradient, so that each chunk of
@@ -233,6 +249,10 @@ void Overlapper::placeStarts() {
     if (isOnGradientGroup(schedule[position].op) &&
         std::exchange(isInForward, false))
       finishForwardPass();
+    if (isKeyExchange(schedule[position].op))
+      placeComputeBefore(position);
+    while (isOnGradientGroup(schedule[position].op) && !exchanges.empty())
+      placeWithNeeds(*exchanges.begin());
     placeWithNeeds(position);
     // The ops that this start overtook run beside it. They are not put off any
     // further, as they keep their operands alive.
@@ -241,9 +261,7 @@ void Overlapper::placeStarts() {
       startReadyCollectives();
     }
   }
-  for (int position = 0; position < schedule.size(); ++position)
-    if (isCompute(position) && !isLast[position])
-      placeWithNeeds(position);
+  placeComputeBefore(schedule.size());
 }
 
 void Overlapper::run() {

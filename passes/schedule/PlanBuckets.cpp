@@ -1,4 +1,4 @@
-#include "passes/analysis/GradientSync.h"
+#include "passes/analysis/Groups.h"
 #include "passes/analysis/Settings.h"
 #include "passes/schedule/BucketPlanner.h"
 #include "passes/schedule/Passes.h"
@@ -16,6 +16,9 @@ namespace shiplap {
 using namespace mlir;
 using namespace shiplap;
 
+/// Keys are given this many times their modelled time on the link.
+static constexpr double kKeySlack = 2;
+
 namespace {
 /// One operand of an all-reduce, as the pass found it.
 struct Member {
@@ -24,11 +27,22 @@ struct Member {
   /// The start's position in the block.
   unsigned position;
   ReadyGradient transfer;
+  /// It leaves after this op too, unless that is null.
+  Operation *after = nullptr;
 
   Value getGradient() const { return start->getOperand(operand); }
   StringAttr getName() const { return getParameter(start, operand); }
 };
 using Bucket = SmallVector<Member>;
+
+/// A time for which no exchange of keys needs the link.
+struct Gap {
+  /// The wait that opens it, or null.
+  Operation *after = nullptr;
+  double begin = 0, end = INFINITY;
+  /// The position of the next exchange, which no bucket of the gap may follow.
+  size_t last = SIZE_MAX;
+};
 } // namespace
 
 static const Member &getLatest(const Bucket &bucket) {
@@ -58,6 +72,56 @@ static std::vector<Bucket> chooseBuckets(ArrayRef<Member> members,
     return std::pair(lhs.back().position, lhs.back().operand) <
            std::pair(rhs.back().position, rhs.back().operand);
   });
+  return buckets;
+}
+
+static SmallVector<Gap> findGaps(func::FuncOp function,
+                                 const ScheduleSettings &settings) {
+  SmallVector<Gap> gaps(1);
+  double now = 0, transfer = 0;
+  int inFlight = 0;
+  for (auto [position, op] : llvm::enumerate(function.front())) {
+    now += settings.costs.getSeconds(&op);
+    if (isKeyExchange(&op)) {
+      ++inFlight;
+      gaps.back().last = std::min(gaps.back().last, position);
+      transfer += settings.getSeconds(cast<lap::StartOpInterface>(op));
+    } else if (isa<lap::WaitOp>(op) &&
+               isKeyExchange(op.getOperand(0).getDefiningOp()) && !--inFlight) {
+      // The keys have the link for as long as they need, up to their wait.
+      gaps.back().end = now - kKeySlack * std::exchange(transfer, 0);
+      gaps.push_back({&op, now});
+    }
+  }
+  return gaps;
+}
+
+/// Each gradient travels in the first gap that has room for all of it.
+static std::vector<Bucket> fillGaps(SmallVector<Member> members,
+                                    ArrayRef<Gap> gaps,
+                                    const ScheduleSettings &settings) {
+  std::vector<Bucket> buckets;
+  for (const Gap &gap : gaps) {
+    SmallVector<Member> taken, left;
+    DenseSet<Attribute> namesLeft; // A gradient's pieces keep their order.
+    double busy = gap.begin;
+    for (Member member : members) {
+      member.after = gap.after;
+      double &ready = member.transfer.ready;
+      ready = std::max(ready, gap.begin);
+      double end = std::max(busy, ready) +
+                   settings.link.getSeconds(member.transfer.bytes);
+      if (end > gap.end || member.position > gap.last ||
+          namesLeft.contains(member.getName())) {
+        namesLeft.insert(left.emplace_back(member).getName());
+        continue;
+      }
+      busy = end;
+      taken.push_back(member);
+    }
+    llvm::append_range(buckets, chooseBuckets(taken, settings));
+    members = std::move(left);
+  }
   return buckets;
 }
 
@@ -163,8 +227,9 @@ static LogicalResult planFunction(func::FuncOp function) {
   if (failed(reader))
     return failure();
   FailureOr<std::vector<Bucket>> buckets =
-      settings->plan ? followPlan(members, *settings->plan)
-                     : chooseBuckets(members, *settings);
+      settings->plan
+          ? followPlan(members, *settings->plan)
+          : fillGaps(members, findGaps(function, *settings), *settings);
   if (failed(buckets))
     return failure();
 
@@ -174,11 +239,15 @@ static LogicalResult planFunction(func::FuncOp function) {
                  [&](Operation *op) { return !op->isBeforeInBlock(*reader); });
   auto followers = llvm::map_to_vector(
       others, [](Operation *op) { return op->getNextNode(); });
+  DenseMap<Operation *, Operation *> afterWaits;
   const Member *latest = &members.front();
   for (const Bucket &bucket : *buckets) {
     if (const Member &own = getLatest(bucket); own.position > latest->position)
       latest = &own;
     Operation *next = latest->start;
+    if (Operation *after = bucket[0].after;
+        after && next->isBeforeInBlock(after))
+      next = afterWaits.try_emplace(after, after->getNextNode()).first->second;
     if (const std::optional<MessagePlan> &plan = settings->plan) {
       unsigned number = *plan->findBucket(bucket[0].start, bucket[0].operand);
       size_t before =
