@@ -24,7 +24,14 @@ def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
     runner.refresh()
     optimizers, peers = runner.optimizers, runner.peers
     joint, values = step._tracer.trace(args, kwargs)
-    graph = StepGraph(joint, optimizers.find(values), optimizers, None, runner.options.microbatches)
+    graph = StepGraph(
+        joint,
+        optimizers.find(values),
+        optimizers,
+        None,
+        runner.options.microbatches,
+        runner.context,
+    )
     forecast = _Forecast(runner, graph)
     if agreed := [u for u in runner.updates.values() if u.reduces and u.used >= graph.trained]:
         update = agreed[-1]

@@ -62,6 +62,7 @@ class Graph:
         self._announcer = announcer
         self._donated: set[int] = set()  # the arguments that the module may overwrite
         self.keeps_unread = False  # as in `lower_graph`
+        self.mark: Callable[[Lowered], None] = lambda _: None  # adds to what `lower_with` gives
         core.takes_list(self)
 
     @functools.cached_property
@@ -99,12 +100,13 @@ class Graph:
             slot = lowered.outputs[position].slot
             assert slot is not None
             lowered.function.results[slot.index].attributes.update(attributes)
+        self.mark(lowered)
         return lowered
 
     def compile(self, lowered: Lowered) -> Program:
         self.announce(lowered.fallbacks)
         program = Program(lowered, self._target(lowered.device))
-        if self._announcer and lowered.function.attributes.get("lap.microbatches"):
+        if self._announcer and {"lap.microbatches", "lap.context"} & {*lowered.function.attributes}:
             self._announcer.pass_on(program.report["warnings"])
         return program
 

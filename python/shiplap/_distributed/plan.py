@@ -120,6 +120,8 @@ class BackwardGraphs:
 
     def _texts(self, costs: Mapping[str, Any], following: Layout | None) -> list[str]:
         others_left = sum(count for _, _, count in self._graphs)
+        if following and (first := following["buckets"][:1]):  # Passes may have added some.
+            others_left = max(others_left, first[0]["others_before"] + first[0]["others_after"])
         for function, _, count in self._graphs:
             kept = following["buckets"] if following else []
             places = [(b["parameters"], others_left - b["others_after"]) for b in kept]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._ir import FutureType, Raw, Size, Sizes, TensorType, Value, i32, size_of
+from .._ir import Function, FutureType, Raw, Size, Sizes, TensorType, Value, i32, quote, size_of
 from .._support.errors import Unsupported
 from .context import Context
 from .registry import Rule, lowers
@@ -38,6 +38,14 @@ def communicate(
     attributes = {"group": group, **(attributes or {})}
     future = ctx.builder.op1(f"lap.{kind}_start", inputs, FutureType(tuple(results)), attributes)
     return ctx.builder.op("lap.wait", [future], results)
+
+
+def declare_group(function: Function, name: str, size: Any, rank: Any) -> None:
+    """Lists a group in `lap.groups`, once."""
+    text = function.builder.symbols.text
+    group = Raw(f"#lap.group<{quote(name)}, size = <{text(size)}>, rank = <{text(rank)}>>")
+    listed: Any = function.attributes.get("lap.groups") or []
+    function.attributes["lap.groups"] = listed if group in listed else [*listed, group]
 
 
 def _reduction(name: Any) -> dict[str, Raw]:

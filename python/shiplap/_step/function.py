@@ -20,7 +20,7 @@ from .._distributed.plan import GROUP
 from .._ir import Attribute, Location, Raw, TensorType, Value, i64_array, product, quote
 from .._ir.builder import Port
 from .._lower.boundary import Lowered, Output, Slot
-from .._lower.collectives import communicate
+from .._lower.collectives import communicate, declare_group
 from .._lower.context import Context
 from .._lower.scalar import Scalar, compute_dtype
 from .._support.errors import ShiplapError
@@ -155,9 +155,7 @@ class StepFunction:
             self._lowered.symbols.hints.update(
                 {size: sympy.Integer(_TYPICAL_RANKS), rank: sympy.Integer(0)}
             )
-        text: Any = self.ctx.builder.symbols.text
-        group = f"{quote(GROUP)}, size = <{text(size)}>, rank = <{text(rank)}>"
-        self._function.attributes["lap.groups"] = [Raw(f"#lap.group<{group}>")]
+        declare_group(self._function, GROUP, size, rank)
 
     def _in_order(self, update: Update) -> list[int]:
         own = [i for i in self.gradients if i in update.used]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,11 +19,12 @@ from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
 from .._distributed.replicas import Replicas
 from .._ir import Attribute, Raw
-from .._runtime import Alone, CommunicationError
+from .._runtime import Alone, CommunicationError, communicator_for
 from .._torch import optim
 from . import plain
 from .averager import Averager
 from .buffers import BufferWatch
+from .context import CONTEXT, ContextGroup, digest_of
 from .function import Update
 from .gathers import Gathers
 from .optimizers import Optimizers
@@ -56,6 +58,7 @@ class Runner:
         options: Options,
         group: dist.ProcessGroup | None,
         announcer: Announcer,
+        context: ContextGroup | None = None,
     ) -> None:
         """`group` is None if this rank is alone."""
         self._model, self.options, self._announcer = model, options, announcer
@@ -63,6 +66,7 @@ class Runner:
             model, optimizer, group if options.shard else None
         )
         self.peers: Replicas | None = None
+        self.context = context
         self.grad_norm: torch.Tensor | None = None
         self.signals, self.gathers = Signals(), Gathers(self._gathering)
         self._buffers = BufferWatch(model)
@@ -74,10 +78,15 @@ class Runner:
         if group:
             parameters = dict(model.named_parameters())
             parameters.update(zip(optimizers.names, optimizers.parameters))
-            entries = [*options.shared(), *optimizers.described()]
+            sharing = f"a context group of {context.group.size() if context else 1}"
+            entries = [*options.shared(), sharing, *optimizers.described()]
             self.peers = Replicas(group, optimizers.device, model)
-            tensors, replays = parameters | self.peers.buffers(), not options.overlap_gather
+            # The host reads how many keys travel, which a CUDA graph cannot do.
+            replays = not (options.overlap_gather or context)
+            tensors = parameters | self.peers.buffers()
             self.peers.connect(tensors, {"training steps": entries}, replays=replays)
+            if context:
+                context.connect(self.peers.control, optimizers.device)
         self.averager = Averager(model, optimizers, self.peers) if self.peers else None
         if optimizers.shares:
             try:
@@ -115,10 +124,12 @@ class Runner:
             if message:
                 raise ValueError(f"on {self.peers.control.name([rank])}, {message}")
 
-    def graph_of(self, joint: Joint, values: Sequence[Any], parts: int = 1) -> StepGraph:
+    def graph_of(self, joint: Joint, values: Sequence[Any], is_cut: bool = False) -> StepGraph:
+        """is_cut: whether microbatches and the context group apply to it."""
         key = joint, self.optimizers.find(values)
         if key not in self._graphs:
-            self._graphs[key] = StepGraph(*key, self.optimizers, self._announcer, parts)
+            cuts = (self.options.microbatches, self.context) if is_cut else (1, None)
+            self._graphs[key] = StepGraph(*key, self.optimizers, self._announcer, *cuts)
         return self._graphs[key]
 
     def agree(self, graph: StepGraph | None, arguments: Sequence[Any] = ()) -> Terms:
@@ -134,6 +145,8 @@ class Runner:
         if self.peers:
             described = graph.described if graph else optimizers.described()
             used, flags, offers = self._exchange(described, used, flags, offers[0])
+            if self.context:
+                self.context.check_batches(self.peers.control, offers)
         if self.averager and not flags & _USES_AUTOGRAD:
             self.averager.state.spare_memory.clear()  # It is as large as the gradients.
         replays = self._current_replays()
@@ -141,6 +154,11 @@ class Runner:
         return Terms(used, bool(flags & _USES_AUTOGRAD), bool(flags & _CALLS_OPTIMIZERS), choice)
 
     def _offer(self, graph: StepGraph | None, arguments: Sequence[Any], flags: int) -> int:
+        """What stands for this rank's run: its CUDA graph, or in a context group its batch."""
+        if self.context:
+            buffers = set(map(id, self._model.buffers()))
+            is_state = lambda value: isinstance(value, nn.Parameter) or id(value) in buffers
+            return digest_of(itertools.filterfalse(is_state, arguments)) if graph else 0
         if not (replays := self._current_replays()):
             return NO_OFFER
         key: Hashable = graph and graph.replay_key(arguments, self.optimizers.arguments.values())
@@ -282,6 +300,9 @@ class Runner:
             optimizers.upload()
         arguments += map(optimizers.arguments.__getitem__, variant.extras)
         communicator = self.peers.communicator if self.peers else Alone()
+        communicators = {GROUP: communicator}
+        if self.context:
+            communicators[CONTEXT] = communicator_for(self.context.group, optimizers.device)
         on_cpu = optimizers.device.type == "cpu"
 
         def begin_updates() -> None:
@@ -300,7 +321,7 @@ class Runner:
             return stages.run(inputs, symbols, arrivals, start, **options)
 
         with torch.no_grad(), self._watching():
-            outputs = stages.main.run(arguments, run, communicators={GROUP: communicator})
+            outputs = stages.main.run(arguments, run, communicators=communicators)
         self._may_be_torn &= not on_cpu
         if not stages.gathers:
             self.gathers.finish()

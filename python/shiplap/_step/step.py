@@ -22,6 +22,7 @@ from .._ir import Location
 from .._lower.boundary import Fallback
 from .._torch import autograd, core, frames
 from . import plain
+from .context import ContextGroup
 from .options import Options
 from .runner import Runner, Terms
 
@@ -56,6 +57,7 @@ class TrainingStep:
     shard: each rank keeps and updates its share of the optimizers' state, as DTensors.
     overlap_gather: with `shard`, the new parameters travel beside the next forward pass.
     skip_nonfinite: leaves out a step whose gradients are not finite, and counts it in `skipped`.
+    context_group: ranks of `process_group` that get the same whole batch, and share its tokens.
     strict: as in `shiplap.compile`. The loss and its gradients must also be one graph.
     """
 
@@ -71,6 +73,7 @@ class TrainingStep:
         shard: bool = False,
         overlap_gather: bool = False,
         skip_nonfinite: bool = False,
+        context_group: dist.ProcessGroup | None = None,
         strict: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -84,7 +87,8 @@ class TrainingStep:
         self._model = model = original_of(model)
         group: Any = process_group or (dist.group.WORLD if dist.is_initialized() else None)
         group = group if group and group.size() > 1 else None
-        self._runner = Runner(model, optimizer, options, group, self._announcer)
+        context = ContextGroup.within(context_group, group)
+        self._runner = Runner(model, optimizer, options, group, self._announcer, context)
         self._function = (lambda *args, **kwargs: loss(model, *args, **kwargs)) if loss else model
         self._tracer = self._new_tracer()
         backend = Backend(self._announcer)
@@ -177,7 +181,7 @@ class TrainingStep:
             raise _TiedSinceTracing
         if needy := autograd.with_hooks_or_history(differentiated):
             raise self._obstacle_of(needy[0], joint, values)
-        graph = runner.graph_of(joint, values, runner.options.microbatches)
+        graph = runner.graph_of(joint, values, is_cut=True)
         arguments = graph.arguments(values)
         terms = runner.agree(graph, arguments)
         if terms.uses_autograd:

@@ -9,19 +9,26 @@ from typing import Any
 
 import torch
 
-from .._compile.fallbacks import Announcer
-from .._compile.graphs import Graph
+from .._compile.attention.op import FORWARD
+from .._compile.fallbacks import Announcer, warn
+from .._compile.graphs import Graph, first_line
 from .._compile.joint import Joint
 from .._distributed import plan
 from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
 from .._distributed.plan_cache import stable_layout
 from .._ir import Raw
-from .._lower.boundary import Drawn, Lowered
+from .._lower.boundary import Drawn, Fallback, Lowered
 from .._support.errors import ShiplapError
+from .context import ContextGroup
 from .function import Positions, StepFunction, Update
 from .optimizers import STEPS, Optimizers
 from .stages import Stages
+
+_NO_ATTENTION = (
+    "this step has no attention that Shiplap fuses, so each rank of the context group computes the "
+    "whole batch. shiplap.explain lists the attention that is left unfused"
+)
 
 
 @dataclasses.dataclass
@@ -49,11 +56,20 @@ class StepGraph:
         optimizers: Optimizers,
         announcer: Announcer | None,
         microbatches: int = 1,
+        context: ContextGroup | None = None,
     ) -> None:
         self.joint, self.roles, self._optimizers = joint, roles, optimizers
         self._microbatches = microbatches
         self._graph = Graph(joint.module, "step", announcer)
         self._graph.keeps_unread = True
+        if context:
+            self._graph.mark = context.mark
+        if (
+            context
+            and announcer
+            and not joint.module.graph.find_nodes(op="call_function", target=FORWARD)
+        ):
+            warn(_NO_ATTENTION, Fallback("attention", "", first_line(joint.module)))
         self._gradients = {
             position: role
             for index, position in joint.gradients.items()

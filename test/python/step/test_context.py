@@ -1,0 +1,162 @@
+"""`TrainingStep` with a context group, beside one device that has the whole sequence."""
+
+import copy
+import warnings
+
+import pytest
+import ranks
+import shiplap
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from replicas import assert_identical
+from shiplap._support.errors import FallbackWarning
+from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask
+from training import Pair, near
+
+
+def causal(b, h, i, j):
+    return i >= j
+
+
+class Block(nn.Module):
+    """Four heads share two of keys."""
+
+    def __init__(self, attend):
+        super().__init__()
+        self.norm, self.attend = nn.LayerNorm(32), attend
+        self.qkv, self.out, self.gate = nn.Linear(32, 64), nn.Linear(32, 32), nn.Linear(32, 4)
+        self.slopes = nn.Parameter(torch.linspace(0.01, 0.1, 4))
+
+    def forward(self, x, documents):
+        y = self.norm(x)
+        q, k, v = self.qkv(y).unflatten(2, (8, 8)).transpose(1, 2).split([4, 2, 2], 1)
+        return x + self.out(self.attend(self, y, q, k, v, documents).transpose(1, 2).flatten(2))
+
+
+class Model(nn.Module):
+    """It has learned positions, a tied embedding, and labels that are shifted and ignored."""
+
+    def __init__(self, *kinds):
+        super().__init__()
+        self.embedding, self.positions = nn.Embedding(23, 32), nn.Parameter(torch.randn(700, 32))
+        self.blocks = nn.ModuleList(map(Block, kinds))
+
+    def forward(self, tokens, documents):
+        x = self.embedding(tokens) + self.positions[: tokens.shape[1]]
+        for block in self.blocks:
+            x = block(x, documents)
+        logits = F.linear(x[:, :-1], self.embedding.weight) / 8
+        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), ignore_index=0)
+
+
+def sdpa(block, x, q, k, v, documents):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def distances(block, x, q, k, v, documents):
+    """A softmax would not notice a shift of `i - j`. No key is kept in every fifth row."""
+    score = lambda s, b, h, i, j: s - block.slopes[h] * (i - j).abs()
+    keeps = lambda b, h, i, j: ((i - j).abs() < 90) & (i % 5 != 0)
+    mask = create_block_mask(keeps, None, None, q.shape[2], k.shape[2], q.device)
+    return shiplap.flex_attention(q, k, v, score, mask, enable_gqa=True)
+
+
+def packed(block, x, q, k, v, documents):
+    keeps = lambda b, h, i, j: (i >= j) & (documents[b, i] == documents[b, j])
+    mask = create_block_mask(keeps, len(q), None, q.shape[2], k.shape[2], q.device)
+    output, lse = shiplap.flex_attention(q, k, v, None, mask, enable_gqa=True, return_lse=True)
+    return output * (lse - block.slopes[:, None]).sigmoid()[..., None]
+
+
+def dense_mask(block, x, q, k, v, documents):
+    mask = documents[:, None, :, None] == documents[:, None, None]
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
+def written(block, x, q, k, v, documents):
+    k, v = (y.repeat_interleave(2, 1) for y in (k, v))
+    apart = documents[:, None, :, None] != documents[:, None, None]
+    return (q @ k.mT / 3).masked_fill(apart, -1e9).softmax(-1) @ v
+
+
+def forgetting(block, x, q, k, v, documents):
+    kept = F.logsigmoid(block.gate(x) + 3).cumsum(1)
+    score = lambda s, b, h, i, j: torch.where(i >= j, s + kept[b, i, h] - kept[b, j, h], -torch.inf)
+    return shiplap.flex_attention(q, k, v, score, enable_gqa=True)
+
+
+def dropping(block, x, q, k, v, documents):
+    y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.3, is_causal=True, enable_gqa=True)
+    return F.dropout(y, 0.2)
+
+
+def checkpointed(block, x, q, k, v, documents):
+    return torch.utils.checkpoint.checkpoint(
+        sdpa, block, x, q, k, v, documents, use_reentrant=False
+    )
+
+
+LENGTHS = 600, 389, 7
+
+
+def batch_of(step, rank=0, device=None):
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    tokens = torch.randint(23, (2, LENGTHS[step % len(LENGTHS)] - rank), generator=generator)
+    documents = (torch.rand(tokens.shape, generator=generator) < 0.006).cumsum(1)
+    return tokens.to(device or ranks.device), documents.to(device or ranks.device)
+
+
+def sgd(model):
+    """Adam would hide a gradient that is wrong by a factor."""
+    return [torch.optim.SGD(model.parameters(), 0.3, momentum=0.5)]
+
+
+def train(rank, size, kinds, sharing=None, steps=3, **options):
+    sharing = sharing or size
+    group = dist.new_subgroups(sharing)[0] if sharing < size else dist.group.WORLD
+    model = Model(*kinds).to(ranks.device)
+    pair = Pair(model, sgd, ranks=size // sharing, context_group=group, **options)
+    eager = pair.loss_of
+    pair.loss_of = torch.compiler.set_stance("force_eager")(eager)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always", FallbackWarning)
+        pair.run(steps, batch_of, rank=rank // sharing)
+    assert_identical(parameter.contiguous() for parameter in model.parameters())
+    return [str(w.message) for w in said if w.category is FallbackWarning]
+
+
+@pytest.mark.parametrize(
+    ("size", "kinds", "options"),
+    [
+        (2, [sdpa], {}),
+        (3, [distances, packed], {}),
+        (2, [dense_mask, written], {}),
+        (4, [checkpointed], {"sharing": 2, "shard": True, "microbatches": 2, "max_grad_norm": 1}),
+        pytest.param(2, [packed], {"steps": 2}, marks=pytest.mark.gpu),
+    ],
+    ids=lambda value: "-".join(f.__name__ for f in value) if isinstance(value, list) else None,
+)
+def test_it_equals_one_device(size, kinds, options):
+    assert ranks.run(train, size, kinds, **options) == [[]] * size
+
+
+def test_an_op_that_mixes_tokens_is_right_and_named_once():
+    said = sum(ranks.run(train, 2, [sdpa, forgetting]), [])
+    assert len(said) == 1 and "cumsum" in said[0] and "mixes tokens" in said[0]
+
+
+def drop_out(rank, size):
+    model = Model(dropping).to(ranks.device)
+    results = []
+    for own, group in ((copy.deepcopy(model), None), (model, dist.group.WORLD)):
+        step = shiplap.TrainingStep(own, sgd(own), context_group=group)
+        torch.manual_seed(rank if group else 0)
+        results.append([step(*batch_of(1)), own.state_dict()])
+    near(*results)
+
+
+@pytest.mark.gpu
+def test_dropout_is_that_of_the_first_rank_alone():
+    ranks.run(drop_out, 2)
