@@ -1,14 +1,17 @@
 """A `TrainingStep` beside the eager loop that it must equal."""
 
 import copy
+import io
 
 import ranks
 import shiplap
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from shiplap._distributed.control import control_of
 from shiplap._runtime import memory
 from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.utils import _pytree as pytree
 
 
@@ -152,6 +155,30 @@ def watch_by_hooks(optimizer, note):
 
     optimizer.register_step_pre_hook(halve)
     return optimizer.register_step_post_hook(note)
+
+
+def through_a_file(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def checkpoint_of(model, optimizers):
+    return dict(zip(("model", "optimizers"), get_state_dict(model, optimizers)))
+
+
+def save(folder, model, optimizers):
+    dcp.save(checkpoint_of(model, optimizers), checkpoint_id=folder)
+
+
+def load(folder, model, optimizers):
+    state = checkpoint_of(model, optimizers)
+    dcp.load(state, checkpoint_id=folder)
+    parts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizers"]}
+    set_state_dict(model, optimizers, **parts)
+
+
+def same_batches(step, rank, device):
+    return tokens_of(step, 0, device)
 
 
 def workspace_of(model, loss, *batch, **options):

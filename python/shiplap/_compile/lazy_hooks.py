@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 import weakref
-from typing import Any
 
 from torch import nn
+
+from .._support.wrappers import files_of
 
 _HOOKED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -17,14 +18,8 @@ def install_lazy_hooks(model: nn.Module | None, file: str) -> bool:
     if model is None or library is None or file != library.__file__:
         return False
     modules = (module for module in model.modules() if module not in _HOOKED)
-    lazy = [module for module in modules if _is_wrapped_in(type(module).forward, file)]
+    lazy = [module for module in modules if file in files_of(type(module).forward)]
     for module in lazy:
         library.maybe_install_capturing_hooks(module)
     _HOOKED.update(lazy)
     return bool(lazy)
-
-
-def _is_wrapped_in(function: Any, file: str) -> bool:
-    inner = getattr(function, "__wrapped__", None)
-    own = getattr(getattr(function, "__code__", None), "co_filename", None)
-    return inner is not None and (own == file or _is_wrapped_in(inner, file))

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from .._support.errors import ShiplapError
 from .control import Control
 
-# The topics of the two exchanges in each pass.
-AT_THE_START, AT_THE_END = 0, 1
+# The topics of the exchanges in each pass.
+AT_THE_START, AT_THE_END, BEFORE_AN_OPTIMIZER = 0, 1, 2
+SAVING = "With shard=True, every rank must call this optimizer's state_dict()"
 
 
 class DisagreementError(ShiplapError):
@@ -37,6 +38,7 @@ class Header(NamedTuple):
     # The training step's:
     used: int = 0  # a digest of the parameters that have a gradient
     plans: int = 0  # how many it has made
+    saves: int = 0  # 1 if it is not at a step, but asks for an optimizer's state
 
 
 class Agreement(NamedTuple):
@@ -95,6 +97,9 @@ def agree(control: Control, own: Header, trainable: Sequence[str], number: int =
 
 def _check_headers(control: Control, headers: Sequence[Header], trainable: Sequence[str]) -> None:
     active = {rank: header for rank, header in enumerate(headers) if not header.joined}
+    if len({header.saves for header in headers}) > 1:
+        savers = [rank for rank, header in enumerate(headers) if header.saves]
+        raise DisagreementError(f"{SAVING}, but only {control.name(savers)} did")
     if len({header.owner for header in headers}) > 1:
         wrappers: Any = {rank: f"number {h.owner}" for rank, h in enumerate(headers)}
         raise DisagreementError(

@@ -14,6 +14,7 @@ from torch import nn
 
 from .. import _runtime
 from .._runtime import CommunicationError, NcclCommunicator
+from .._support import progress
 from .._support.errors import ShiplapError
 from .._torch import autograd
 from . import agreement, graph_communicator, machine, state
@@ -175,6 +176,15 @@ class Replicas:
         if any(other.plans != header.plans for other in headers):
             plans.clear()
         return frozenset(i for i, flag in enumerate(used) if flag), bool(any_differ), offers
+
+    def agree_to_save(self) -> None:
+        """A collective. A rank that has gone on to its next step raises an error too."""
+        header = Header(self._number, self._passes, self.buckets_started, 0, saves=1)
+        with (
+            progress.stage(f"waiting for the other ranks. {agreement.SAVING}"),
+            self.label_errors(f"a checkpoint ({agreement.SAVING})"),
+        ):
+            agreement.agree(self.control, header, ())
 
     def note_end(self, buckets: Collection[Any]) -> None:
         """A step has started these. The next agreement checks that all ranks got as far."""

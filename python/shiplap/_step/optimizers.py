@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import operator
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -53,6 +54,12 @@ class Optimizers:
         for optimizer in self.all:
             if not isinstance(optimizer, torch.optim.Optimizer):
                 raise TypeError(f"a TrainingStep takes optimizers, not {optimizer!r}")
+            closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+            if closure and closure.default is closure.empty and not optim.is_wrapped(optimizer):
+                raise TypeError(
+                    f"a TrainingStep computes the loss once, but {type(optimizer).__name__} needs "
+                    "a closure. Use shiplap.compile or shiplap.DistributedDataParallel"
+                )
         if not self.all:
             raise ValueError("a TrainingStep needs an optimizer")
         self._model = model
@@ -82,6 +89,11 @@ class Optimizers:
     def must_be_called(self) -> bool:
         """Whether any `optimizer.step()` would do more than a rule says."""
         return self.has_foreign or any(map(optim.is_watched, self.all))
+
+    def foreign(self) -> list[torch.optim.Optimizer]:
+        """Those that run their own `step()`."""
+        pairs = zip(self._pairs, self._rules)
+        return list(dict.fromkeys(optimizer for (optimizer, _), rule in pairs if rule is FOREIGN))
 
     def members_of(self, optimizer: torch.optim.Optimizer) -> list[int]:
         """The parameters that it updates by a rule."""

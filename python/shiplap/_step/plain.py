@@ -98,6 +98,7 @@ def _replacing_its_work(
             hidden.enter_context(_own_grads(optimizers.parameters[i] for i in members))
 
         if members:
-            hooks.enter_context(optimizer.register_step_pre_hook(before))
-            hooks.enter_context(optim.first_after_step(optimizer, lambda *_: hidden.close()))
+            first = hooks.enter_context(optimizer.register_step_pre_hook(before))
+            last = hooks.enter_context(optimizer.register_step_post_hook(lambda *_: hidden.close()))
+            optim.make_innermost(optimizer, first, last)
         yield

@@ -21,7 +21,7 @@ from .._distributed.replicas import Replicas
 from .._ir import Attribute, Raw
 from .._runtime import Alone, CommunicationError, communicator_for
 from .._torch import optim
-from . import plain
+from . import owners, plain, unused
 from .averager import Averager
 from .buffers import BufferWatch
 from .context import CONTEXT, ContextGroup, digest_of
@@ -95,6 +95,11 @@ class Runner:
                 self._refuse_together(error)
             else:
                 self._refuse_together(None)
+        for each in optimizers.all:
+            unused.fill_checkpoints_of(each)
+        for each in optimizers.foreign():
+            owners.adopt(each, self.peers, optimizers.shares)
+            owners.prepare(each)
 
     def refresh(self) -> None:
         self.optimizers.refresh()
@@ -210,10 +215,18 @@ class Runner:
             self.grad_norm = outputs[positions.norm]
         if not update.applies and (positions.is_sound is None or outputs[positions.is_sound]):
             gradients = {i: outputs[at] for i, at in positions.gradients.items()}
-            plain.call_optimizers(optimizers, gradients, functools.partial(self._apply, update))
+            self._call_optimizers(update, gradients)
         for optimizer in optimizers.all:
             optim.note_step(optimizer)
         return outputs[: joint.outputs]
+
+    def _call_optimizers(self, update: Update, gradients: plain.Gradients) -> None:
+        foreign = self.optimizers.foreign()
+        for optimizer in foreign:
+            owners.prepare(optimizer)
+        with self._watching(is_gathering=any(map(owners.owners_of, foreign))):
+            apply = functools.partial(self._apply, update)
+            plain.call_optimizers(self.optimizers, gradients, apply)
 
     def run_after_autograd(self, gradients: plain.Gradients, terms: Terms) -> None:
         """With other ranks, `gradients` are those that `averager` has left."""

@@ -10,13 +10,23 @@ import ranks
 import shiplap
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from replicas import assert_identical
 from shiplap._distributed import machine
 from shiplap._distributed.control import control_of
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from training import Pair, Tied, adamw, muon, near, rows_of, tokens_of, with_many_buckets
+from training import (
+    Pair,
+    Tied,
+    adamw,
+    load,
+    muon,
+    near,
+    rows_of,
+    same_batches,
+    save,
+    tokens_of,
+    with_many_buckets,
+)
 
 SHARDED = {"shard": True}
 OVERLAPPED = {"shard": True, "overlap_gather": True}
@@ -147,25 +157,10 @@ def test_one_rank_reads_the_model_alone_while_it_is_gathered():
     ranks.run(read_alone, 2)
 
 
-def checkpoint_of(model, optimizers):
-    return dict(zip(("model", "optimizers"), get_state_dict(model, optimizers)))
-
-
-def load(folder, model, optimizers):
-    state = checkpoint_of(model, optimizers)
-    dcp.load(state, checkpoint_id=folder)
-    parts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizers"]}
-    set_state_dict(model, optimizers, **parts)
-
-
-def same_batches(step, rank, device):
-    return tokens_of(step, 0, device)
-
-
-def save(rank, size, folder):
+def write(rank, size, folder):
     pair = Pair(Tied(), muon, **SHARDED)
     pair.run(3, same_batches, tolerance=2e-2)
-    dcp.save(checkpoint_of(pair.model, pair.optimizers), checkpoint_id=folder)
+    save(folder, pair.model, pair.optimizers)
     states = (state for optimizer in pair.optimizers for state in optimizer.state.values())
     return sum(t.to_local().numel() for state in states for t in state.values() if t.dim())
 
@@ -185,7 +180,7 @@ def resume(rank, size, folder):
 
 
 def test_the_state_is_shared_out_and_resumes_on_other_ranks(tmp_path):
-    held = ranks.run(save, 2, tmp_path)
+    held = ranks.run(write, 2, tmp_path)
     assert max(held) < 0.51 * sum(held)
     ranks.run(resume, 3, tmp_path)
 

@@ -27,6 +27,7 @@ from training import (
     pair_of,
     plain,
     rows_of,
+    through_a_file,
     tokens_of,
     watch_by_hooks,
 )
@@ -120,11 +121,6 @@ def skip(rank, size):
 
 def test_all_ranks_skip_the_step_that_one_has_spoiled():
     ranks.run(skip, 2)
-
-
-def through_a_file(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def resume(rank, size):
