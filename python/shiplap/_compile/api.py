@@ -20,7 +20,7 @@ from .._lower.boundary import Fallback
 from .._programs import compiler_process
 from .._runtime import memory
 from .._support import progress
-from .._torch import dynamo, frames
+from .._torch import core, dynamo, frames
 from . import eager_ops
 from .backend import Backend, prepare
 from .changing_numbers import ChangingNumberError, Gate
@@ -210,4 +210,6 @@ class Captured:
 
     def _announce_eager(self, fallbacks: list[Fallback]) -> None:
         if self._backend.announcer and not self._gate.is_in_pytorch:  # That has its own warning.
-            self._backend.announcer.announce(fallbacks, topic=fallbacks[0].reason)
+            # The user cannot mend a library's code, so once is enough for all of it.
+            topic = core.library_of(fallbacks[0].location.file) or fallbacks[0].reason
+            self._backend.announcer.announce(fallbacks, topic)

@@ -13,6 +13,13 @@ _REASONS = {
     "builtin operator": "it calls a builtin with an effect, such as print",
     "marked as skipped": "it calls a library that Dynamo does not trace",
     "Observed exception": "the code raises an exception while it is traced",
+    "trace generator": "it is a generator",
+    "`out=` tensor": "an op writes into a view, through out=",
+    "Unsupported method call": "it calls a method that Dynamo does not know",
+    "Unsupported function call": "it calls a function that Dynamo does not know",
+    "graph_break()": "it asks for a graph break",
+    "Tensor.backward": "it calls backward()",
+    "autograd.grad": "it calls autograd.grad",
     "convert args/kwargs to proxy": "an op is given a Python object, such as a torch.Generator",
     "Unsupported context manager": "it enters a `with` block that Dynamo does not know",
     "requires_grad_": "it changes requires_grad",
@@ -20,4 +27,9 @@ _REASONS = {
 
 
 def plainly(reason: str) -> str:
-    return next((words for mark, words in _REASONS.items() if mark in reason), reason)
+    """`reason` is a `core.headline`."""
+    kind, colon, said = reason.partition(": ")
+    if "compiler.disable" in kind and said:
+        return said
+    words = next((words for mark, words in _REASONS.items() if mark in kind), kind)
+    return f"{words}{colon}{said}"

@@ -146,6 +146,11 @@ class Tracer(Backend):
             if install_lazy_hooks(self._model(), file):
                 return self.call(run, args, kwargs)
             place, reason = Location("", file, line), plainly(reason)
+            if (own := Location("", *dynamo.describe_break(error, True)[1:])).file not in (
+                "",
+                file,
+            ):
+                place, reason = own, f"in {str(place).rpartition('-packages/')[2]}, {reason}"
             message = f"{self._subject} is one graph, but it breaks at {place} ({reason})"
             fallback = Fallback("a graph break", reason, place)
             raise NotOneGraph(message + self._advice, fallback, is_break=True) from error

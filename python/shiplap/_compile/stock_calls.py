@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from torch.nn.attention import flex_attention as stock
 from torch.nn.attention import varlen as stock_varlen
 
 from .._torch import attention, frames, patches
+from . import between_graphs
 from .attention import block_masks, routing
 from .attention_functions import flex_attention
 from .rewrites import loss_head
@@ -37,8 +39,21 @@ def _has_no_fast_path() -> bool:
     return False
 
 
+def _may_be_padded(_: Any) -> bool:
+    """Transformers reads a padding mask to leave out one that is all ones, which would break the
+    graph. Applying it gives the same result."""
+    return False
+
+
+@functools.cache
+def _substitute_in_transformers(test: Any) -> None:
+    patches.substitute(test, _may_be_padded, routing.is_active)
+
+
 @functools.cache
 def _substitute() -> None:
+    for function, replacement in between_graphs.COLLECTIVES.items():
+        patches.substitute(function, replacement, routing.is_active)
     for function, replacement in (
         (stock.flex_attention, flex_attention),
         (stock.create_block_mask, block_masks.create_block_mask),
@@ -59,6 +74,8 @@ def _substitute() -> None:
 def stock_calls() -> Iterator[None]:
     """Stock attention that this thread traces becomes Shiplap's. Other threads see no change."""
     _substitute()
+    if test := getattr(sys.modules.get("transformers.masking_utils"), "fast_all", None):
+        _substitute_in_transformers(test)
     redirects = frames.is_dynamo_off() and not routing.is_active()
     if redirects:
         stock.flex_attention.__code__ = _redirected.__code__

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+import sysconfig
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -276,6 +278,19 @@ def innermost_user_line(frames: list[tuple[str, int]]) -> tuple[str, int]:
     frames = [frame for frame in frames if not frame[0].startswith(own)]
     outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)]
     return (outside or frames or [("", 0)])[-1]
+
+
+def library_of(file: str) -> str:
+    """The installed package that has this file, or "" for the user's own code."""
+    found = re.search(r"/(?:site|dist)-packages/([^/]+)", file)
+    return found[1] if found else "Python" if file.startswith(_STANDARD_LIBRARY) else ""
+
+
+def headline(report: str) -> str:
+    """Of Dynamo's report of a graph break: its kind, and any words of the code that caused it."""
+    kind = report.strip().partition("\n")[0]
+    said = re.search(r"raised exception (.+)|\(reason: (?!None)(.+)\)", report)
+    return f"{kind}: {said[1] or said[2]}" if said else kind
 
 
 def keeps_graph() -> bool:

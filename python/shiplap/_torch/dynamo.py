@@ -208,14 +208,16 @@ def graph_breaks() -> Iterator[list[tuple[str, str, int]]]:
         found.append(_describe(entry.reason, entry.user_stack))
 
 
-def describe_break(error: Exception) -> tuple[str, str, int]:
+def describe_break(error: Exception, skips_libraries: bool = False) -> tuple[str, str, int]:
     """The reason, file and line of one of `GRAPH_BREAKS`."""
-    return _describe(str(error), getattr(error, "real_stack", None) or ())
+    stack = getattr(error, "real_stack", None) or ()
+    kept = (frame for frame in stack if not (skips_libraries and core.library_of(frame.filename)))
+    return _describe(str(error), kept)
 
 
 def _describe(reason: str, stack: Iterable[Any]) -> tuple[str, str, int]:
     lines = [(frame.filename, frame.lineno or 0) for frame in stack]
-    return reason.strip().split("\n")[0], *core.innermost_user_line(lines)
+    return core.headline(reason), *core.innermost_user_line(lines)
 
 
 def never_a_frame(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -54,6 +54,11 @@ def is_dynamo_off() -> bool:
     return eval_frame._stance.stance == "force_eager" or os.getenv("TORCHDYNAMO_DISABLE") == "1"
 
 
+def name_of(code: types.CodeType) -> str:
+    """The user's name for it. Dynamo renames the rest of a function after a break."""
+    return re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", code.co_name)
+
+
 def without_compiling() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager")
 
@@ -97,7 +102,11 @@ class _GatedCallback(convert_frame.CatchErrorsWrapper):
             before = _breaks_so_far()
             result = super().__call__(frame, *args, **kwargs)
             if reason := next(iter(_breaks_so_far() - before), None):
-                BREAKS[frame.f_code] = reason.strip().partition("\n")[0]
+                # What follows a break may run uncompiled within the new code.
+                for code in filter(
+                    None, [frame.f_code, getattr(result.guarded_code, "code", None)]
+                ):
+                    BREAKS[code] = core.headline(reason)
         if result.guarded_code:
             self._own_guards.add(result.guarded_code.guard_manager)
         return result

@@ -12,6 +12,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.nn import functional
+
+NN_REFUSES_TRACING = hasattr(functional, "_not_supported_under_compile")
 
 
 def default_store() -> Any:

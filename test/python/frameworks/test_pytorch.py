@@ -1,6 +1,7 @@
 """Shiplap beside PyTorch's own FSDP2, ZeroRedundancyOptimizer and torch.compile."""
 
 import copy
+import warnings
 
 import pytest
 import ranks
@@ -28,6 +29,7 @@ def train(model, optimizer, numbers):
 
 
 def sharded(rank, size):
+    warnings.simplefilter("error", shiplap._support.errors.FallbackWarning)
     plain = blocks()
     zero = shiplap.DistributedDataParallel(copy.deepcopy(plain), strict=True)
     fsdp = nn.Sequential(*(shiplap.compile(block) for block in copy.deepcopy(plain)))

@@ -112,6 +112,44 @@ def test_lora_saving_resuming_and_a_leftover_compile(tmp_path):
     )
 
 
+def fine_tuners(rank, size, folder):
+    launched(rank, size)
+    import datasets
+    import shiplap.huggingface
+    import tokenizers
+    import transformers
+    import trl
+
+    class Ours(trl.SFTTrainer, shiplap.huggingface.Trainer):
+        pass
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(50)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", eos_token="1"
+    )
+    rows = [row["input_ids"][: 12 - n % 5].tolist() for n, row in enumerate(texts(8))]
+    options = {"use_cpu": True, "bf16": False, "logging_steps": 1, "disable_tqdm": True}
+    options.update(max_steps=2, per_device_train_batch_size=2, learning_rate=0.01)
+    settings, logs = trl.SFTConfig(folder, save_strategy="no", **options), []
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for kind in trl.SFTTrainer, Ours:
+            data = datasets.Dataset.from_dict({"input_ids": rows})
+            trainer = kind(llama(), settings, train_dataset=data, processing_class=tokenizer)
+            trainer.train()
+            steps = trainer.state.log_history[:2]
+            logs.append([log[name] for log in steps for name in ("loss", "grad_norm", "entropy")])
+    assert isinstance(trainer.model_wrapped, shiplap.DistributedDataParallel)
+    assert logs[1] == pytest.approx(logs[0], rel=1e-4)
+    assert_identical(trainer.model.parameters())
+    return [str(w.message) for w in said if w.category.__module__.startswith("shiplap")]
+
+
+def test_trl_matches_and_gives_one_warning_with_the_cause(tmp_path):
+    (said,) = sum(ranks.run(fine_tuners, 2, str(tmp_path)), [])
+    assert "could not capture `" in said and "trl's own code" in said
+
+
 def accelerators(rank, size):
     launched(rank, size)
     if size == 1:

@@ -28,6 +28,17 @@ def test_a_function_that_is_not_captured_gets_one_warning_with_the_cause():
     assert "`in_a_loop`: Python branches on a tensor's value" in said
 
 
+def refuses_tracing(x):
+    if torch.compiler.is_compiling():
+        raise ValueError("not for compilers")
+    return x.sin()
+
+
+def test_an_exception_during_tracing_is_quoted():
+    (said,) = said_by(lambda: shiplap.compile(refuses_tracing)(torch.ones(3)))
+    assert "raises an exception while it is traced" in said and "not for compilers" in said
+
+
 def test_a_convolution_is_listed_but_not_warned_of():
     model, x = nn.Conv2d(2, 2, 3), torch.randn(2, 2, 5, 5)
     assert not said_by(lambda: shiplap.compile(model)(x).sum().backward())
