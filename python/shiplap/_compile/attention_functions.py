@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.attention.bias import CausalBias
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
-from .._torch import core, dynamo, frames
+from .._torch import core, dtensor, dynamo, frames
 from .attention import flex, mods, plain, sdpa
 from .backend import Backend
 from .changing_numbers import tracing_context
@@ -44,7 +44,7 @@ def flex_attention(
     """
     if return_lse and return_aux is not None:
         raise ValueError("give return_lse or return_aux, not both")
-    q, k, v = sdpa.autocast(query, key, value)
+    q, k, v, mesh = _in_context(*sdpa.autocast(query, key, value))
     flex.check(q, k, v, block_mask, enable_gqa, dropout_p)
     score_mod = unchanged if score_mod is None else score_mod
     mask_mod = noop_mask if block_mask is None else block_mask.mask_mod
@@ -57,6 +57,8 @@ def flex_attention(
         results = lift(q, k, v, block_map, score_mod, mask_mod, sizes, scale, dropout_p, wanted)
     else:
         results = _run_flex(q, k, v, block_mask, score_mod, mask_mod, scale, dropout_p, wanted)
+    if mesh is not None:
+        results = tuple([None if x is None else x.to_local() for x in results])
     if return_aux is not None:
         return results[0], AuxOutput(lse=results[1], max_scores=results[2])
     return results[:2] if return_lse else results[0]
@@ -74,13 +76,26 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """PyTorch's `scaled_dot_product_attention`, always fused. It compiles itself on first use."""
     lower_right = False
+    query, key, value, mesh = _in_context(query, key, value)
     if isinstance(attn_mask, CausalBias):
         lower_right = sdpa.is_lower_right(attn_mask, query, key, is_causal)
         attn_mask, is_causal = None, not lower_right
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, lower_right
     if torch.compiler.is_dynamo_compiling() and dynamo.traces_for_shiplap():
-        return _fused_sdpa(*arguments)
-    return _run_sdpa(*arguments)
+        output = _fused_sdpa(*arguments)
+    else:
+        output = _run_sdpa(*arguments)
+    return output if mesh is None else output.to_local()
+
+
+def _in_context(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Any]:
+    """Inside PyTorch's `context_parallel`, plain tensors are this rank's tokens. They become
+    DTensors, as for its own SDPA, and the mesh is given too."""
+    mesh = dtensor.context_mesh
+    if mesh is None or isinstance(q, DTensor):
+        return q, k, v, None
+    q, k, v = [DTensor.from_local(x, mesh, [Shard(2)], run_check=False) for x in (q, k, v)]
+    return q, k, v, mesh
 
 
 def unchanged(score: Tensor, *_: Tensor) -> Tensor:
@@ -108,6 +123,7 @@ def lift(
         blocks = block_map, sizes[0], sizes[1], dropout, q, mask_mod
         output, lse, row_max = flex.LIFT(model, k, v, score_mod, blocks, scale, {})
     else:
+        sdpa.check_context_parallel(is_compiled=False, is_sharded=True)
         options = block_map, sizes, scale, dropout
         output, lse, row_max = plain.flex((q, k, v), score_mod, mask_mod, *options)
     return output, lse if wanted[0] else None, row_max if wanted[1] else None
@@ -126,7 +142,7 @@ def _compiled(function: Callable[..., Any], *kind: Any) -> Callable[..., Any]:
 
 def _kind_of(options: tuple[Any, ...]) -> tuple[Any, ...]:
     """Without the values of the rate and the scale, which become inputs once they change."""
-    return tuple([bool(x) if type(x) is float else x for x in options])
+    return dtensor.is_head_tail(), *[bool(x) if type(x) is float else x for x in options]
 
 
 def _describe(*tensors: Tensor | None) -> tuple[Any, ...]:
@@ -150,7 +166,7 @@ def _first_run(key: tuple[Any, ...], run: Callable[..., Any], *arguments: Any) -
 @torch.compiler.disable
 def _run_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
     q, k, v = sdpa.autocast(q, k, v)
-    sdpa.refuse_context_parallel()
+    sdpa.check_context_parallel(True, isinstance(q, DTensor), mask)
     sdpa.check_dropout(options[0])
     kind = _kind_of(options)
     key = _describe(q, k, v, mask), kind, torch.is_grad_enabled(), q.requires_grad

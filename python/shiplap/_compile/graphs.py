@@ -24,6 +24,7 @@ from .._programs.program import Program
 from .._support import progress, settings
 from .._support.errors import ShiplapError, raise_as_internal
 from .._torch import aot, autograd, core
+from .attention.op import count_exchanges
 from .fallbacks import Announcer
 from .pruning import with_sums, without_tangents
 
@@ -72,9 +73,10 @@ class Graph:
     @functools.cached_property
     def collectives(self) -> int:
         """How many the graph starts of its own, as in tensor parallelism."""
+        exchanges = sum(map(count_exchanges, self.module.graph.nodes))
         if not any(core.is_ordered(node.target) for node in self.module.graph.nodes):
-            return 0
-        return len(_START.findall("\n".join(self._lower().function.builder.lines)))
+            return exchanges
+        return exchanges + len(_START.findall("\n".join(self._lower().function.builder.lines)))
 
     def __call__(self, args: list[Any]) -> list[Any]:
         self.announce(self.program.fallbacks)
@@ -152,7 +154,9 @@ class BackwardGraph(Graph):
         }
         placeholders = module.graph.find_nodes(op="placeholder")
         self.argument_count = len(placeholders)
-        self.has_effects = any(core.is_ordered(node.target) for node in module.graph.nodes)
+        self.has_effects = any(
+            core.is_ordered(node.target) or count_exchanges(node) for node in module.graph.nodes
+        )
         self.tangents = [i for i, node in enumerate(placeholders) if aot.is_tangent(node)]
         self._donated_names = donated
         self._donated = {i for i, node in enumerate(placeholders) if node.name in donated}

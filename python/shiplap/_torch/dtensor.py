@@ -30,3 +30,25 @@ def from_part(
 def is_context_parallel() -> bool:
     """Whether PyTorch's `context_parallel` has taken over SDPA."""
     return _FLASH_ATTENTION in DTensor._op_dispatcher._custom_op_handlers
+
+
+def __getattr__(name: str) -> DeviceMesh | None:
+    """`context_mesh` is that of the active `context_parallel`, which only a closure holds.
+
+    Dynamo cannot trace a read of that. It does read a module's attribute, and guards on it.
+    """
+    if name != "context_mesh":
+        raise AttributeError(name)
+    attend: Any = torch.nn.functional.scaled_dot_product_attention
+    if not is_context_parallel() or attend.__name__ != "inner_fn":
+        return None
+    return attend.__closure__[attend.__code__.co_freevars.index("device_mesh")].cell_contents
+
+
+def is_head_tail() -> bool:
+    """Whether `context_parallel` has given each rank a chunk from each end of the sequence."""
+    if not is_context_parallel():
+        return False
+    from torch.distributed.tensor.experimental import _attention
+
+    return _attention._cp_options.enable_load_balance

@@ -18,7 +18,6 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.tensor import Shard, distribute_tensor
-from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 
@@ -225,27 +224,12 @@ def a_collective_in_a_custom_backward(rank, size):
     assert w.grad.tolist() == [4, 4, 4]
 
 
-def attention_sharded_by_length_says_so(rank, size):
+def attention_sharded_by_width_says_so(rank, size):
     q = batch(0, 8, 16).view(1, 2, 8, 8)
-    shards = distribute_tensor(q, init_device_mesh(ranks.device.type, (size,)), [Shard(2)])
+    shards = distribute_tensor(q, init_device_mesh(ranks.device.type, (size,)), [Shard(3)])
     attend, results = lambda q: nn.functional.scaled_dot_product_attention(q, q, q), []
     assert warned(lambda: results.append(shiplap.compile(attend)(shards)), "it is gathered")
     torch.testing.assert_close(results[0].full_tensor(), attend(q))
-
-
-def context_parallel_is_refused(rank, size):
-    q, mesh = batch(0, 8, 16).view(1, 2, 8, 8), init_device_mesh(ranks.device.type, (size,))
-    stock = shiplap.compile(
-        lambda q: nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
-    )
-    for attend in (stock, lambda q: shiplap.scaled_dot_product_attention(q, q, q)):
-        before = attend(q)
-        with (
-            context_parallel(mesh, buffers=[q.clone()], buffer_seq_dims=[2]),
-            pytest.raises(RuntimeError, match="inside PyTorch's context_parallel"),
-        ):
-            attend(q)
-        assert torch.equal(attend(q), before)
 
 
 def shards_over_the_same_ranks_are_refused(rank, size):
@@ -335,8 +319,7 @@ SCENARIOS = [
     backward_outside_no_sync,
     inside_the_stock_wrapper,
     a_collective_in_a_custom_backward,
-    attention_sharded_by_length_says_so,
-    context_parallel_is_refused,
+    attention_sharded_by_width_says_so,
     shards_over_the_same_ranks_are_refused,
     a_dropped_wrapper_is_freed,
 ]

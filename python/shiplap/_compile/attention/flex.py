@@ -121,11 +121,11 @@ class Mods:
             self.mask,
             (int(block_size[0]), int(block_size[1])),
         )
-        q, k, v = map(shards.local, (q, k, v))
+        parts = shards.parts(q, k, v)
         captures = [shards.whole(capture) for capture in captures]
         block_map = None if block_map is None else shards.local(block_map)
         numbers = [*shards.origin, *numbers]
-        results = op.attend(q, k, v, variant, captures, numbers, block_map, shards.origin)
+        results = shards.attend(parts, variant, captures, numbers, block_map)
         return tuple(map(shards.joined, results))
 
 

@@ -8,8 +8,21 @@ from typing import Any
 
 import torch
 
-from ..._ir import INDEX, Location, Region, Size, TensorType, Value, i32_array, i64_array, size_of
+from ..._ir import (
+    INDEX,
+    Location,
+    Raw,
+    Region,
+    Size,
+    TensorType,
+    Value,
+    i32_array,
+    i64_array,
+    quote,
+    size_of,
+)
 from ..._lower import Context, Scalar, lowers
+from ..._lower.collectives import declare_group
 from ..._torch.fused_attention import METHODS, FusedAttention
 from . import op
 from .regions import TracedRegion
@@ -50,12 +63,23 @@ def _offer(calls: list[Any], attention: FusedAttention) -> int:
     return calls.index(_StockCall(attention, 0))
 
 
+def _mark_tokens(ctx: Context, tokens: op.Tokens, queries: Size, keys: Size) -> Raw:
+    declare_group(ctx.lowered.function, tokens.group, tokens.ranks, tokens.rank)
+    text = ctx.builder.symbols.text
+    fields = [quote(tokens.group), f"queries = <{text(size_of(queries))}>"]
+    fields += [f"keys = <{text(size_of(keys))}>"] * tokens.shares_keys
+    return Raw(f"#lap.tokens<{', '.join(fields + ['block = 1'] * tokens.is_head_tail)}>")
+
+
 def _emit(
     ctx: Context, shared: Sequence[Any], saved: Sequence[Value | None] = (), **attributes: Any
 ) -> list[Value]:
     """`shared` is the arguments of the forward op, and `saved` the backward op's other tensors."""
     q, k, v, captures, numbers, block_map, seed, position = shared
     variant = op.VARIANTS[position]
+    if variant.tokens:
+        *numbers, queries, keys = numbers
+        attributes["lap.tokens"] = _mark_tokens(ctx, variant.tokens, queries, keys)
     # A call outside a compiled model has no line of the user's but those of its functions.
     for code in (variant.score, variant.mask):
         if isinstance(code, TracedRegion) and not ctx.builder.location.file:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ..._ir import Builder, Size, Value
 from ..._lower import random
@@ -33,6 +33,17 @@ Region = Callable[[Scope], Value]
 
 
 @dataclasses.dataclass(frozen=True)
+class Tokens:
+    """How ranks share the sequence. The op's last two numbers are then the whole lengths."""
+
+    group: str
+    ranks: int
+    rank: int
+    shares_keys: bool
+    is_head_tail: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Variant:
     """All that is static about a call. An op names it by its position in `VARIANTS`."""
 
@@ -47,6 +58,7 @@ class Variant:
     masks: tuple[int, ...] | None = None
     # Whether a row with only scores of -inf gives NaN, as a softmax does, rather than zeros.
     empty_is_nan: bool = False
+    tokens: Tokens | None = None
 
 
 VARIANTS: list[Variant] = []
@@ -71,6 +83,15 @@ def position_of(variant: Variant) -> int:
         _POSITIONS[variant] = len(VARIANTS)
         VARIANTS.append(variant)
     return _POSITIONS[variant]
+
+
+def count_exchanges(node: fx.Node) -> int:
+    """The collectives that `-lap-distribute-attention` makes of a node."""
+    if node.target not in (FORWARD, BACKWARD):
+        return 0
+    position: Any = node.args[VARIANT_ARGUMENT]
+    tokens = VARIANTS[position].tokens
+    return 0 if not (tokens and tokens.shares_keys) else 2 if node.target == FORWARD else 4
 
 
 def _laid_out_like(model: Tensor, width: Any) -> Tensor:

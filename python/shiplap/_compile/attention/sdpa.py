@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from ..._ir import Value
@@ -34,12 +35,18 @@ def check_dropout(dropout_p: float) -> None:
         raise ValueError(f"dropout_p must be from 0 to 1, but is {dropout_p}")
 
 
-def refuse_context_parallel() -> None:
-    if dtensor.is_context_parallel():
+def check_context_parallel(is_compiled: bool, is_sharded: bool, mask: Tensor | None = None) -> None:
+    if not dtensor.is_context_parallel():
+        return
+    if not (is_compiled and is_sharded):
         raise ShiplapError(
-            "Shiplap cannot compile attention inside PyTorch's context_parallel, which splits the "
-            "sequence over ranks within PyTorch's own kernels. Run the model uncompiled there, "
-            "with torch.nn.functional.scaled_dot_product_attention"
+            "inside PyTorch's context_parallel, Shiplap's attention must be compiled, and PyTorch's "
+            "must be called as torch.nn.functional.scaled_dot_product_attention, which it patches"
+        )
+    if mask is not None:
+        raise ShiplapError(
+            "PyTorch's context_parallel does not say which keys an attn_mask has. Use is_causal, "
+            "flex_attention with a mask of the whole sequence, or TrainingStep's context_group"
         )
 
 
@@ -162,7 +169,7 @@ def fused(
     lower_right: bool = False,
 ) -> Tensor:
     """`lower_right` takes the place of any other mask."""
-    refuse_context_parallel()
+    check_context_parallel(core.is_fake(query), isinstance(query, DTensor), attn_mask)
     q, k, v = autocast(query, key, value)
     lead = check(q, k, v, attn_mask, dropout_p, enable_gqa)
     # With three dimensions the first is a batch, whose size may change, unless heads are shared.
@@ -183,13 +190,13 @@ def fused(
     q, k, v = map(with_heads, (q, k, v))
     groups = k.shape[-3] if k.shape[-3] == v.shape[-3] else heads
     q, k, v = merged(q, heads), merged(k, groups), merged(v, groups)
-    shards = Shards(q, k, v)
+    shards = Shards(q, k, v, cuts_length=core.is_fake(q))
     if mask is not None:
         mask = with_heads(mask)
         if mask.dim() > 4 and shards.mesh is not None:
             mask = merged(mask, mask.shape[-3])
         mask = shards.local(mask)
-    q, k, v = map(shards.local, (q, k, v))
+    q, k, v = shards.parts(q, k, v)
 
     def joined(output: Tensor) -> Tensor:
         output = shards.joined(output)
@@ -205,7 +212,7 @@ def fused(
         return joined(plain.attend(q, k, v, scale, dropout_p, kept, lambda s: s + bias)[0])
     block_map = None
     if is_boolean and mask is not None and mask.dim() == 4:
-        block_map = op.MAP_BLOCKS(mask, q.shape[2], k.shape[2], _BLOCK)
+        block_map = op.MAP_BLOCKS(mask, *shards.lengths, _BLOCK)
         # In a block that is marked as wholly kept, nothing would apply the causal mask.
         block_map = block_map.clamp(max=1) if is_causal else block_map
     variant = op.Variant(
@@ -223,5 +230,5 @@ def fused(
         variant = dataclasses.replace(variant, stock_is_causal=bool(is_causal))
     if lower_right:
         variant = dataclasses.replace(variant, mask=_keeps_lower_right)
-        numbers = [q.shape[2], k.shape[2]]
-    return joined(op.attend(q, k, v, variant, captures, numbers, block_map, shards.origin)[0])
+        numbers = list(shards.lengths)
+    return joined(shards.attend((q, k, v), variant, captures, numbers, block_map)[0])

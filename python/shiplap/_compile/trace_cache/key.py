@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..._torch import core, dynamo, traces
+from ..._torch import core, dtensor, dynamo, traces
 
 Line = tuple[str, int]
 
@@ -53,7 +53,7 @@ def source_lines(graph: fx.GraphModule) -> list[Line]:
 
 def describe(graph: fx.GraphModule, inputs: Sequence[Any], lines: Sequence[Line]) -> str | None:
     state = traces.global_state()
-    if state is None or traces.has_overridden_ops():
+    if state is None or traces.has_overridden_ops() or dtensor.is_context_parallel():
         return None
     numbers = {node: number for number, node in enumerate(nodes_of(graph))}
     places = {line: number for number, line in enumerate(lines)}
