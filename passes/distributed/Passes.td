@@ -74,7 +74,8 @@ def SplitSequence : DistributedPass<"lap-split-sequence"> {
     The pass follows that cut forward and back through the function. A sum over
     the tokens gets an all-reduce. An op that mixes tokens gets its operands whole,
     and a warning names it. What no attention leads to is computed whole if it is
-    needed whole, as a count of labels is.
+    needed whole, as a count of labels is. A dense mask that is a pointwise function
+    of positions and of integers moves into the regions, and is never stored.
 
     A gradient needs no sum of its own, since its all-reduce spans the group. Nor
     does a port with `lap.term`: the ranks' tensors there add up to the whole. An

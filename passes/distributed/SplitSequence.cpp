@@ -1,6 +1,7 @@
 #include "dialects/lap/Origin.h"
 #include "passes/analysis/GradientSync.h"
 #include "passes/attention/BlockMaps.h"
+#include "passes/attention/InlineMasks.h"
 #include "passes/attention/Passes.h"
 #include "passes/distributed/Partition.h"
 #include "passes/distributed/Passes.h"
@@ -186,6 +187,13 @@ SequenceShare::SequenceShare(func::FuncOp whole, GroupAttr group, bool routes)
     if (auto attention = dyn_cast<AttentionOpInterface>(op))
       return adviseAttention(attention);
     adviseGradients(op);
+    // A single token, such as a classifier's, is gathered before it is
+    // repeated.
+    if (llvm::any_of(getReads(op), [&](Value read) {
+          std::optional<Cut> cut = partition.getForm(read).cut;
+          return cut && cut->extent == 1;
+        }))
+      partition.keepWhole(op);
     if (routes)
       routing.advise(partition, op);
   });
@@ -247,6 +255,8 @@ struct SplitSequence : shiplap::impl::SplitSequenceBase<SplitSequence> {
     GroupAttr group = findGroupOfSequence(function, name);
     if (!group || failed(normaliseInput(function)))
       return signalPassFailure();
+    // A dense mask would take more memory than a rank's share of all the rest.
+    inlineMasks(function);
     // Both need the whole sequence. The second shows how captures are read.
     findAttentionMasks(function);
     simplifyAttention(function);

@@ -31,7 +31,7 @@ from . import (
 from .attention import capture, routing
 from .fallbacks import Announcer
 from .graphs import BackwardGraph, Graph, Traced, first_line
-from .rewrites import cross_entropy, loss_head, one_hot, padded_sums, sharded_random
+from .rewrites import cross_entropy, loss_head, one_hot, padded_sums, repeated_heads, sharded_random
 
 # The key under which an autograd node's metadata holds its `BackwardGraph`.
 GRAPH_LABEL = "shiplap.graph"
@@ -98,6 +98,7 @@ class Backend:
         layers = [] if fallback else equal_layers.outline(graph)
         modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
         for module in modules:
+            repeated_heads.rewrite(module)
             capture.rewrite(module)
             if fallback:
                 routing.leave_to_pytorch(module)
