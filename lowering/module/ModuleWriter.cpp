@@ -45,6 +45,7 @@ private:
   void write(plan::MatmulOp matmul);
   void write(plan::CallOp call);
   void write(plan::StartOp start);
+  void describeSharding(lap::GroupAttr group);
   void write(plan::WaitOp wait);
 
   format::ModuleT module;
@@ -110,6 +111,13 @@ void ModuleWriter::addCommand(Operation *op, Action action) {
   command->action.Set(std::move(action));
 }
 
+void ModuleWriter::describeSharding(lap::GroupAttr group) {
+  if (!module.sharding)
+    module.sharding = std::make_unique<format::ShardingT>();
+  module.sharding->size = expressions.add(group.getSize().getValue());
+  module.sharding->rank = expressions.add(group.getRank().getValue());
+}
+
 template <typename PortOp>
 std::unique_ptr<format::PortT> ModuleWriter::describePort(PortOp op) {
   auto port = std::make_unique<format::PortT>();
@@ -124,9 +132,7 @@ std::unique_ptr<format::PortT> ModuleWriter::describePort(PortOp op) {
   if (group) {
     port->shard_dim = static_cast<int32_t>(share.getDim());
     port->shard_extent = expressions.add(share.getOf().getValue());
-    module.sharding = std::make_unique<format::ShardingT>();
-    module.sharding->size = expressions.add(group.getSize().getValue());
-    module.sharding->rank = expressions.add(group.getRank().getValue());
+    describeSharding(group);
   }
   return port;
 }
@@ -255,6 +261,13 @@ std::string ModuleWriter::run(func::FuncOp plan, const Target &target,
   module.cpu_features = target.cpuFeatures;
   module.symbol_count = lap::getTypicalSymbols(plan).size();
   module.code.assign(code.begin(), code.end());
+  lap::GroupAttr data = findGroup(plan, kGradientGroup),
+                 context = findGroup(plan, kContextGroup);
+  if (data && context) {
+    describeSharding(data);
+    module.sharding->context =
+        context.getSize().getValue().getConstant().value_or(1);
+  }
   for (Operation &op : plan.front())
     TypeSwitch<Operation *>(&op)
         .Case<plan::BufferOp, plan::InputOp, plan::OutputOp, plan::RequireOp,

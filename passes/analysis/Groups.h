@@ -6,6 +6,8 @@
 
 namespace shiplap {
 
+inline constexpr llvm::StringLiteral kContextGroup = "shiplap.context";
+
 /// Null if `lap.groups` does not have it.
 inline lap::GroupAttr findGroup(mlir::Operation *function,
                                 llvm::StringRef name) {

@@ -98,8 +98,10 @@ void Partition::propagate(Operation *op) {
 
   bool joins = false;
   for (auto [number, read] : llvm::enumerate(reads)) {
-    Form own = getForm(read), needed = split ? split->reads[number] : getWanted(op, number);
-    if (own == Form::Whole || own == needed || (own.cut && needed == Form::Term))
+    Form own = getForm(read),
+         needed = split ? split->reads[number] : getWanted(op, number);
+    if (own == Form::Whole || own == needed ||
+        (own.cut && needed == Form::Term))
       continue;
     joins = true;
     if (own.cut)
@@ -227,10 +229,24 @@ static bool needsPositions(Operation *op, const Split &split) {
     return true;
   if (!split.loop || !split.loop->axis->isShuffled)
     return false;
-  return !isa<GenericOp>(op) ||
-         llvm::any_of(op->getRegion(0).getOps<linalg::IndexOp>(),
+  if (!isa<GenericOp>(op))
+    return true;
+  SmallVector<Value> reads = getReads(op);
+  auto readsPart = [&](OpOperand &use) {
+    auto extract = dyn_cast<tensor::ExtractOp>(use.getOwner());
+    return extract &&
+           llvm::any_of(llvm::drop_begin(llvm::zip(reads, split.reads),
+                                         cast<GenericOp>(op).getNumDpsInputs()),
+                        [&](auto pair) {
+                          auto [read, form] = pair;
+                          return read == extract.getTensor() && form.cut &&
+                                 form.cut->dim + 1 == use.getOperandNumber();
+                        });
+  };
+  return llvm::any_of(op->getRegion(0).getOps<linalg::IndexOp>(),
                       [&](linalg::IndexOp index) {
-                        return index.getDim() == split.loop->dim;
+                        return index.getDim() == split.loop->dim &&
+                               !llvm::all_of(index->getUses(), readsPart);
                       });
 }
 
@@ -293,7 +309,9 @@ Value Partition::get(OpBuilder &builder, Value tensor, const Form &form) {
   lostPositions |= isShuffled(form) || isShuffled(getForm(tensor));
   Location loc = tensor.getLoc();
   if (Form own = getForm(tensor); own.cut && form.kind == Form::Term) {
-    Value term = buildInserted(builder, buildZeros(builder, loc, tensor.getType()), get(builder, tensor, own), *own.cut);
+    Value term =
+        buildInserted(builder, buildZeros(builder, loc, tensor.getType()),
+                      get(builder, tensor, own), *own.cut);
     return built[tensor].emplace_back(form, term).second;
   }
   Value value = form.kind == Form::Whole ? buildWhole(builder, tensor)

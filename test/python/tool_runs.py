@@ -46,3 +46,12 @@ def build_c_example(folder):
     ):
         subprocess.run(["cmake", *arguments], check=True)
     return build
+
+
+def compile_folder(folder):
+    for command in (
+        ["shiplap-opt", "--lap-schedule=latency=1e-7", "step.mlir", "-o", "scheduled.mlir"],
+        ["shiplap-compile", "scheduled.mlir", "-o", "step.slap"],
+    ):
+        subprocess.run([NATIVE / "bin" / command[0], *command[1:]], cwd=folder, check=True)
+    return (folder / "step.slap").read_bytes()

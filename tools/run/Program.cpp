@@ -1,6 +1,7 @@
 #include "tools/run/Program.h"
 
 #include "tools/run/Describe.h"
+#include "tools/run/Ranks.h"
 
 #include <algorithm>
 
@@ -42,8 +43,10 @@ void Program::findRoles(const std::string &moduleBytes) {
     names.insert(signature->output_names[i]);
   }
   // In a module with other groups, each rank's state may be a shard.
+  std::span groups(signature->group_names, signature->group_count);
   bool isDataParallel =
-      signature->group_count == 1 && signature->group_names[0] == kDataGroup;
+      std::ranges::count(groups, kDataGroup) == 1 &&
+      std::ranges::count(groups, kContextGroup) + 1 == std::ssize(groups);
   for (size_t i = 0; i < signature->input_count; ++i) {
     Input &input = inputs.emplace_back(signature->input_names[i]);
     names.insert(input.name);

@@ -8,7 +8,10 @@
 
 namespace shiplap::run {
 
-/// One communicator serves every group, which keeps their collectives in order.
+inline constexpr std::string_view kContextGroup = "shiplap.context";
+
+/// One communicator serves every group of these ranks, which keeps their
+/// collectives in order.
 class Ranks {
 public:
   /// Waits for the others.

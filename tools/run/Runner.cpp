@@ -46,6 +46,13 @@ Runner::Runner(const Program &program)
       std::ranges::any_of(program.inputs, &Program::Input::isReplicated);
   if (trains && program.options.group.world_size > 1)
     peers = &*connection;
+  if (int32_t size = program.shards.context; size > 1) {
+    Options own = program.options;
+    own.rendezvous += concat("/context.", own.group.rank / size);
+    own.group.rank %= size;
+    own.group.world_size = size;
+    context.emplace(own, program.device);
+  }
 }
 
 int64_t Runner::agreeOnSteps(int64_t first) {
@@ -131,6 +138,23 @@ Runner::Agreement Runner::meet(const Batch &batch,
   return agreement;
 }
 
+void Runner::checkSameBatch(const Batch &batch) {
+  uint64_t digest = 0;
+  for (size_t i = 0; i < program.inputs.size(); ++i)
+    if (!program.inputs[i].isReplicated && !program.inputs[i].next &&
+        program.seeds != i) {
+      for (int64_t size : batch.inputs[i]->sizes)
+        digest = mix(digest + size);
+      digest += std::hash<std::string_view>()(batch.inputs[i]->bytes);
+    }
+  auto all = context->gather({int64_t(digest)});
+  if (std::ranges::count(all, all[0]) < std::ssize(all))
+    refuse("the ", all.size(),
+           " ranks that share a sequence have different "
+           "inputs in step ",
+           batch.step);
+}
+
 void Runner::run(Batch &batch) {
   for (TensorFile &file : batch.files)
     file.load();
@@ -154,6 +178,9 @@ void Runner::run(Batch &batch) {
     ++stepsSinceMeeting;
   }
 
+  if (context)
+    checkSameBatch(batch);
+
   isWhole = false;
   binding = std::move(batch.binding);
   memory.fit(getLayout());
@@ -166,8 +193,11 @@ void Runner::run(Batch &batch) {
     replicate(batch, isRead);
   if (program.seeds && agreement.sharesSeeds)
     mixIntoSeeds(*program.seeds, program.options.group.rank);
-  std::vector<shiplap_communicator *> groups(
-      program.signature->group_count, connection ? connection->get() : nullptr);
+  std::vector<shiplap_communicator *> groups;
+  for (const char *name : std::span(program.signature->group_names,
+                                    program.signature->group_count))
+    groups.push_back(
+        (context && name == kContextGroup ? context : connection)->get());
   shiplap_run_state state{.struct_size = sizeof state,
                           .buffers = memory.getAddresses(),
                           .communicators = groups.data(),

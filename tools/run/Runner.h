@@ -52,6 +52,7 @@ private:
   const shiplap_layout &getLayout() const;
   int64_t countStepsToMeeting(int64_t step);
   Agreement meet(const Batch &batch, const std::vector<bool> &isRead);
+  void checkSameBatch(const Batch &batch);
   void copyTogether();
   void writeInput(size_t index, const StoredTensor &tensor,
                   std::string_view bytes);
@@ -62,6 +63,8 @@ private:
   const Program &program;
   Memory memory;
   std::optional<Ranks> connection;
+  /// Those that share this rank's sequences.
+  std::optional<Ranks> context;
   /// The connection, if the ranks have anything to agree on.
   Ranks *peers = nullptr;
   Handle<shiplap_binding> binding{nullptr, nullptr};

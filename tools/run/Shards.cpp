@@ -73,6 +73,10 @@ Shards::Shards(const std::string &moduleBytes, const Options &options)
   if (!module.sharding())
     return;
 
+  context = int32_t(module.sharding()->context());
+  if (context < 1 || options.group.world_size % context)
+    refuse("the module spreads each sequence over ", context,
+           " ranks, so --world-size must be a multiple of that");
   if (symbols.empty())
     symbols.resize(module.symbol_count(), SHIPLAP_INFER);
   auto give = [&](uint32_t index, int64_t value, const char *option) {

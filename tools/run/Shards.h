@@ -53,6 +53,8 @@ struct Shards {
   std::vector<std::optional<Cut>> inputs, outputs;
   /// The values to bind: the user's, and those of the group.
   std::vector<int64_t> symbols;
+  /// So many consecutive ranks share each sequence.
+  int32_t context = 1;
 };
 
 } // namespace shiplap::run

@@ -130,7 +130,7 @@ class StepFunction:
             raise ValueError(f"{NO_LOSS} that the optimizer has")
         self._function.attributes.update(update.attributes)
         if update.shard is not None:
-            self._declare_group(update)
+            self.declare_group(update)
         gradients = {i: self.gradients.get(i) or self._zeros(i) for i in self._in_order(update)}
         if update.reduces:
             gradients = {i: self._mean(i, own, update.ranks) for i, own in gradients.items()}
@@ -148,7 +148,8 @@ class StepFunction:
                 i, gradient, scale, None if update.shard is None else update.ranks or _TYPICAL_RANKS
             )
 
-    def _declare_group(self, update: Update) -> None:
+    def declare_group(self, update: Update) -> Any:
+        """Gives this rank, which may be a symbol."""
         size, rank = update.ranks, update.shard
         if size is None:  # Whoever runs the module gives these symbols.
             size, rank = sympy.symbols("ranks rank", integer=True, nonnegative=True)
@@ -156,6 +157,7 @@ class StepFunction:
                 {size: sympy.Integer(_TYPICAL_RANKS), rank: sympy.Integer(0)}
             )
         declare_group(self._function, GROUP, size, rank)
+        return rank
 
     def _in_order(self, update: Update) -> list[int]:
         own = [i for i in self.gradients if i in update.used]

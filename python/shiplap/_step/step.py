@@ -217,10 +217,11 @@ class TrainingStep:
                 forward, runner.optimizers, self._model.parameters(), runner.averager
             )
         if obstacle:
+            where = " on each rank of the context group" if runner.context else ""
             self._announcer.warn_once(
                 obstacle.op,
                 f"this TrainingStep leaves its backward pass to autograd because of {obstacle}. "
-                "The result is the same, but the batch runs whole, and with no CUDA graph",
+                f"The result is the same, but the batch runs whole{where}, and with no CUDA graph",
                 obstacle,
             )
         runner.run_after_autograd(gradients, terms)

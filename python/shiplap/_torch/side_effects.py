@@ -36,7 +36,9 @@ def carried_state(graph: fx.GraphModule) -> list[Change]:
     found: list[Change] = []
     for key, variable in list(effects.id_to_variable.items()):
         is_older = type(variable.mutation_type).__name__.endswith("Existing")
-        if is_older and effects.is_modified(variable):
+        # `create_block_mask` pushes a mode and pops it again.
+        is_dynamos = type(variable).__name__ == "TorchFunctionModeStackVariable"
+        if is_older and not is_dynamos and effects.is_modified(variable):
             old, stores = objects.get(key), effects.store_attr_mutations.get(variable)
             if stores:
                 found += finder.in_attributes(variable, old, stores)

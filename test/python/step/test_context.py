@@ -1,6 +1,7 @@
 """`TrainingStep` with a context group, beside one device that has the whole sequence."""
 
 import copy
+import re
 import warnings
 
 import pytest
@@ -10,7 +11,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from replicas import assert_identical
+from safetensors.torch import load_file, save_file
 from shiplap._support.errors import FallbackWarning
+from tool_runs import compile_folder, launch
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask
 from training import Pair, near
@@ -160,3 +163,54 @@ def drop_out(rank, size):
 @pytest.mark.gpu
 def test_dropout_is_that_of_the_first_rank_alone():
     ranks.run(drop_out, 2)
+
+
+def export(rank, size, folder):
+    model = Model(packed, dropping)
+    step = shiplap.TrainingStep(model, sgd(model), context_group=dist.group.WORLD, shard=True)
+    shiplap.export(step, folder / str(rank), *batch_of(0))
+
+
+@pytest.mark.starts_program
+def test_an_exported_step_runs_on_two_groups_of_two(tmp_path):
+    """The reference is the same file with no context, on two ranks. Dropout follows the seeds."""
+    ranks.run(export, 2, tmp_path)
+    folder, results = tmp_path / "0", []
+    text = (folder / "step.mlir").read_text()
+    whole = re.sub(
+        r'lap.context = "shiplap.context",|, #lap.group<"shiplap.context".*?>>', "", text
+    )
+    for sharing, source in ((1, whole), (2, text)):
+        (folder / "step.mlir").write_text(source)
+        module, state = compile_folder(folder), load_file(folder / "state.safetensors")
+        for rank in range(2 * sharing):
+            tokens, documents = batch_of(1, rank // sharing)
+            seeds = state["random.seeds"]
+            own = {
+                "tokens": tokens,
+                "documents": documents,
+                "random.seeds": seeds + 2 * rank // sharing,
+            }
+            save_file(own, folder / f"batch-{rank}-0")
+        files = ["-i", folder / "state.safetensors", "-i", folder / "batch-{rank}-{step}"]
+        results.append(launch(folder, module, [{}] * 2 * sharing, *files, "--steps", "1")[-1])
+    near(*results)
+
+
+def refuse(rank, size):
+    model = Model(sdpa)
+    with pytest.raises(ValueError, match="process_group must hold all the ranks"):
+        alone = dist.new_subgroups(1)[0]
+        shiplap.TrainingStep(model, sgd(model), process_group=alone, context_group=dist.group.WORLD)
+    with pytest.raises(RuntimeError, match="a context group of 2.*a context group of 1"):
+        shiplap.TrainingStep(model, sgd(model), context_group=None if rank else dist.group.WORLD)
+    before = copy.deepcopy(model.state_dict())
+    step = shiplap.TrainingStep(model, sgd(model), context_group=dist.group.WORLD)
+    tokens, documents = batch_of(2)
+    with pytest.raises(RuntimeError, match="ranks 0 and 1 are in one context group, but have diff"):
+        step(tokens.roll(rank, 1), documents)
+    near(model.state_dict(), before, 0)
+
+
+def test_what_would_be_wrong_is_refused():
+    ranks.run(refuse, 2)

@@ -10,7 +10,7 @@ import shiplap
 import torch
 from modules import NATIVE
 from safetensors.torch import load_file, save_file
-from tool_runs import build_c_example, launch
+from tool_runs import build_c_example, compile_folder, launch
 from torch import nn
 from training import Pair, Tied, muon, near, tokens_of
 
@@ -20,15 +20,6 @@ STEPS = 4
 def compile_step(folder, step, *args):
     shiplap.export(step, folder, *args)
     return compile_folder(folder)
-
-
-def compile_folder(folder):
-    for command in (
-        ["shiplap-opt", "--lap-schedule=latency=1e-7", "step.mlir", "-o", "scheduled.mlir"],
-        ["shiplap-compile", "scheduled.mlir", "-o", "step.slap"],
-    ):
-        subprocess.run([NATIVE / "bin" / command[0], *command[1:]], cwd=folder, check=True)
-    return (folder / "step.slap").read_bytes()
 
 
 def make_step(device):

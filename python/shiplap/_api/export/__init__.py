@@ -66,4 +66,4 @@ def _of_step(step: TrainingStep, args: Any, kwargs: Any) -> tuple[str, Tensors, 
     parameters = dict(step._model.named_parameters())
     parameters.update(zip(optimizers.names, optimizers.parameters))
     traced = trace(step._model, options.loss, parameters, args, kwargs)
-    return build_step(traced, optimizers, options)
+    return build_step(traced, optimizers, options, step._runner.context)

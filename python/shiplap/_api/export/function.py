@@ -11,6 +11,7 @@ from ..._ir import Raw, quote
 from ..._lower import random
 from ..._lower.boundary import Lowered, Seeds
 from ..._lower.graph import lower_graph
+from ..._step.context import ContextGroup
 from ..._step.function import StepFunction, Update
 from ..._step.optimizers import Optimizers
 from ..._step.options import Options
@@ -41,7 +42,7 @@ def build(trace: Trace) -> tuple[str, Tensors, Tensors]:
 
 
 def build_step(
-    trace: Trace, optimizers: Optimizers, options: Options
+    trace: Trace, optimizers: Optimizers, options: Options, context: ContextGroup | None
 ) -> tuple[str, Tensors, Tensors]:
     """The same for a function that also updates the state, all of which is among its results."""
     lowered, state = _lower(trace), trace.state
@@ -53,7 +54,8 @@ def build_step(
         for index, position in trace.joint.written.items()
     }
     used, shard = frozenset(step.gradients), 0 if options.shard else None
-    step.append(Update(used, None, options.max_grad_norm, options.skip_nonfinite, shard=shard))
+    update = Update(used, None, options.max_grad_norm, options.skip_nonfinite, shard=shard)
+    step.append(update)
     trace.reserve("loss", *(name for name in step.extras if name not in trace.parameters))
     loss.name = "loss"
     function.results[:] = [loss, *step.tied.values()]
@@ -73,6 +75,8 @@ def build_step(
         if argument not in step.tied:
             step.tie(argument, new.get(name, argument.value))
         step.tied[argument].strides = None
+    if context:
+        context.mark(lowered, step.declare_group(update) % context.group.size())
     return _text(trace, lowered), state, trace.inputs
 
 
