@@ -219,6 +219,23 @@ static bool isShuffled(const Form &form) {
   return form.cut && form.cut->axis->isShuffled;
 }
 
+/// Whether scalar code uses `index` only to extract along the cuts of parts.
+static bool onlyReadsParts(Value index, GenericOp op, const Split &split) {
+  SmallVector<Value> reads = getReads(op);
+  return llvm::all_of(index.getUses(), [&](OpOperand &use) {
+    Operation *user = use.getOwner();
+    if (isa<arith::IndexCastOp>(user))
+      return onlyReadsParts(user->getResult(0), op, split);
+    if (!isa<tensor::ExtractOp>(user))
+      return false;
+    const Form &form =
+        split.reads[llvm::find(llvm::drop_begin(reads, op.getNumDpsInputs()),
+                               user->getOperand(0)) -
+                    reads.begin()];
+    return form.cut && form.cut->dim + 1 == use.getOperandNumber();
+  });
+}
+
 /// Whether the part of `op` depends on where it lies along a shuffled axis.
 static bool needsPositions(Operation *op, const Split &split) {
   auto isRange = [](const Form &form) {
@@ -229,24 +246,12 @@ static bool needsPositions(Operation *op, const Split &split) {
     return true;
   if (!split.loop || !split.loop->axis->isShuffled)
     return false;
-  if (!isa<GenericOp>(op))
-    return true;
-  SmallVector<Value> reads = getReads(op);
-  auto readsPart = [&](OpOperand &use) {
-    auto extract = dyn_cast<tensor::ExtractOp>(use.getOwner());
-    return extract &&
-           llvm::any_of(llvm::drop_begin(llvm::zip(reads, split.reads),
-                                         cast<GenericOp>(op).getNumDpsInputs()),
-                        [&](auto pair) {
-                          auto [read, form] = pair;
-                          return read == extract.getTensor() && form.cut &&
-                                 form.cut->dim + 1 == use.getOperandNumber();
-                        });
-  };
-  return llvm::any_of(op->getRegion(0).getOps<linalg::IndexOp>(),
+  auto generic = dyn_cast<GenericOp>(op);
+  return !generic ||
+         llvm::any_of(generic.getBody()->getOps<linalg::IndexOp>(),
                       [&](linalg::IndexOp index) {
                         return index.getDim() == split.loop->dim &&
-                               !llvm::all_of(index->getUses(), readsPart);
+                               !onlyReadsParts(index, generic, split);
                       });
 }
 

@@ -2,7 +2,10 @@
 
 import copy
 import re
+import sys
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import ranks
@@ -214,3 +217,68 @@ def refuse(rank, size):
 
 def test_what_would_be_wrong_is_refused():
     ranks.run(refuse, 2)
+
+
+def test_causal_work_is_even_and_a_window_sends_little():
+    sys.path.append(str(Path(__file__).parents[3] / "benchmarks"))
+    from context_counts import count
+
+    assert count(4, 4096, 4096) == (4096 * 4097 / 2, 1, 0.75)
+    pairs, busiest, sent = count(4, 4096, 65)
+    # Six of the seven borders between chunks lie between ranks, and 64 keys cross each.
+    assert pairs == 65 * 4096 - 64 * 65 / 2 and busiest < 1.01 and sent == 6 * 64 / (3 * 4096)
+
+
+def count_bytes(rank, size):
+    model, received = Model(packed), []
+    step = shiplap.TrainingStep(model, sgd(model), context_group=dist.group.WORLD)
+    tokens = torch.ones(1, 512, dtype=torch.int64)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        for length in (512, 256, 128):
+            step(tokens, torch.arange(512)[None] // length)
+            received.append(spy.call_args_list[-6].args[0].nbytes // (16 * 4))
+    return received
+
+
+def test_documents_decide_which_keys_travel():
+    """Rank 0 has the first and the last chunk of 128."""
+    assert ranks.run(count_bytes, 2) == [[256, 128, 0], [128, 128, 0]]
+
+
+def in_bfloat16(rank, size):
+    model, results = Model(distances), []
+
+    def loss(model, *batch):
+        with torch.autocast("cpu"):
+            return model(*batch)
+
+    for function, group in ((None, None), (loss, None), (loss, dist.group.WORLD)):
+        own = copy.deepcopy(model)
+        shiplap.TrainingStep(own, sgd(own), function, context_group=group)(*batch_of(0))
+        results.append(torch.cat([p.flatten() for p in own.parameters()]))
+    exact, alone, shared = results
+    assert (shared - exact).norm() < 1.2 * (alone - exact).norm()
+
+
+def test_bfloat16_is_as_accurate_as_on_one_device():
+    ranks.run(in_bfloat16, 2)
+
+
+def train_experts(rank, size):
+    """It has windows, sinks, written attention and experts with biases."""
+    from transformers import GptOssConfig, GptOssForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 50}
+    config = GptOssConfig(
+        vocab_size=23, num_local_experts=4, num_experts_per_tok=2, **sizes, **heads
+    )
+    loss = lambda model, tokens, _: model(tokens, labels=tokens, use_cache=False).loss
+    pair = Pair(GptOssForCausalLM(config), sgd, loss, context_group=dist.group.WORLD)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        pair.run(1, batch_of)
+
+
+def test_each_rank_sorts_its_own_tokens_for_the_experts():
+    ranks.run(train_experts, 2)

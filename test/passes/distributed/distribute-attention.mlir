@@ -1,0 +1,73 @@
+// RUN: shiplap-opt %s --split-input-file --verify-diagnostics -lap-distribute-attention | FileCheck %s
+// RUN: shiplap-opt %s --split-input-file --verify-diagnostics --lap-schedule=latency=1e-6 | FileCheck %s --check-prefix=ORDER
+
+// The own ranges run while the keys travel. Rank 1's queries cannot keep the last
+// chunk, which is half of what it lacks.
+// CHECK-LABEL: func @forward(
+// CHECK: %[[KEYS:.*]] = lap.all_to_all_start %{{.*}} counts %{{.*}} on "c" {label = "keys", lap.skipped = 5.0{{.*}}e-01
+// CHECK: lap.all_to_all_start {{.*}}label = "values"
+// CHECK-COUNT-2: lap.attention {{.*}} (tensor<1x2x256x8xbf16>, tensor<1x1x128x8xbf16>, tensor<1x1x128x8xbf16>, tensor<6xi64>)
+// CHECK: lap.wait %[[KEYS]]
+// CHECK: lap.attention {{.*}} (tensor<1x2x256x8xbf16>, tensor<1x1x512x8xbf16>, tensor<1x1x512x8xbf16>, tensor<6xi64>)
+// CHECK: math.exp {{.*}} : f32
+// CHECK-NOT: lap.tokens
+!q = tensor<1x2x256x8xbf16>
+!k = tensor<1x1x256x8xbf16>
+!rows = tensor<1x2x256xf32>
+func.func @forward(%q: !q, %k: !k, %seed: tensor<i64>) -> !q
+    attributes {lap.groups = [#lap.group<"c", size = <2>, rank = <1>>]} {
+  %o, %m, %l = lap.attention %q, %k, %k scale 1.0 dropout 0.5 seed %seed
+      {lap.tokens = #lap.tokens<"c", queries = <512>, keys = <512>, block = 64>}
+      : (!q, !k, !k, tensor<i64>) -> (!q, !rows, !rows)
+  mask {
+  ^bb0(%b: index, %h: index, %i: index, %j: index):
+    %keep = arith.cmpi sge, %i, %j : index
+    lap.yield %keep : i1
+  }
+  return %o : !q
+}
+
+// -----
+
+// Both gradients are ready at once. The small one fits only the gap beside
+// the other ranks' keys. The large one would delay their gradients, so it leaves last.
+// ORDER-LABEL: func @backward(
+// ORDER: label = "keys"
+// ORDER: label = "values"
+// ORDER-NOT: lap.all_reduce_start
+// ORDER: lap.attention_backward
+// ORDER-NOT: lap.all_reduce_start
+// ORDER: lap.wait
+// ORDER: lap.wait
+// ORDER: lap.all_reduce_start {{.*}}["small"]
+// ORDER: lap.attention_backward {{.*}}tensor<1x1x4096x64xf32>
+// ORDER: label = "gradients of keys"
+// ORDER: label = "gradients of values"
+// ORDER-NOT: lap.all_reduce_start
+// ORDER: lap.attention_backward
+// ORDER-NOT: lap.all_reduce_start
+// ORDER: lap.wait
+// ORDER: lap.all_reduce_start {{.*}}["large"]
+!x = tensor<1x1x2048x64xf32>
+!rows = tensor<1x1x2048xf32>
+func.func @backward(%x: !x, %rows: !rows)
+    -> (!x, !x, !x, tensor<8000000xf32> {lap.gradient = #lap.gradient<"small">},
+        tensor<100000000xf32> {lap.gradient = #lap.gradient<"large">})
+    attributes {lap.groups = [#lap.group<"c", size = <2>, rank = <0>>]} {
+  %small, %large = lap.call 0 "gradients"() {lap.cost = 0.0} : () -> (tensor<8000000xf32>, tensor<100000000xf32>)
+  %dq, %dk, %dv = lap.attention_backward %x, %x, %x forward(%x, %rows, %rows) grad(%x) scale 1.0
+      {lap.tokens = #lap.tokens<"c", queries = <4096>, keys = <4096>, block = 64>}
+      : (!x, !x, !x, !x, !rows, !rows, !x) -> (!x, !x, !x)
+  return %dq, %dk, %dv, %small, %large : !x, !x, !x, tensor<8000000xf32>, tensor<100000000xf32>
+}
+
+// -----
+
+!x = tensor<1x1x64x8xf32>
+!rows = tensor<1x1x64xf32>
+func.func @no_group(%x: !x) -> !x {
+  // expected-error @below {{which lap.groups must list with a constant size}}
+  %o, %m, %l = lap.attention %x, %x, %x scale 1.0 {lap.tokens = #lap.tokens<"c", queries = <128>>}
+      : (!x, !x, !x) -> (!x, !rows, !rows)
+  return %o : !x
+}
