@@ -65,7 +65,8 @@ Value lap::buildSlice(OpBuilder &builder, Value whole, const Cut &cut) {
                       getSizes(cut.getPartType(whole)));
 }
 
-Value lap::buildInserted(OpBuilder &builder, Value base, Value part, const Cut &cut) {
+Value lap::buildInserted(OpBuilder &builder, Value base, Value part,
+                         const Cut &cut) {
   Location loc = part.getLoc();
   Sizes sizes = getSizes(part);
   Value places = buildPointwise(
@@ -73,11 +74,13 @@ Value lap::buildInserted(OpBuilder &builder, Value base, Value part, const Cut &
       [&](OpBuilder &inner, ValueRange) {
         Value place = buildWholeIndex(
             inner, loc, linalg::IndexOp::create(inner, loc, cut.dim), cut);
-        return arith::IndexCastOp::create(inner, loc, inner.getI64Type(), place);
+        return arith::IndexCastOp::create(inner, loc, inner.getI64Type(),
+                                          place);
       });
   auto dims = llvm::to_vector(llvm::seq<int64_t>(std::ssize(sizes)));
   dims[cut.dim] = -1;
-  return ScatterOp::create(builder, loc, base.getType(), base, part, places, dims);
+  return ScatterOp::create(builder, loc, base.getType(), base, part, places,
+                           dims);
 }
 
 /// Scalar code: from an index in the part to one in the whole, or back.
@@ -117,10 +120,12 @@ static Value buildOtherIndex(OpBuilder &builder, Location loc, Value index,
       arith::MulIOp::create(builder, loc, run, number(newRun)));
 }
 
-Value lap::buildWholeIndex(OpBuilder &builder, Location loc, Value local, const Cut &cut) {
+Value lap::buildWholeIndex(OpBuilder &builder, Location loc, Value local,
+                           const Cut &cut) {
   return buildOtherIndex(builder, loc, local, cut, /*toWhole=*/true);
 }
 
-Value lap::buildOwnIndex(OpBuilder &builder, Location loc, Value position, const Cut &cut) {
+Value lap::buildOwnIndex(OpBuilder &builder, Location loc, Value position,
+                         const Cut &cut) {
   return buildOtherIndex(builder, loc, position, cut, /*toWhole=*/false);
 }

@@ -50,7 +50,8 @@ mlir::Value buildSlice(mlir::OpBuilder &builder, mlir::Value whole,
                        const Cut &cut);
 
 /// `base`, with the part in its place.
-mlir::Value buildInserted(mlir::OpBuilder &builder, mlir::Value base, mlir::Value part, const Cut &cut);
+mlir::Value buildInserted(mlir::OpBuilder &builder, mlir::Value base,
+                          mlir::Value part, const Cut &cut);
 
 /// Scalar code: from an `index` along a part's dimension, that in the whole.
 mlir::Value buildWholeIndex(mlir::OpBuilder &builder, mlir::Location loc,
@@ -58,7 +59,7 @@ mlir::Value buildWholeIndex(mlir::OpBuilder &builder, mlir::Location loc,
 
 /// The reverse, for a position that the part has.
 mlir::Value buildOwnIndex(mlir::OpBuilder &builder, mlir::Location loc,
-                            mlir::Value position, const Cut &cut);
+                          mlir::Value position, const Cut &cut);
 
 } // namespace shiplap::lap
 

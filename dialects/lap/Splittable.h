@@ -55,7 +55,8 @@ findIndexedDim(mlir::Region &region, mlir::Value tensor,
 
 /// The dimension of a capture that all of the op's regions read at one index: 0
 /// for the batch, and 2 for the query.
-std::optional<unsigned> findCapturedDim(AttentionOpInterface op, unsigned capture, unsigned index);
+std::optional<unsigned> findCapturedDim(AttentionOpInterface op,
+                                        unsigned capture, unsigned index);
 
 /// The integer that `value` is a cast of; itself if it is no cast.
 mlir::Value skipIntegerCasts(mlir::Value value);

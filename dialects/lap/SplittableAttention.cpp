@@ -14,9 +14,10 @@ static constexpr uint64_t kSeedStepOfBatch = 0x9e3779b97f4a7c15 << 32;
 
 /// One of a region's `index` arguments.
 static Value getIndexArgument(Region &region, unsigned index) {
-  return *(llvm::find_if(region.getArguments(), [](Value argument) {
-    return argument.getType().isIndex();
-  }) + index);
+  return *(llvm::find_if(
+               region.getArguments(),
+               [](Value argument) { return argument.getType().isIndex(); }) +
+           index);
 }
 
 static Value getCaptureArgument(AttentionOpInterface op, Region &region,
@@ -25,7 +26,7 @@ static Value getCaptureArgument(AttentionOpInterface op, Region &region,
 }
 
 std::optional<unsigned> lap::findCapturedDim(AttentionOpInterface op,
-                                            unsigned capture, unsigned index) {
+                                             unsigned capture, unsigned index) {
   std::optional<unsigned> found;
   for (Region &region : op->getRegions()) {
     if (region.empty() || getCaptureArgument(op, region, capture).use_empty())
@@ -53,7 +54,8 @@ static std::optional<Split> splitByBatch(AttentionOpInterface op,
   size_t first = split.reads.size();
   for (unsigned capture = 0; capture < count; ++capture) {
     std::optional<unsigned> dim = findCapturedDim(op, capture, 0);
-    bool follows = dim && getSizes(op.getCaptures()[capture])[*dim] == getSizes(op.getQuery())[0];
+    bool follows = dim && getSizes(op.getCaptures()[capture])[*dim] ==
+                              getSizes(op.getQuery())[0];
     split.reads.push_back(follows ? Form(batch.along(*dim)) : Form());
   }
   if (Value map = op.getBlockMap()) {

@@ -57,8 +57,9 @@ double ScheduleSettings::getSeconds(lap::StartOpInterface start) const {
   if (!isa<lap::AllReduceStartOp>(start))
     bytes /= 2;
   if (auto unsent = start->getAttrOfType<FloatAttr>(lap::kSkippedAttr))
-    bytes = static_cast<int64_t>(static_cast<double>(bytes) *
-                                 (1 - std::clamp(unsent.getValueAsDouble(), 0.0, 1.0)));
+    bytes = static_cast<int64_t>(
+        static_cast<double>(bytes) *
+        (1 - std::clamp(unsent.getValueAsDouble(), 0.0, 1.0)));
   return readLink(start->getParentOp(), start.getGroup()).getSeconds(bytes);
 }
 

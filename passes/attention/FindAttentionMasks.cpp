@@ -257,11 +257,11 @@ struct FindAttentionMasks
 void shiplap::findAttentionMasks(Operation *function) {
   for (AttentionOpInterface op :
        llvm::to_vector(function->getRegion(0).getOps<AttentionOpInterface>())) {
-      auto added = cast_if_present<DenseI64ArrayAttr>(
-          op->removeAttr(lap::kFindMasksAttr));
-      auto backward = dyn_cast<lap::AttentionBackwardOp>(*op);
-      if (added && !op.getScore().empty() && op.getMask().empty() &&
-          !op.getBlockMap() && (!backward || backward.getDerivative().empty()))
-        Rewriter(op).run(added);
-    }
+    auto added =
+        cast_if_present<DenseI64ArrayAttr>(op->removeAttr(lap::kFindMasksAttr));
+    auto backward = dyn_cast<lap::AttentionBackwardOp>(*op);
+    if (added && !op.getScore().empty() && op.getMask().empty() &&
+        !op.getBlockMap() && (!backward || backward.getDerivative().empty()))
+      Rewriter(op).run(added);
+  }
 }

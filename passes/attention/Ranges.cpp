@@ -276,9 +276,9 @@ struct SkipCounter {
 } // namespace
 
 /// `share` gets the counter, and how many rows and columns of tiles there are.
-static double
-estimateOnTiles(lap::AttentionOpInterface op,
-         function_ref<double(const SkipCounter &, int64_t, int64_t)> share) {
+static double estimateOnTiles(
+    lap::AttentionOpInterface op,
+    function_ref<double(const SkipCounter &, int64_t, int64_t)> share) {
   // Longer sequences are counted in larger tiles, to bound the time.
   constexpr int64_t kMostTilesAcross = 32;
   SkipCounter counter{op.getMask(), lap::getTypicalSymbols(op)};
@@ -302,14 +302,16 @@ estimateOnTiles(lap::AttentionOpInterface op,
 }
 
 double shiplap::estimateSkippedShare(lap::AttentionOpInterface op) {
-  return estimateOnTiles(op, [](const SkipCounter &counter, int64_t rows, int64_t columns) {
+  return estimateOnTiles(op, [](const SkipCounter &counter, int64_t rows,
+                                int64_t columns) {
     return static_cast<double>(counter.count({0, rows - 1}, {0, columns - 1})) /
            static_cast<double>(rows * columns);
   });
 }
 
 double shiplap::estimateUnreadKeys(lap::AttentionOpInterface op) {
-  return estimateOnTiles(op, [](const SkipCounter &counter, int64_t rows, int64_t columns) {
+  return estimateOnTiles(op, [](const SkipCounter &counter, int64_t rows,
+                                int64_t columns) {
     auto isUnread = [&](int64_t column) {
       return counter.count({0, rows - 1}, {column, column}) == rows;
     };

@@ -19,8 +19,8 @@ Value shiplap::getSize(ScalarBuilder &builder, const Size &size) {
 }
 
 Value shiplap::tabulate(ScalarBuilder &builder, const Sizes &sizes,
-                      Type element, ValueRange inputs,
-                      function_ref<Value(ScalarBuilder &, ValueRange)> body) {
+                        Type element, ValueRange inputs,
+                        function_ref<Value(ScalarBuilder &, ValueRange)> body) {
   return lap::buildPointwise(
       builder, builder.getLoc(), lap::getTensorType(sizes, element), inputs,
       [&](OpBuilder &outer, ValueRange elements) {
@@ -33,14 +33,16 @@ Value shiplap::tabulate(ScalarBuilder &builder, const Sizes &sizes,
       });
 }
 
-Value shiplap::reduce(ScalarBuilder &builder, StringRef combine, Value source, unsigned dim, int64_t initial, unsigned count) {
+Value shiplap::reduce(ScalarBuilder &builder, StringRef combine, Value source,
+                      unsigned dim, int64_t initial, unsigned count) {
   Sizes sizes = lap::getSizes(source);
   AffineMap all = builder.getMultiDimIdentityMap(sizes.size());
   SmallVector<utils::IteratorType> loops(sizes.size(),
                                          utils::IteratorType::parallel);
   std::fill_n(loops.begin() + dim, count, utils::IteratorType::reduction);
   sizes.erase(sizes.begin() + dim, sizes.begin() + dim + count);
-  AffineMap kept = all.dropResults(llvm::to_vector(llvm::seq<int64_t>(dim, dim + count)));
+  AffineMap kept =
+      all.dropResults(llvm::to_vector(llvm::seq<int64_t>(dim, dim + count)));
   Type element = getElementTypeOrSelf(source);
   Type type = lap::getTensorType(sizes, element);
   Value start =
@@ -48,16 +50,19 @@ Value shiplap::reduce(ScalarBuilder &builder, StringRef combine, Value source, u
                              lap::buildEmpty(builder, builder.getLoc(), type))
           .getResult(0);
   return linalg::GenericOp::create(
-             builder, type, source, start,
-             ArrayRef<AffineMap>{all, kept}, loops,
+             builder, type, source, start, ArrayRef<AffineMap>{all, kept},
+             loops,
              [&](OpBuilder &inner, Location loc, ValueRange elements) {
-               Operation *total = inner.create(loc, inner.getStringAttr(combine), {elements[1], elements[0]}, element);
+               Operation *total =
+                   inner.create(loc, inner.getStringAttr(combine),
+                                {elements[1], elements[0]}, element);
                linalg::YieldOp::create(inner, loc, total->getResults());
              })
       .getResult(0);
 }
 
-Value shiplap::readElement(ScalarBuilder &builder, Value tensor, ValueRange place) {
+Value shiplap::readElement(ScalarBuilder &builder, Value tensor,
+                           ValueRange place) {
   SmallVector<Value> indices(place);
   for (auto [index, size] : llvm::zip(indices, lap::getSizes(tensor)))
     if (size == 1)
@@ -76,6 +81,7 @@ Value shiplap::convertFloat(ScalarBuilder &builder, Value value, Type type) {
 Value shiplap::buildWideSum(ScalarBuilder &builder, ValueRange terms) {
   Value sum = convertFloat(builder, terms[0], builder.getF32Type());
   for (Value term : terms.drop_front())
-    sum = arith::AddFOp::create(builder, sum, convertFloat(builder, term, sum.getType()));
+    sum = arith::AddFOp::create(builder, sum,
+                                convertFloat(builder, term, sum.getType()));
   return convertFloat(builder, sum, terms[0].getType());
 }

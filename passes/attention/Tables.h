@@ -17,10 +17,10 @@ mlir::Value getSize(ScalarBuilder &builder, const Size &size);
 
 /// A tensor whose elements `body` computes from their positions, and then from
 /// an element of each input.
-mlir::Value
-tabulate(ScalarBuilder &builder, const Sizes &sizes, mlir::Type element,
-         mlir::ValueRange inputs,
-         llvm::function_ref<mlir::Value(ScalarBuilder &, mlir::ValueRange)> body);
+mlir::Value tabulate(
+    ScalarBuilder &builder, const Sizes &sizes, mlir::Type element,
+    mlir::ValueRange inputs,
+    llvm::function_ref<mlir::Value(ScalarBuilder &, mlir::ValueRange)> body);
 
 /// An element of a tensor whose dimensions of size 1 repeat.
 mlir::Value readElement(ScalarBuilder &builder, mlir::Value tensor,
@@ -38,7 +38,8 @@ mlir::Value reduce(ScalarBuilder &builder, mlir::Value source, unsigned dim,
                 count);
 }
 
-mlir::Value convertFloat(ScalarBuilder &builder, mlir::Value value, mlir::Type type);
+mlir::Value convertFloat(ScalarBuilder &builder, mlir::Value value,
+                         mlir::Type type);
 
 /// Adds floats in f32, in their order, and gives the type of the first.
 mlir::Value buildWideSum(ScalarBuilder &builder, mlir::ValueRange terms);

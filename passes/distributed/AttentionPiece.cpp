@@ -18,7 +18,9 @@ public:
                const TokenShares &queries, const PieceKeys &keys)
       : builder(builder), whole(whole), queries(queries), keys(keys),
         axis(queries.getOwn()), gapAt(axis.own[0].count),
-        gap(axis.own.size() == 1 ? Size() : axis.own[1].begin - axis.own[0].begin - gapAt) {}
+        gap(axis.own.size() == 1
+                ? Size()
+                : axis.own[1].begin - axis.own[0].begin - gapAt) {}
 
   Operation *build();
 
@@ -43,7 +45,9 @@ private:
 
 /// Known bounds keep the regions' arithmetic in 32 bits, and spare checks.
 static Index getBounded(ScalarBuilder &builder, const Size &position) {
-  return Index(builder, getSize(builder, position)).max(0).min(kLongestSequence);
+  return Index(builder, getSize(builder, position))
+      .max(0)
+      .min(kLongestSequence);
 }
 
 Index PieceBuilder::placeQuery(ScalarBuilder &inner, Value local) const {
@@ -59,7 +63,8 @@ Index PieceBuilder::placeKey(ScalarBuilder &inner, Value local) const {
 }
 
 /// Whether other ranks have all the keys from `first` to `last`.
-Value PieceBuilder::isOthers(ScalarBuilder &inner, Index first, Index last) const {
+Value PieceBuilder::isOthers(ScalarBuilder &inner, Index first,
+                             Index last) const {
   Value holds = getInteger(inner, 1, inner.getI1Type());
   for (const Interval &range : keys.shares->getOwn().own)
     holds = buildAnd(
@@ -73,55 +78,70 @@ Value PieceBuilder::buildSeed() {
   Value seed = whole.getSeed();
   Type i64 = builder.getI64Type();
   FloatAttr rate = whole.getDropoutAttr();
-  return tabulate(builder, {6}, i64, {}, [&](ScalarBuilder &inner, ValueRange at) {
-    auto readWord = [&](int64_t word) {
-      return rate ? readElement(inner, seed, {})
-                  : readElement(inner, seed, getSize(inner, word));
-    };
-    SmallVector<Value> words = {
-        readWord(0),
-        rate ? getInteger(inner, std::min<int64_t>(static_cast<int64_t>(rate.getValueAsDouble() * 0x1p32), UINT32_MAX), i64)
-             : readWord(1)};
-    for (const Size &place : {keys.begin, axis.own[0].begin, gapAt, gap})
-      words.push_back(Index(inner, getSize(inner, place)).to(i64));
-    Value chosen = words[0];
-    for (auto [number, word] : llvm::drop_begin(llvm::enumerate(words)))
-      chosen = arith::SelectOp::create(
-          inner, Index(inner, at[0]).is(static_cast<int64_t>(number)), word, chosen);
-    return chosen;
-  });
+  return tabulate(
+      builder, {6}, i64, {}, [&](ScalarBuilder &inner, ValueRange at) {
+        auto readWord = [&](int64_t word) {
+          return rate ? readElement(inner, seed, {})
+                      : readElement(inner, seed, getSize(inner, word));
+        };
+        SmallVector<Value> words = {
+            readWord(0),
+            rate ? getInteger(
+                       inner,
+                       std::min<int64_t>(static_cast<int64_t>(
+                                             rate.getValueAsDouble() * 0x1p32),
+                                         UINT32_MAX),
+                       i64)
+                 : readWord(1)};
+        for (const Size &place : {keys.begin, axis.own[0].begin, gapAt, gap})
+          words.push_back(Index(inner, getSize(inner, place)).to(i64));
+        Value chosen = words[0];
+        for (auto [number, word] : llvm::drop_begin(llvm::enumerate(words)))
+          chosen = arith::SelectOp::create(
+              inner, Index(inner, at[0]).is(static_cast<int64_t>(number)), word,
+              chosen);
+        return chosen;
+      });
 }
 
 /// A block that lies over old blocks of several marks is left to the mask.
 Value PieceBuilder::buildMap() {
   Value map = whole.getBlockMap();
-  int64_t height = whole.getBlockSize()->front(), width = whole.getBlockSize()->back();
+  int64_t height = whole.getBlockSize()->front(),
+          width = whole.getBlockSize()->back();
   Size rows = queries.getOwnCount(), columns = getSizes(keys.key)[2];
   Sizes sizes = getSizes(map);
   sizes[2] = rows.ceilDiv(height);
   sizes[3] = columns.ceilDiv(width);
   Type i8 = builder.getI8Type();
-  return tabulate(builder, sizes, i8, {}, [&](ScalarBuilder &inner, ValueRange at) {
-    Index top = Index(inner, at[2]) * height, bottom = (top + height).min(rows) - 1;
-    Index left = Index(inner, at[3]) * width, right = (left + width).min(columns) - 1;
-    Index least(inner, getSize(inner, 2)), most(inner, getSize(inner, 0));
-    for (Index row : {top, top.max(gapAt - 1).min(bottom), top.max(gapAt).min(bottom), bottom})
-      for (Index column : {left, right}) {
-        Index mark(inner, readElement(inner, map,
-                                      {at[0], at[1], placeQuery(inner, row) / height,
-                                       placeKey(inner, column) / width}));
-        least = least.min(mark);
-        most = most.max(mark);
-      }
-    Index mark = most.orElse(least.is(most), 1);
-    if (keys.skipsOwn) {
-      mark = mark.orElse(isOthers(inner, left, right), mark.min(1));
-      for (const Interval &range : keys.shares->getOwn().own)
-        mark = mark.orElse(buildOr(inner, left.isBelow(range.begin),
-                                   right.isAtLeast(range.begin + range.count)), 0);
-    }
-    return mark.to(i8);
-  });
+  return tabulate(
+      builder, sizes, i8, {}, [&](ScalarBuilder &inner, ValueRange at) {
+        Index top = Index(inner, at[2]) * height,
+              bottom = (top + height).min(rows) - 1;
+        Index left = Index(inner, at[3]) * width,
+              right = (left + width).min(columns) - 1;
+        Index least(inner, getSize(inner, 2)), most(inner, getSize(inner, 0));
+        for (Index row : {top, top.max(gapAt - 1).min(bottom),
+                          top.max(gapAt).min(bottom), bottom})
+          for (Index column : {left, right}) {
+            Index mark(inner, readElement(inner, map,
+                                          {at[0], at[1],
+                                           placeQuery(inner, row) / height,
+                                           placeKey(inner, column) / width}));
+            least = least.min(mark);
+            most = most.max(mark);
+          }
+        Index mark = most.orElse(least.is(most), 1);
+        if (keys.skipsOwn) {
+          mark = mark.orElse(isOthers(inner, left, right), mark.min(1));
+          for (const Interval &range : keys.shares->getOwn().own)
+            mark =
+                mark.orElse(buildOr(inner, left.isBelow(range.begin),
+                                    right.isAtLeast(range.begin + range.count)),
+                            0);
+        }
+        return mark.to(i8);
+      });
 }
 
 /// Adds to the mask, by the positions of the whole, what the piece's block map
@@ -129,7 +149,8 @@ Value PieceBuilder::buildMap() {
 void PieceBuilder::completeMask(AttentionOpInterface piece, bool readsMap) {
   Region &mask = piece.getMask();
   if (mask.empty()) {
-    auto inner = ScalarBuilder::atBlockEnd(piece.getLoc(), addFunctionBlock(piece, mask, 0, 4));
+    auto inner = ScalarBuilder::atBlockEnd(piece.getLoc(),
+                                           addFunctionBlock(piece, mask, 0, 4));
     YieldOp::create(inner, getInteger(inner, 1, inner.getI1Type()));
   }
   Operation *yield = mask.front().getTerminator();
@@ -144,25 +165,31 @@ void PieceBuilder::completeMask(AttentionOpInterface piece, bool readsMap) {
                                    query / block[0], key / block[1]}));
     keeps = buildOr(inner, mark.is(2), buildAnd(inner, mark.is(1), keeps));
   }
-  yield->setOperand(0, keys.skipsOwn ? buildAnd(inner, keeps, isOthers(inner, key, key)) : keeps);
+  yield->setOperand(0, keys.skipsOwn
+                           ? buildAnd(inner, keeps, isOthers(inner, key, key))
+                           : keeps);
 }
 
 /// `ownDims` has the query's dimension of each capture that is this rank's
 /// share.
 void PieceBuilder::moveRegion(Region &region,
                               ArrayRef<std::optional<unsigned>> ownDims) {
-  auto indices = llvm::filter_to_vector(
-      region.getArguments(), [](Value argument) { return argument.getType().isIndex(); });
+  auto indices =
+      llvm::filter_to_vector(region.getArguments(), [](Value argument) {
+        return argument.getType().isIndex();
+      });
   Value query = indices[2], key = indices[3];
   auto inner = ScalarBuilder::atBlockBegin(whole.getLoc(), &region.front());
   for (Value local : {query, key}) {
     auto uses = llvm::to_vector(llvm::make_pointer_range(local.getUses()));
-    Value position = local == query ? placeQuery(inner, local) : placeKey(inner, local);
+    Value position =
+        local == query ? placeQuery(inner, local) : placeKey(inner, local);
     for (OpOperand *use : uses)
       use->set(position);
   }
   for (auto [capture, dim] : llvm::zip(
-           region.getArguments().drop_front(indices[3].getArgNumber() + 1), ownDims))
+           region.getArguments().drop_front(indices[3].getArgNumber() + 1),
+           ownDims))
     if (dim)
       for (OpOperand &use : capture.getUses())
         use.getOwner()->setOperand(use.getOperandNumber() + 1 + *dim, query);
@@ -172,7 +199,8 @@ Operation *PieceBuilder::build() {
   Value seed = whole.getSeed() ? buildSeed() : nullptr;
   Value map = whole.getBlockMap() ? buildMap() : nullptr;
   auto piece = cast<AttentionOpInterface>(builder.clone(*whole));
-  for (StringRef name : {kTokensAttr, kCallAttr, kCostAttr, StringLiteral("dropout")})
+  for (StringRef name :
+       {kTokensAttr, kCallAttr, kCostAttr, StringLiteral("dropout")})
     piece->removeAttr(name);
   piece->setOperands(1, 2, {keys.key, keys.value});
   if (isa<AttentionBackwardOp>(piece)) {
@@ -185,7 +213,8 @@ Operation *PieceBuilder::build() {
       piece->setOperand(--last, option);
 
   bool isExact = !map || (queries.isAlignedTo(whole.getBlockSize()->front()) &&
-                          (!keys.shares || keys.shares->isAlignedTo(whole.getBlockSize()->back())));
+                          (!keys.shares || keys.shares->isAlignedTo(
+                                               whole.getBlockSize()->back())));
   // -lap-simplify-attention derives it again, from the new mask.
   clear(piece.getTiles());
   if (!isExact || keys.skipsOwn)
@@ -193,7 +222,10 @@ Operation *PieceBuilder::build() {
   SmallVector<std::optional<unsigned>> ownDims;
   for (auto [number, capture] : llvm::enumerate(whole.getCaptures())) {
     std::optional<unsigned> dim = findQueryDim(whole, number);
-    ownDims.push_back(dim && getSizes(capture)[*dim] == getSizes(whole.getQuery())[2] ? dim : std::nullopt);
+    ownDims.push_back(dim && getSizes(capture)[*dim] ==
+                                  getSizes(whole.getQuery())[2]
+                          ? dim
+                          : std::nullopt);
   }
   for (Region &region : piece->getRegions())
     if (!region.empty())
@@ -201,7 +233,9 @@ Operation *PieceBuilder::build() {
   return piece;
 }
 
-Operation *shiplap::buildAttentionPiece(ScalarBuilder &builder, AttentionOpInterface op,
-                                        const TokenShares &queries, const PieceKeys &keys) {
+Operation *shiplap::buildAttentionPiece(ScalarBuilder &builder,
+                                        AttentionOpInterface op,
+                                        const TokenShares &queries,
+                                        const PieceKeys &keys) {
   return PieceBuilder(builder, op, queries, keys).build();
 }

@@ -54,10 +54,11 @@ void Distributor::startFetch() {
 void Distributor::addOwnPiece(unsigned range) {
   Axis axis = keys.getOwn();
   Interval local{range ? axis.own[0].count : Size(), axis.own[range].count};
-  pieces.push_back(buildAttentionPiece(
-      builder, op, queries,
-      {buildSlice(builder, op.getKey(), 2, local),
-       buildSlice(builder, op.getValue(), 2, local), axis.own[range].begin, &keys}));
+  pieces.push_back(
+      buildAttentionPiece(builder, op, queries,
+                          {buildSlice(builder, op.getKey(), 2, local),
+                           buildSlice(builder, op.getValue(), 2, local),
+                           axis.own[range].begin, &keys}));
 }
 
 Operation *Distributor::buildRemotePiece() {
@@ -71,9 +72,11 @@ Operation *Distributor::buildRemotePiece() {
 static void noteUnsent(ArrayRef<Value> futures, Operation *remote,
                        const TokenShares &keys) {
   double others = 1 - 1.0 / static_cast<double>(keys.getRanks());
-  double unsent = 1 - (1 - estimateUnreadKeys(cast<AttentionOpInterface>(remote))) / others;
+  double unsent =
+      1 - (1 - estimateUnreadKeys(cast<AttentionOpInterface>(remote))) / others;
   for (Value future : unsent > 0 ? futures : ArrayRef<Value>())
-    future.getDefiningOp()->setAttr(kSkippedAttr, Builder(remote).getF64FloatAttr(unsent));
+    future.getDefiningOp()->setAttr(kSkippedAttr,
+                                    Builder(remote).getF64FloatAttr(unsent));
 }
 
 SmallVector<Value> Distributor::buildForward() {
@@ -88,7 +91,8 @@ SmallVector<Value> Distributor::buildForward() {
       return piece->getResult(result);
     });
   };
-  Type f32 = builder.getF32Type(), element = getElementTypeOrSelf(op.getQuery());
+  Type f32 = builder.getF32Type(),
+       element = getElementTypeOrSelf(op.getQuery());
   Sizes rows = getSizes(op->getResult(1));
   auto number = [](ScalarBuilder &inner, float value) -> Value {
     return arith::ConstantOp::create(inner, inner.getF32FloatAttr(value));
@@ -104,29 +108,35 @@ SmallVector<Value> Distributor::buildForward() {
                       return body(inner, at.drop_front(rows.size()));
                     });
   };
-  Value rowMax = mapRows(collect(1), [](ScalarBuilder &inner, ValueRange maxima) {
-    Value most = maxima[0];
-    for (Value other : maxima.drop_front())
-      most = arith::MaximumFOp::create(inner, most, other);
-    return most;
-  });
+  Value rowMax =
+      mapRows(collect(1), [](ScalarBuilder &inner, ValueRange maxima) {
+        Value most = maxima[0];
+        for (Value other : maxima.drop_front())
+          most = arith::MaximumFOp::create(inner, most, other);
+        return most;
+      });
   SmallVector<Value> sums;
   for (Operation *piece : pieces)
-    sums.push_back(mapRows(
-        {piece->getResult(1), piece->getResult(2), rowMax},
-        [&](ScalarBuilder &inner, ValueRange row) {
-          Value lower = arith::SubFOp::create(inner, row[0], row[2]);
-          return unlessEmpty(inner, row[0],
-              math::ExpOp::create(inner, arith::AddFOp::create(inner, lower, row[1])));
-        }));
+    sums.push_back(
+        mapRows({piece->getResult(1), piece->getResult(2), rowMax},
+                [&](ScalarBuilder &inner, ValueRange row) {
+                  Value lower = arith::SubFOp::create(inner, row[0], row[2]);
+                  return unlessEmpty(
+                      inner, row[0],
+                      math::ExpOp::create(
+                          inner, arith::AddFOp::create(inner, lower, row[1])));
+                }));
   Value total = mapRows(sums, buildWideSum);
-  Value logSum = mapRows({rowMax, total}, [&](ScalarBuilder &inner, ValueRange row) {
-    return unlessEmpty(inner, row[0], math::LogOp::create(inner, row[1]));
-  });
+  Value logSum =
+      mapRows({rowMax, total}, [&](ScalarBuilder &inner, ValueRange row) {
+        return unlessEmpty(inner, row[0], math::LogOp::create(inner, row[1]));
+      });
   auto weights = llvm::map_to_vector(sums, [&](Value sum) {
-    return mapRows({rowMax, sum, total}, [&](ScalarBuilder &inner, ValueRange row) {
-      return unlessEmpty(inner, row[0], arith::DivFOp::create(inner, row[1], row[2]));
-    });
+    return mapRows(
+        {rowMax, sum, total}, [&](ScalarBuilder &inner, ValueRange row) {
+          return unlessEmpty(inner, row[0],
+                             arith::DivFOp::create(inner, row[1], row[2]));
+        });
   });
   Value output = tabulate(
       builder, getSizes(op->getResult(0)), element, collect(0),
@@ -152,7 +162,8 @@ Value Distributor::addUp(unsigned result) {
 }
 
 /// Keys are fetched again, since saving them would undo the gain in memory.
-/// They come in beside one own piece, and their gradients leave beside the other.
+/// They come in beside one own piece, and their gradients leave beside the
+/// other.
 SmallVector<Value> Distributor::buildBackward() {
   startFetch();
   unsigned last = keys.getRangesOfRank() - 1;
@@ -170,8 +181,8 @@ SmallVector<Value> Distributor::buildBackward() {
     auto own = llvm::map_to_vector(pieces, [&](Operation *piece) -> Value {
       return piece->getResult(result);
     });
-    results[result] = exchange.finishReturn(futures[result - 1],
-                                            buildConcat(builder, op.getLoc(), own, 2));
+    results[result] = exchange.finishReturn(
+        futures[result - 1], buildConcat(builder, op.getLoc(), own, 2));
   }
   pieces.push_back(remote);
   for (auto [number, result] : llvm::enumerate(results))
@@ -182,7 +193,9 @@ SmallVector<Value> Distributor::buildBackward() {
 
 /// Gives `value` another spelling of its length.
 static Value withLength(OpBuilder &builder, Value value, const Size &length) {
-  return getSizes(value)[2] == length ? value : buildSlice(builder, value, 2, {0, length});
+  return getSizes(value)[2] == length
+             ? value
+             : buildSlice(builder, value, 2, {0, length});
 }
 
 static LogicalResult distribute(AttentionOpInterface op, TokensAttr tokens) {
@@ -197,7 +210,9 @@ static LogicalResult distribute(AttentionOpInterface op, TokensAttr tokens) {
   ScalarBuilder builder(op.getLoc(), op);
   SmallVector<Value> results;
   if (!tokens.getKeys()) {
-    results = buildAttentionPiece(builder, op, queries, {op.getKey(), op.getValue()})->getResults();
+    results =
+        buildAttentionPiece(builder, op, queries, {op.getKey(), op.getValue()})
+            ->getResults();
   } else {
     TokenShares keys(group, tokens.getKeys().getValue(), tokens.getBlock());
     Size length = getSizes(op.getKey())[2];
@@ -205,7 +220,8 @@ static LogicalResult distribute(AttentionOpInterface op, TokensAttr tokens) {
       own.set(withLength(builder, own.get(), keys.getOwnCount()));
     Distributor distributor(op, queries, keys);
     bool isForward = isa<AttentionOp>(op);
-    results = isForward ? distributor.buildForward() : distributor.buildBackward();
+    results =
+        isForward ? distributor.buildForward() : distributor.buildBackward();
     for (Value &gradient : MutableArrayRef(results).slice(1, isForward ? 0 : 2))
       gradient = withLength(builder, gradient, length);
   }
@@ -220,7 +236,8 @@ struct DistributeAttention
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     auto findMarked = [&] {
-      return llvm::filter_to_vector(function.getOps<AttentionOpInterface>(),
+      return llvm::filter_to_vector(
+          function.getOps<AttentionOpInterface>(),
           [](Operation *op) { return op->hasAttr(kTokensAttr); });
     };
     if (findMarked().empty())

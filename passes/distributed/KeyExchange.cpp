@@ -40,12 +40,14 @@ Value KeyExchange::buildWantedBlocks(AttentionOpInterface op,
     auto [begin, count] = lookUpRange(inner, table, at[0], at[3]);
     Index top = (begin / height + at[4]) * height;
     Index low = top.max(begin), end = (top + height).min(begin + count);
-    Value keeps = low.isBelow(end), some = getInteger(inner, 1, keeps.getType());
+    Value keeps = low.isBelow(end),
+          some = getInteger(inner, 1, keeps.getType());
     low = low.min(queries.getLength() - 1);
     if (!tiles.empty()) {
       Index left = Index(inner, at[5]) * width;
       SmallVector<Value> arguments = {
-          at[1], at[2], low, (end - 1).max(low),
+          at[1], at[2],
+          low,   (end - 1).max(low),
           left,  (left + width).min(keys.getLength()) - 1};
       llvm::append_range(arguments, op.getCaptures());
       IRMapping mapping;
@@ -65,8 +67,8 @@ Value KeyExchange::buildWantedBlocks(AttentionOpInterface op,
                  queries.getRangesOfRank(),
                  queries.getLongestRange().ceilDiv(height) + 1,
                  keys.getLength().ceilDiv(width)};
-  return reduce<arith::MaxSIOp>(builder, tabulate(builder, sizes, i32, {}, judge),
-                                1, 0, /*count=*/4);
+  return reduce<arith::MaxSIOp>(
+      builder, tabulate(builder, sizes, i32, {}, judge), 1, 0, /*count=*/4);
 }
 
 /// The position of a rank's key. Past its last, it gives some other position.
@@ -83,14 +85,16 @@ Index KeyExchange::locate(ScalarBuilder &inner, Index rank, Index local) const {
 Index KeyExchange::getCount(ScalarBuilder &inner, Index rank) const {
   Index count(inner, getSize(inner, 0));
   for (int64_t range = 0; range < keys.getRangesOfRank(); ++range)
-    count = count + lookUpRange(inner, ranges, rank, getSize(inner, range)).second;
+    count =
+        count + lookUpRange(inner, ranges, rank, getSize(inner, range)).second;
   return count;
 }
 
 KeyExchange::KeyExchange(ScalarBuilder &builder, AttentionOpInterface op,
                          const TokenShares &queries, const TokenShares &keys)
     : builder(builder), keys(keys),
-      parcels((keys.getLongestRange() * keys.getRangesOfRank()).ceilDiv(kParcel)),
+      parcels(
+          (keys.getLongestRange() * keys.getRangesOfRank()).ceilDiv(kParcel)),
       ranges(keys.buildTable(builder)) {
   int64_t width = op.getBlockMap() ? op.getBlockSize()->back() : kMapBlock;
   Value blocks = buildWantedBlocks(op, queries, width);
@@ -143,17 +147,17 @@ Size KeyExchange::getCapacity(Side side) const {
 Value KeyExchange::start(Value tensor, Side side, StringRef label) {
   Sizes sizes = getSizes(tensor);
   Type i64 = builder.getI64Type(), element = getElementTypeOrSelf(tensor);
-  Value rows = tabulate(
-      builder, {getCapacity(side)}, i64, {},
-      [&](ScalarBuilder &inner, ValueRange at) {
-        Index row(inner, at[0]);
-        Index parcel =
-            lookUp(inner, contents, {getSize(inner, side), row / kParcel});
-        Index local = parcel % parcels * kParcel + row % kParcel;
-        return (side == kOurs ? local.min(sizes[2] - 1)
-                              : locate(inner, parcel / parcels, local))
-            .to(i64);
-      });
+  Value rows =
+      tabulate(builder, {getCapacity(side)}, i64, {},
+               [&](ScalarBuilder &inner, ValueRange at) {
+                 Index row(inner, at[0]);
+                 Index parcel = lookUp(inner, contents,
+                                       {getSize(inner, side), row / kParcel});
+                 Index local = parcel % parcels * kParcel + row % kParcel;
+                 return (side == kOurs ? local.min(sizes[2] - 1)
+                                       : locate(inner, parcel / parcels, local))
+                     .to(i64);
+               });
   Value message = tabulate(
       builder, {getCapacity(side), sizes[0], sizes[1], sizes[3]}, element, {},
       [&](ScalarBuilder &inner, ValueRange at) {
@@ -161,18 +165,18 @@ Value KeyExchange::start(Value tensor, Side side, StringRef label) {
                            {at[1], at[2], lookUp(inner, rows, at[0]), at[3]});
       });
   Value totals = reduce<arith::AddIOp>(builder, wanted, 2, 0);
-  Value counts = tabulate(
-      builder, getSizes(totals), i64, {},
-      [&](ScalarBuilder &inner, ValueRange at) {
-        Index own = (Index(inner, at[0]) + side) % 2;
-        return (lookUp(inner, totals, {own, at[1]}) *
-                (sizes[0] * sizes[1] * sizes[3] * kParcel))
-            .to(i64);
-      });
+  Value counts = tabulate(builder, getSizes(totals), i64, {},
+                          [&](ScalarBuilder &inner, ValueRange at) {
+                            Index own = (Index(inner, at[0]) + side) % 2;
+                            return (lookUp(inner, totals, {own, at[1]}) *
+                                    (sizes[0] * sizes[1] * sizes[3] * kParcel))
+                                .to(i64);
+                          });
   Type received = withSize(message, 0, getCapacity(Side(1 - side)));
   return AllToAllStartOp::create(builder, builder.getType<FutureType>(received),
                                  message, counts, keys.getGroup().getName(),
-                                 nullptr, nullptr, builder.getStringAttr(label));
+                                 nullptr, nullptr,
+                                 builder.getStringAttr(label));
 }
 
 Value KeyExchange::startFetch(Value own, StringRef label) {
@@ -186,10 +190,12 @@ Value KeyExchange::startReturn(Value gradient, StringRef label) {
 /// Scalar code: an element of a message, or zero if `row` is -1.
 static Value readRow(ScalarBuilder &builder, Value message, Index row,
                      Value batch, Value head, Value column) {
-  Value element = readElement(builder, message, {row.max(0), batch, head, column});
+  Value element =
+      readElement(builder, message, {row.max(0), batch, head, column});
   return arith::SelectOp::create(
       builder, row.isAtLeast(0), element,
-      arith::ConstantOp::create(builder, builder.getZeroAttr(element.getType())));
+      arith::ConstantOp::create(builder,
+                                builder.getZeroAttr(element.getType())));
 }
 
 Value KeyExchange::finishFetch(Value future) {
@@ -198,7 +204,8 @@ Value KeyExchange::finishFetch(Value future) {
       builder, {keys.getRanks(), keys.getLength()}, i64, {},
       [&](ScalarBuilder &inner, ValueRange at) {
         Index rank(inner, at[0]), position(inner, at[1]);
-        Index local(inner, getSize(inner, -1)), before(inner, getSize(inner, 0));
+        Index local(inner, getSize(inner, -1)),
+            before(inner, getSize(inner, 0));
         for (int64_t range = 0; range < keys.getRangesOfRank(); ++range) {
           auto [begin, count] =
               lookUpRange(inner, ranges, rank, getSize(inner, range));
@@ -232,15 +239,15 @@ Value KeyExchange::finishReturn(Value future, Value own) {
         return findRow(inner, kOurs, {inner, at[0]}, {inner, at[1]}).to(i64);
       });
   Value message = WaitOp::create(builder, future).getResult(0);
-  return tabulate(
-      builder, getSizes(own), element, own,
-      [&](ScalarBuilder &inner, ValueRange at) {
-        SmallVector<Value> terms = {at[4]};
-        for (int64_t rank = 0; rank < keys.getRanks(); ++rank)
-          if (keys.getRank() != rank)
-            terms.push_back(readRow(
-                inner, message, lookUp(inner, rows, {getSize(inner, rank), at[2]}),
-                at[0], at[1], at[3]));
-        return buildWideSum(inner, terms);
-      });
+  return tabulate(builder, getSizes(own), element, own,
+                  [&](ScalarBuilder &inner, ValueRange at) {
+                    SmallVector<Value> terms = {at[4]};
+                    for (int64_t rank = 0; rank < keys.getRanks(); ++rank)
+                      if (keys.getRank() != rank)
+                        terms.push_back(readRow(
+                            inner, message,
+                            lookUp(inner, rows, {getSize(inner, rank), at[2]}),
+                            at[0], at[1], at[3]));
+                    return buildWideSum(inner, terms);
+                  });
 }

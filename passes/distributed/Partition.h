@@ -27,7 +27,8 @@ public:
   enum class Joins { ArePasses, AreMessages };
 
   /// The part at hand is number `index` of `count`.
-  Partition(mlir::func::FuncOp function, Size index, Size count, Joins cost = Joins::ArePasses)
+  Partition(mlir::func::FuncOp function, Size index, Size count,
+            Joins cost = Joins::ArePasses)
       : function(function), index(std::move(index)), count(std::move(count)),
         joinsArePasses(cost == Joins::ArePasses) {}
 
@@ -42,8 +43,8 @@ public:
               PartBuilder build = {});
   /// `op` reads whole tensors, whatever it could do.
   void keepWhole(mlir::Operation *op) { keptWhole.insert(op); }
-  /// Only a term of its result is wanted. So if it is linear and cannot follow a
-  /// cut, it takes the part among zeros, with no join.
+  /// Only a term of its result is wanted. So if it is linear and cannot follow
+  /// a cut, it takes the part among zeros, with no join.
   void preferTerms(mlir::Operation *op) { summed.insert(op); }
   /// The op that owns `use` stays as it is, and reads this form there.
   void want(mlir::OpOperand &use, const lap::Form &form) {
@@ -55,7 +56,9 @@ public:
   void propagate(llvm::function_ref<void(mlir::Operation *)> advise = {});
   lap::Form getForm(mlir::Value tensor) const { return forms.lookup(tensor); }
   /// The ops that need more than the part which they would get, in order.
-  llvm::ArrayRef<std::pair<mlir::Operation *, lap::Cut>> getMixers() const { return mixers; }
+  llvm::ArrayRef<std::pair<mlir::Operation *, lap::Cut>> getMixers() const {
+    return mixers;
+  }
 
   /// Goes back through the function, to find the forms in which each tensor is
   /// read. What is not cut is still computed in parts if only those are read.

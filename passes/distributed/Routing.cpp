@@ -123,12 +123,16 @@ std::optional<Cut> Routing::findTarget(Value indices, Value tensor,
 
 using IndexMove = Value (*)(OpBuilder &, Location, Value, const Cut &);
 
-static Value buildAllMoved(OpBuilder &builder, Value indices, const Cut &cut, IndexMove move) {
+static Value buildAllMoved(OpBuilder &builder, Value indices, const Cut &cut,
+                           IndexMove move) {
   Location loc = indices.getLoc();
   return buildPointwise(builder, loc, indices.getType(), indices,
                         [&](OpBuilder &inner, ValueRange elements) {
-    Value index = arith::IndexCastOp::create(inner, loc, inner.getIndexType(), elements[0]);
-    return arith::IndexCastOp::create(inner, loc, elements[0].getType(), move(inner, loc, index, cut));
+                          Value index = arith::IndexCastOp::create(
+                              inner, loc, inner.getIndexType(), elements[0]);
+                          return arith::IndexCastOp::create(
+                              inner, loc, elements[0].getType(),
+                              move(inner, loc, index, cut));
                         });
 }
 
@@ -146,7 +150,8 @@ void Routing::adviseSort(Partition &partition, SortOp op) {
   partition.impose(op, split, [=](OpBuilder &builder, ValueRange reads) {
     Operation *part = cloneAsPart(builder, op, split, reads);
     return SmallVector<Value>{
-        part->getResult(0), buildAllMoved(builder, part->getResult(1), cut, buildWholeIndex)};
+        part->getResult(0),
+        buildAllMoved(builder, part->getResult(1), cut, buildWholeIndex)};
   });
 }
 
@@ -176,7 +181,8 @@ void Routing::adviseGather(Partition &partition, GenericOp op) const {
         for (auto extract : part->getRegion(0).getOps<tensor::ExtractOp>()) {
           OpBuilder inner(extract);
           OpOperand &index = extract.getIndicesMutable()[target.dim];
-          index.set(buildOwnIndex(inner, extract.getLoc(), index.get(), target));
+          index.set(
+              buildOwnIndex(inner, extract.getLoc(), index.get(), target));
         }
         return SmallVector<Value>(part->getResults());
       });
@@ -207,7 +213,8 @@ void Routing::adviseMatmul(Partition &partition, GroupedMatmulOp op) const {
     return;
   Cut rows = sort->second.source;
   rows.axis = &sort->second.axis;
-  if (getSizes(op.getLhs())[op.groupsDepth()] != rows.outer * rows.extent * rows.inner)
+  if (getSizes(op.getLhs())[op.groupsDepth()] !=
+      rows.outer * rows.extent * rows.inner)
     return;
   Split split = op.groupsDepth()
                     ? Split{{rows.along(1), rows, Form::Term}, {Form::Term}}

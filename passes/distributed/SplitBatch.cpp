@@ -181,7 +181,8 @@ OwningOpRef<func::FuncOp> Microbatch::finish(std::optional<int> pass) {
     // Ranks that share a sequence each keep their own sum until it is read.
     bool isTerm = !join.form.cut && (*function)->hasAttr(kContextAttr);
     if (isTerm)
-      function->setArgAttr(earlier.getArgNumber(), kTermAttr, builder.getUnitAttr());
+      function->setArgAttr(earlier.getArgNumber(), kTermAttr,
+                           builder.getUnitAttr());
     builder.setInsertionPoint(join.placeholder);
     int own = passOf.at(join.placeholder);
     if (own == pass) {

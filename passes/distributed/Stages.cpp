@@ -11,7 +11,8 @@ void shiplap::noteStage(func::FuncOp function, StringRef name,
                     notes.getDictionary(function.getContext()));
 }
 
-void shiplap::replaceFunction(func::FuncOp function, OwningOpRef<func::FuncOp> copy) {
+void shiplap::replaceFunction(func::FuncOp function,
+                              OwningOpRef<func::FuncOp> copy) {
   function.getBody().takeBody(copy->getBody());
   function.removeArgAttrsAttr();
   function.removeResAttrsAttr();

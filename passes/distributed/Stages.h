@@ -14,7 +14,8 @@ void noteStage(mlir::func::FuncOp function, llvm::StringRef name,
                mlir::Attribute value);
 
 /// Gives `function` the body and the attributes of a changed copy.
-void replaceFunction(mlir::func::FuncOp function, mlir::OwningOpRef<mlir::func::FuncOp> copy);
+void replaceFunction(mlir::func::FuncOp function,
+                     mlir::OwningOpRef<mlir::func::FuncOp> copy);
 
 mlir::BlockArgument appendArgument(mlir::func::FuncOp function,
                                    mlir::Type type);

@@ -13,7 +13,8 @@ Axis TokenShares::getAxis(const Size &rank) const {
   };
   if (!block) {
     Size chunk = getLongestRange(), begin = (chunk * rank).min(length);
-    return {length, {{begin, between(begin, (chunk * (rank + 1)).min(length))}}};
+    return {length,
+            {{begin, between(begin, (chunk * (rank + 1)).min(length))}}};
   }
   int64_t chunks = 2 * getRanks();
   auto countBlocks = [&](const Size &before) {
@@ -39,24 +40,26 @@ Size TokenShares::getLongestRange() const {
 bool TokenShares::isAlignedTo(int64_t size) const {
   if (!block)
     return getLongestRange().isMultipleOf(size);
-  return block % size == 0 || length.isMultipleOf(2 * getRanks() * block * size);
+  return block % size == 0 ||
+         length.isMultipleOf(2 * getRanks() * block * size);
 }
 
 Value TokenShares::buildTable(ScalarBuilder &builder) const {
   Type i64 = builder.getI64Type();
-  return tabulate(
-      builder, {getRanks(), getRangesOfRank(), 2}, i64, {},
-      [&](ScalarBuilder &inner, ValueRange at) {
-        Index entry = (Index(inner, at[0]) * getRangesOfRank() + at[1]) * 2 + at[2];
-        Index chosen = entry;
-        int64_t number = 0;
-        for (int64_t rank = 0; rank < getRanks(); ++rank)
-          for (const Interval &range : getAxis(rank).own)
-            for (const Size &value : {range.begin, range.count})
-              chosen = Index(inner, getSize(inner, value))
-                           .orElse(entry.is(number++), chosen);
-        return chosen.to(i64);
-      });
+  return tabulate(builder, {getRanks(), getRangesOfRank(), 2}, i64, {},
+                  [&](ScalarBuilder &inner, ValueRange at) {
+                    Index entry =
+                        (Index(inner, at[0]) * getRangesOfRank() + at[1]) * 2 +
+                        at[2];
+                    Index chosen = entry;
+                    int64_t number = 0;
+                    for (int64_t rank = 0; rank < getRanks(); ++rank)
+                      for (const Interval &range : getAxis(rank).own)
+                        for (const Size &value : {range.begin, range.count})
+                          chosen = Index(inner, getSize(inner, value))
+                                       .orElse(entry.is(number++), chosen);
+                    return chosen.to(i64);
+                  });
 }
 
 GroupAttr shiplap::findGroupOfSequence(Operation *op, StringRef name) {

@@ -39,7 +39,7 @@ private:
 
 /// The dimension of a capture that is only read at the query's position.
 inline std::optional<unsigned> findQueryDim(lap::AttentionOpInterface op,
-                                     unsigned capture) {
+                                            unsigned capture) {
   return lap::findCapturedDim(op, capture, /*index=*/2);
 }
 
