@@ -49,6 +49,7 @@ def flex_attention(
     score_mod = unchanged if score_mod is None else score_mod
     mask_mod = noop_mask if block_mask is None else block_mask.mask_mod
     wanted = (return_aux.lse, return_aux.max_scores) if return_aux else (return_lse, False)
+    results: Any
     if torch.compiler.is_dynamo_compiling() and dynamo.traces_for_shiplap():
         block_map, sizes = None, (1, 1)
         if block_mask is not None and flex.has_blocks(block_mask):

@@ -40,7 +40,7 @@ def check_context_parallel(is_compiled: bool, is_sharded: bool, mask: Tensor | N
         return
     if not (is_compiled and is_sharded):
         raise ShiplapError(
-            "inside PyTorch's context_parallel, Shiplap's attention must be compiled, and PyTorch's "
+            "inside PyTorch's context_parallel, Shiplap's attention must be compiled, and its own "
             "must be called as torch.nn.functional.scaled_dot_product_attention, which it patches"
         )
     if mask is not None:

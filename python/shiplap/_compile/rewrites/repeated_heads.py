@@ -42,23 +42,26 @@ def _unrepeated(node: Any) -> fx.Node | None:
     return source if is_repeat and _shape(node) == [batch, groups * copies, *rest] else None
 
 
+def _replace(repeated: Any, source: Any) -> None:
+    graph = repeated.graph
+    with graph.inserting_before(repeated):
+        view = graph.call_method("squeeze", (source, 2))
+        grouped = graph.call_method("clone", (view,))  # The source may be written afterwards.
+    for node in (view, grouped):
+        node.meta = dict(repeated.meta)
+        dynamo.set_example(node, dynamo.example_of(source).squeeze(2))
+    repeated.replace_all_uses_with(grouped)
+
+
 def rewrite(module: fx.GraphModule) -> None:
     """A pass over Dynamo's graph."""
-    graph = module.graph
-    for node in graph.find_nodes(op="call_function", target=_SDPA):
+    for node in module.graph.find_nodes(op="call_function", target=_SDPA):
         sources = list(map(_unrepeated, node.args[1:3]))
         if not (3 <= len(node.args) <= _ENABLE_GQA and all(sources)):
             continue
         query, key, value = map(_shape, node.args[:3])
-        if len(query) != 4 or query[1] != key[1] or key[1] != value[1]:
-            continue
-        if _shape(sources[0])[1] != _shape(sources[1])[1]:
-            continue
-        for repeated, source in zip(node.args[1:3], sources):
-            with graph.inserting_before(repeated):  # Its source may be written afterwards.
-                grouped = graph.call_method("clone", (graph.call_method("squeeze", (source, 2)),))
-            for new in (grouped.args[0], grouped):
-                new.meta = dict(repeated.meta)
-                dynamo.set_example(new, dynamo.example_of(source).squeeze(2))
-            repeated.replace_all_uses_with(grouped)
-        node.update_kwarg("enable_gqa", True)
+        is_alike = len(query) == 4 and query[1] == key[1] == value[1]
+        if is_alike and _shape(sources[0])[1] == _shape(sources[1])[1]:
+            for repeated, source in zip(node.args[1:3], sources):
+                _replace(repeated, source)
+            node.update_kwarg("enable_gqa", True)
