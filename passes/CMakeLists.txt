@@ -1,3 +1,3 @@
-foreach(folder analysis graph attention layout distributed schedule)
+foreach(folder analysis graph attention layout distributed schedule memory)
   add_subdirectory(${folder})
 endforeach()

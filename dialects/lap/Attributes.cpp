@@ -1,5 +1,6 @@
 // Verifies the lap.* attributes.
 #include "dialects/lap/Lap.h"
+#include "dialects/lap/MemoryLimit.h"
 #include "runtime/format/Targets.h"
 
 #include "mlir/IR/BuiltinOps.h"
@@ -214,6 +215,7 @@ static constexpr Rule kRules[] = {
     {kGroupsAttr, Function, isListOf<GroupAttr>, "a list of #lap.group<...>"},
     {kMessagesAttr, Function, is<MessagesAttr>, "#lap.messages<...>"},
     {kBucketCapAttr, Function, isPositive, "a positive integer"},
+    {kMemoryLimitAttr, Function, isPositive, "a positive integer"},
     {kMicrobatchesAttr, Function, isPositive, "a positive integer"},
     {kPassAttr, Function, isNatural, "an integer that is not negative"},
     {kGathersAttr, Function, isGathersStage, R"("left out" or "alone")"},

@@ -26,6 +26,9 @@ void buildPlanningPipeline(mlir::OpPassManager &module);
 /// The second half of that, for a function whose gradients have all-reduces.
 void buildBucketPlanning(mlir::OpPassManager &function);
 
+/// From scheduled IR to a plan with the default kernels, which nothing checks.
+void buildUncheckedLowering(mlir::OpPassManager &module);
+
 /// A part of the compiler's pipeline, named after what it leaves.
 struct Stage {
   llvm::StringRef name;

@@ -8,6 +8,19 @@ def FormBuckets : Pass<"lap-form-buckets", "::mlir::func::FuncOp"> {
   }];
 }
 
+def FitMemory : Pass<"lap-fit-memory", "::mlir::ModuleOp"> {
+  let summary = "Makes a scheduled program keep to its `lap.memory_limit`";
+  let description = [{
+    The function's `lap.memory_limit = 1048576` bounds the bytes of a run at the
+    typical sizes: its inputs, its outputs, its workspace, and the results of
+    one call. Kernels' scratch memory and the gaps in the workspace are known
+    only in a plan. So this runs `-lap-recompute`, lowers a copy, packs that as
+    the runtime would, and tries again with a lower aim if it has missed.
+
+    A limit that cannot be met is an error, which gives the least that can.
+  }];
+}
+
 def SelectKernels : Pass<"plan-select-kernels", "::mlir::ModuleOp"> {
   let summary = "Chooses each launch's kernel for the target, and emits its code";
   let description = [{

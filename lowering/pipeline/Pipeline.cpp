@@ -5,6 +5,7 @@
 #include "passes/attention/Passes.h"
 #include "passes/distributed/Passes.h"
 #include "passes/layout/Passes.h"
+#include "passes/memory/Passes.h"
 #include "passes/schedule/Passes.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -77,7 +78,10 @@ static void buildSchedulingPipeline(OpPassManager &module) {
   function.addPass(createSplitGathers());
   buildBucketPlanning(function);
   function.addPass(createOverlap());
-  function.addPass(createMarkOverlap());
+  // Once kernels and their order are fixed, so that it sees the real lives of
+  // buffers, and no rank's limit can change the order of collectives.
+  module.addPass(createFitMemory());
+  module.addNestedPass<func::FuncOp>(createMarkOverlap());
 }
 
 static void buildLayoutPipeline(OpPassManager &module) {
@@ -93,6 +97,17 @@ static void buildKernelPipeline(OpPassManager &module, Trials *trials) {
   // Last, so that they see every command that the module will have.
   module.addNestedPass<func::FuncOp>(createVerifyMessages());
   module.addNestedPass<func::FuncOp>(createVerifyHazards());
+  // A choice of kernels must not change what is recomputed, or the trials would
+  // get other numbers. Whoever chooses reads the memory from the report.
+  if (!trials || (trials->choices.empty() && !trials->preferred))
+    module.addNestedPass<func::FuncOp>(createVerifyMemory());
+}
+
+void shiplap::buildUncheckedLowering(OpPassManager &module) {
+  module.addNestedPass<func::FuncOp>(createMarkOverlap());
+  buildLayoutPipeline(module);
+  buildPlanPipeline(module);
+  module.addPass(createSelectKernels());
 }
 
 std::vector<Stage> shiplap::getStages(Trials *trials) {
@@ -116,6 +131,9 @@ struct Options : PassPipelineOptions<Options> {
                             llvm::cl::desc("The most bytes in a bucket")};
   Option<std::string> target{
       *this, "target", llvm::cl::desc("The machine to generate code for")};
+  Option<std::string> memoryLimit{
+      *this, "memory-limit",
+      llvm::cl::desc("The most bytes that a run may take")};
 };
 } // namespace
 
@@ -123,7 +141,7 @@ struct Options : PassPipelineOptions<Options> {
 static void buildConfigured(OpPassManager &module, const Options &options,
                             size_t count) {
   module.addNestedPass<func::FuncOp>(createConfigure(
-      {options.latency, options.bandwidth, options.bucketCap, options.target}));
+      {options.latency, options.bandwidth, options.bucketCap, options.target, options.memoryLimit}));
   std::vector<Stage> stages = getStages();
   for (const Stage &stage : ArrayRef(stages).take_front(count))
     stage.build(module);
@@ -136,6 +154,7 @@ void shiplap::registerAllPasses() {
   registerDistributedPasses();
   registerLayoutPasses();
   registerSchedulePasses();
+  registerMemoryPasses();
   registerPlanPasses();
   registerPipelinePasses();
   registerCanonicalizerPass();

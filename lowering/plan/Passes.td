@@ -29,3 +29,10 @@ def VerifyHazards : Pass<"plan-verify-hazards", "::mlir::func::FuncOp"> {
 def VerifyMessages : Pass<"plan-verify-messages", "::mlir::func::FuncOp"> {
   let summary = "Checks that collectives start in the order of `lap.messages`";
 }
+
+def VerifyMemory : Pass<"plan-verify-memory", "::mlir::func::FuncOp"> {
+  let summary = "Checks that a run keeps to `lap.memory_limit`";
+  let description = [{
+    It packs the temporaries with the runtime's own code, at the typical sizes.
+  }];
+}

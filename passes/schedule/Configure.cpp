@@ -1,3 +1,4 @@
+#include "dialects/lap/MemoryLimit.h"
 #include "passes/schedule/Passes.h"
 
 namespace shiplap {
@@ -27,6 +28,11 @@ struct Configure : shiplap::impl::ConfigureBase<Configure> {
           TargetAttr::getChecked(error, &getContext(), StringRef(target)));
     if (bucketCap)
       set(kBucketCapAttr, builder.getI64IntegerAttr(bucketCap));
+    if (!memoryLimit.empty()) {
+      int64_t bytes = 0; // The verifier refuses what is no number.
+      (void)StringRef(memoryLimit).getAsInteger(10, bytes);
+      set(kMemoryLimitAttr, builder.getI64IntegerAttr(bytes));
+    }
     if (latency.empty() && bandwidth.empty())
       return;
     auto link = function->getAttrOfType<LinkAttr>(kLinkAttr);

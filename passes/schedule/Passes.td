@@ -5,11 +5,11 @@ class SchedulePass<string name> : Pass<name, "::mlir::func::FuncOp"> {
 }
 
 def Configure : SchedulePass<"lap-configure"> {
-  let summary = "Sets the link, the limit on buckets and the target";
+  let summary = "Sets the link, the limits on buckets and on memory, and the target";
   let description = [{
-    It writes the options that are given into `lap.link`, `lap.bucket_cap` and
-    `lap.target`, so that `shiplap-compile` follows them too. `-lap-schedule`
-    and `-lap-compile` take the same options.
+    It writes the options that are given into `lap.link`, `lap.bucket_cap`,
+    `lap.target` and `lap.memory_limit`, so that `shiplap-compile` follows them
+    too. `-lap-schedule` and `-lap-compile` take the same options.
   }];
   let options = [
     Option<"latency", "latency", "std::string", "",
@@ -19,7 +19,9 @@ def Configure : SchedulePass<"lap-configure"> {
     Option<"bucketCap", "bucket-cap", "int64_t", "0",
            "The most bytes in a bucket">,
     Option<"target", "target", "std::string", "",
-           "The machine to generate code for">];
+           "The machine to generate code for">,
+    Option<"memoryLimit", "memory-limit", "std::string", "",
+           "The most bytes that a run may take">];
 }
 
 def OrderUpdates : SchedulePass<"lap-order-updates"> {

@@ -11,12 +11,6 @@ using namespace shiplap;
 using namespace shiplap::runtime;
 using format::BufferKind;
 
-/// 16 TiB: times the most buffers that a module may have, it fits 63 bits.
-static constexpr int64_t kMaxBufferBytes = int64_t(1) << 44;
-static constexpr int64_t kCacheLine = 64;
-/// cuBLASLt's fastest kernels want this of their operands.
-static constexpr int64_t kGpuTemporaryAlignment = 256;
-
 /// Whether the elements fill their span once each, in some order.
 static bool isDense(const Tensor &tensor) {
   std::vector<size_t> order(tensor.sizes.size());
@@ -161,7 +155,7 @@ private:
 
     size_t workspace = addBuffer(
         pack(temporaries, donors,
-             binding.module->isGpu ? kGpuTemporaryAlignment : kCacheLine));
+             getTemporaryAlignment(binding.module->isGpu)));
     for (size_t i = 0; i < temporaries.size(); ++i) {
       const Temporary &temporary = temporaries[i];
       *results[i] = {temporary.donor ? donorBuffers[*temporary.donor]

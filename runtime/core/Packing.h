@@ -9,6 +9,21 @@
 
 namespace shiplap::runtime {
 
+/// 16 TiB: times the most buffers that a module may have, it fits 63 bits.
+inline constexpr int64_t kMaxBufferBytes = int64_t(1) << 44;
+
+/// What cuBLASLt's fastest kernels want of their operands, or a cache line.
+constexpr int64_t getTemporaryAlignment(bool isGpu) { return isGpu ? 256 : 64; }
+
+/// cuBLASLt's workspace on a card of that capability, such as 86. Each matmul
+/// has a temporary for it, with room to align it.
+constexpr int64_t getCublasWorkspaceBytes(int capability) {
+  return (capability >= 90 ? 32 : 4) << 20;
+}
+constexpr int64_t getMatmulScratchBytes(int capability) {
+  return getCublasWorkspaceBytes(capability) + getTemporaryAlignment(true);
+}
+
 /// Memory that is needed from command `first` through command `last`.
 struct Temporary {
   int64_t bytes;

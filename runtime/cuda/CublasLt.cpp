@@ -1,5 +1,6 @@
 // Matmul on a GPU. cuBLASLt is column-major, so it computes the transpose:
 // its A is our rhs, and its B our lhs.
+#include "runtime/core/Packing.h"
 #include "runtime/cuda/Elementwise.h"
 
 #include <cublasLt.h>
@@ -12,14 +13,14 @@ using namespace shiplap::runtime;
 using namespace shiplap::runtime::cuda;
 using format::Epilogue;
 
-static constexpr int64_t kWorkspaceAlignment = 256;
+static constexpr int64_t kWorkspaceAlignment = getTemporaryAlignment(true);
 
 static int64_t workspaceBytes(const Gpu &gpu) {
-  return (gpu.capability >= 90 ? 32 : 4) << 20;
+  return getCublasWorkspaceBytes(gpu.capability);
 }
 
 int64_t cuda::matmulScratchBytes(const Gpu &gpu) {
-  return workspaceBytes(gpu) + kWorkspaceAlignment;
+  return getMatmulScratchBytes(gpu.capability);
 }
 
 namespace {

@@ -4,6 +4,7 @@
 #include "lowering/codegen/GenerateCode.h"
 #include "lowering/module/ModuleWriter.h"
 #include "lowering/pipeline/Passes.h"
+#include "lowering/plan/PackedMemory.h"
 #include "passes/schedule/BucketLayout.h"
 #include "tools/compiler/Tools.h"
 #include "tools/files/Files.h"
@@ -172,6 +173,8 @@ static int compile(ModuleOp module, const Options &options) {
   func::FuncOp plan = *findProgram(module);
   llvm::json::Object report = describePlan(plan);
   report["target"] = target->getName();
+  if (!options.report.empty())
+    report["memory"] = PackedMemory(plan).describe();
   report["trials"] = std::move(trials.descriptions);
   report["warnings"] = std::move(warnings);
   report["stage"] = std::move(notes);

@@ -12,6 +12,7 @@ from .._programs.compiler_process import replay_step
 from .._programs.program import Program
 from .._step.function import Update
 from .._step.runner import ALONE, Runner
+from .._step.stages import Stages
 from .._step.step import TrainingStep
 from .._step.variants import StepGraph
 from .prediction import Prediction, costs_of_ring
@@ -32,14 +33,15 @@ def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
         runner.options.microbatches,
         runner.context,
     )
-    forecast = _Forecast(runner, graph)
+    forecast = _Forecast(runner, graph, graph.arguments(values))
     if agreed := [u for u in runner.updates.values() if u.reduces and u.used >= graph.trained]:
         update = agreed[-1]
     elif peers:
         update = forecast.plan(peers.costs(), peers.control.size, peers.control.rank)
     else:
         update = forecast.plan(ALONE, 1, 0)
-    programs, stages = forecast.programs(update), graph.variant(update).stages
+    variant, peak = runner.fitter.plan(graph, update, forecast.arguments)
+    programs, stages = _runs_of(variant.stages), variant.stages
     kernels: list[Kernel] = []
     buckets: list[Bucket] = []
     for program in programs:
@@ -50,13 +52,21 @@ def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
             if sent["parameters"]:
                 buckets.append(Bucket(sent["label"], sent["parameters"], sent["bytes"], beside))
     ir = "\n// -----\n\n".join(program.report["ir"] for program in dict.fromkeys(programs))
-    return Report(stages.main.target, ir, kernels, buckets, stages.main.fallbacks, [], forecast)
+    main = stages.main
+    return Report(main.target, ir, kernels, buckets, main.fallbacks, [], forecast, _peak=peak)
+
+
+def _runs_of(stages: Stages) -> list[Program]:
+    """Each run of a step, in order."""
+    runs = [program for program, _ in stages.in_order(stages.main.traced_rows)]
+    return [*runs, stages.gathers] if stages.gathers else runs
 
 
 @dataclasses.dataclass
 class _Forecast:
     runner: Runner
     graph: StepGraph
+    arguments: list[Any]
     late: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def plan(self, costs: Costs, ranks: int, rank: int, may_reuse: bool = True) -> Update:
@@ -67,12 +77,6 @@ class _Forecast:
         return self.runner.describe(
             used, not self.runner.optimizers.must_be_called(), ranks, rank, plan
         )
-
-    def programs(self, update: Update) -> list[Program]:
-        """Each run of a step, in order."""
-        stages = self.graph.variant(update).stages
-        runs = [program for program, _ in stages.in_order(stages.main.traced_rows)]
-        return [*runs, stages.gathers] if stages.gathers else runs
 
     def predict(
         self, ranks: int | None, bandwidth: float | None, latency: float | None
@@ -85,7 +89,8 @@ class _Forecast:
             costs = costs_of_ring(self.runner.optimizers.device, ranks, bandwidth, latency)
             share = 0.0
         update = self.plan(costs, ranks or 1, 0, may_reuse=False)
-        reports = [program.report for program in self.programs(update)]
+        variant, _ = self.runner.fitter.plan(self.graph, update, self.arguments)
+        reports = [program.report for program in _runs_of(variant.stages)]
         times = replay_step([report["ir"] for report in reports], share)
         starts = [c for report in reports for c in report["commands"] if c["kind"] == "start"]
         return Prediction(times["step"], times["compute"], sum(c["group"] == GROUP for c in starts))

@@ -14,6 +14,7 @@ from .._compile.breaks import plainly
 from .._distributed.plan import GROUP
 from .._lower.boundary import Fallback
 from .._programs.program import Program
+from .._step.peak import Peak, spell_bytes
 from .explained_pass import ExplainedPass
 from .prediction import Prediction
 
@@ -85,6 +86,17 @@ class Report:
     graph_breaks: list[Fallback]
     _step: Forecast = field(compare=False)
     unfused: list[Fallback] = field(default_factory=list)  # softmaxes between matmuls
+    _peak: Peak | None = None
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that a `TrainingStep` holds on its device with this batch."""
+        if self._peak is None:
+            raise AttributeError(
+                "peak_bytes is known only for a TrainingStep, since otherwise autograd decides "
+                "what is alive. Use shiplap.explain(shiplap.TrainingStep(model, optimizer), *batch)"
+            )
+        return self._peak.total
 
     def predict(
         self, ranks: int | None = None, bandwidth: float | None = None, latency: float | None = None
@@ -139,7 +151,12 @@ class Report:
             _counted(len(self.graph_breaks), "graph break"),
         ]
         buckets = [
-            (b.name, _size(b.bytes), _listed(b.parameters), _listed(k.name for k in b.overlaps))
+            (
+                b.name,
+                spell_bytes(b.bytes),
+                _listed(b.parameters),
+                _listed(k.name for k in b.overlaps),
+            )
             for b in self.buckets
         ]
         late = [
@@ -166,6 +183,7 @@ class Report:
             _table(("Unfused softmax", "Reason"), unfused),
             _table(("Sent after its graph", "Reason"), late if self.buckets else []),
             _table(("Chosen on this GPU", "Choice"), _choices(self.kernels)),
+            _table(("Memory at the peak", "Size"), self._peak.rows() if self._peak else []),
             _table(("Module", "Modelled time"), _time_by_module(self.kernels)),
             _table(("Bucket", "Size", "Parameters", "Overlaps"), _cut_short(buckets)),
             _table(
@@ -229,10 +247,6 @@ def _counted(count: int, noun: str) -> str:
 
 def _short(source: str) -> str:
     return os.path.basename(source)
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
 def _listed(names: Iterable[str]) -> str:

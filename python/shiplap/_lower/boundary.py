@@ -194,6 +194,7 @@ class SymbolValues:
         self._readers: list[tuple[int, Callable[[Any], Any]]] = []
         self._expressions: list[sympy.Expr] = []
         self._guards: Any = None
+        self._is_pinned = False
         places = [(i, *place) for i, value in enumerate(arguments) for place in _places(value)]
         # A symbol is read where it stands alone if it ever does, and otherwise solved for.
         for plain in (True, False):
@@ -238,10 +239,18 @@ class SymbolValues:
         return tuple([reader(arguments[position]) for position, reader in self._readers])
 
     def evaluator(self, numbers: Sequence[Any]) -> Callable[[Any], Any]:
+        return _evaluator(self._values(numbers))
+
+    def _values(self, numbers: Sequence[Any]) -> dict[sympy.Symbol, Any]:
         values: dict[sympy.Symbol, Any] = {}
         for expression, number in zip(self._expressions, numbers):
             self._solve(values, expression, core.hint_of(number))
-        return _evaluator(values)
+        return values
+
+    def pin(self, numbers: Sequence[Any]) -> None:
+        """Makes exactly these the typical values. They are as `read` gives them."""
+        self.hints.update(self._values(numbers))
+        self._is_pinned = True
 
     def hint(self, expression: Any) -> Any:
         return _evaluator(self.hints)(expression)
@@ -257,6 +266,8 @@ class SymbolValues:
 
     def typical(self, expression: sympy.Expr) -> int:
         """The traced value, rounded up to a power of two so that near shapes share a module."""
+        if self._is_pinned:
+            return max(0, self.hint(expression))
         return 1 << max(0, self.hint(expression) - 1).bit_length()
 
 

@@ -20,12 +20,13 @@ from typing import Any
 
 from .._ir.attributes import unquote
 from .._support import cache, progress, settings
-from .._support.errors import WAY_ROUND, CompileError
+from .._support.errors import WAY_ROUND, CompileError, MemoryLimitError
 from .._support.files import write_whole
 
 _TOOLS = Path(__file__).parents[1] / "_native" / "bin"
 _DIAGNOSTIC_CHARACTERS = 4000
 _PLACE = re.compile(r'"([^"\n]*)":(\d+):0\)')
+_LEAST_LIMIT = re.compile(r"lap.memory_limit is \d+, but the least that can be met is (\d+) bytes")
 
 
 @dataclass
@@ -174,6 +175,8 @@ def _run(ir: str, target: str, label: str, choices: Sequence[str]) -> Compiled:
             status, diagnostics = _wait_for([str(_compiler()), str(source), *options])
         STATS.compiles += not choices
         STATS.compile_seconds += time.monotonic() - started
+        if status != 0 and (least := _LEAST_LIMIT.search(diagnostics)):
+            raise MemoryLimitError(least[0], int(least[1]))
         if status != 0:
             raise CompileError(_failure(ir, target, label, status, diagnostics))
         return Compiled(module.read_bytes(), zlib.compress(report.read_bytes(), 1))

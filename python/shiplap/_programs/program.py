@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -47,6 +48,21 @@ class _Bound:
     numbers: list[Any]
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of a run.
+
+    workspace: with room for the results of one host call.
+    gradients, activations: what lies in it when it is fullest, if that is known.
+    """
+
+    inputs: list[int]
+    outputs: int
+    workspace: int
+    gradients: int = 0
+    activations: dict[str, int] = field(default_factory=dict)
+
+
 class Program:
     """Compiles when it is made, and loads the module when it first runs."""
 
@@ -79,25 +95,46 @@ class Program:
             has_card and settings.checks_kernels() and _runtime.target_for(device) == self.target
         ):
             return compiled
-        symbols = list(map(self._lowered.symbols.hint, self._sources))
-        if rows := self._rows_of(compiled):
-            parts: Any = self._lowered.function.attributes["lap.microbatches"]
-            symbols += microbatch_symbols(rows, parts)[-1]
+        symbols = self._symbols_of(compiled, self._lowered.symbols.hint)
         self.choices = choose_kernels(compiled.report, device, symbols, self._lowered.calls)
         others = [f"{n}={c.candidate.text}" for n, c in self.choices.items() if not c.is_default]
         return compile_ir(ir, self.target, label, others) if others else compiled
 
-    def _rows_of(self, compiled: Compiled) -> int:
+    def _symbols_of(self, compiled: Compiled, evaluate: Callable[[Any], int]) -> list[int]:
+        """With those of the last microbatch, which is the largest."""
+        symbols = list(map(evaluate, self._sources))
+        if rows := self._rows_of(compiled, evaluate):
+            parts: Any = self._lowered.function.attributes["lap.microbatches"]
+            symbols += microbatch_symbols(rows, parts)[-1]
+        return symbols
+
+    def _rows_of(self, compiled: Compiled, evaluate: Callable[[Any], int]) -> int:
         function = self._lowered.function
         if "lap.microbatches" not in function.attributes or "batch" not in compiled.report["stage"]:
             return 0
         batch = function.arguments[compiled.report["stage"]["batch"]].value
-        return self._lowered.symbols.hint(batch.shape[0])
+        return evaluate(batch.shape[0])
 
     @property
     def traced_rows(self) -> int:
         """Those of the batch that was traced, if the module runs a microbatch of it, or else 0."""
-        return self._rows_of(self._compiled)
+        return self._rows_of(self._compiled, self._lowered.symbols.hint)
+
+    def footprint(self) -> Footprint:
+        """At the typical sizes. It needs no device."""
+        memory = dict(self.report["memory"])
+        memory["workspace"] += memory.pop("calls")
+        return Footprint(**memory)
+
+    def footprint_at(self, numbers: Sequence[Any]) -> Footprint:
+        """`numbers` are as `SymbolValues.read` gives them."""
+        evaluate = self._lowered.symbols.evaluator(numbers)
+        binding = self.module.describe(self._symbols_of(self._compiled, evaluate))
+        calls = [c for c in binding.commands if c.kind == "call"] if self.has_host_calls else []
+        results = [sum(math.prod(v.sizes) * v.dtype.itemsize for v in c.outputs) for c in calls]
+        *buffers, workspace = binding.bytes
+        count = len(binding.inputs)
+        return Footprint(buffers[:count], sum(buffers[count:]), workspace + max(results, default=0))
 
     @property
     def report(self) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,7 @@ class Options:
     shard: bool
     overlap_gather: bool
     skip_nonfinite: bool
+    memory_limit: int | None = None
 
     def __post_init__(self) -> None:
         if self.loss is not None and not callable(self.loss):
@@ -31,4 +34,17 @@ class Options:
     def shared(self) -> list[str]:
         """Those that all ranks must have in common."""
         names = "max_grad_norm", "shard", "overlap_gather", "skip_nonfinite"
-        return [f"{name}={getattr(self, name)}" for name in names]
+        limit = "memory_limit=None" if self.memory_limit is None else "a memory_limit"
+        return [*(f"{name}={getattr(self, name)}" for name in names), limit]
+
+
+def count_bytes(given: Any) -> int | None:
+    """A float such as 80e9 will do."""
+    if given is None:
+        return None
+    message = f"memory_limit must be a number of bytes, such as 40 * 2**30, or None, not {given!r}"
+    if isinstance(given, bool) or not isinstance(given, numbers.Real):
+        raise TypeError(message)
+    if not 1 < float(given) < math.inf:  # PyTorch's budget is a share, from 0 to 1.
+        raise ValueError(message)
+    return min(int(float(given)), 2**62)

@@ -19,12 +19,14 @@ from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
 from .._distributed.replicas import Replicas
 from .._ir import Attribute, Raw
-from .._runtime import Alone, CommunicationError, communicator_for
+from .._runtime import Alone, CommunicationError, communicator_for, memory
+from .._support.errors import MemoryLimitError
 from .._torch import optim
 from . import owners, plain, unused
 from .averager import Averager
 from .buffers import BufferWatch
 from .context import CONTEXT, ContextGroup, digest_of
+from .fitting import Fitter, is_out_of_memory
 from .function import Update
 from .gathers import Gathers
 from .optimizers import Optimizers
@@ -36,7 +38,7 @@ from .whole import Signals, Torn
 # A group of one sends nothing, so its buckets only lay gradients out. These are of about 8 MB.
 ALONE = Costs({"latency": 8e-11, "bandwidth": 1e15}, {})
 # What a rank tells the others, below its offer of a replay.
-_USES_AUTOGRAD, _CALLS_OPTIMIZERS, _REFUSES, _FLAG_BITS = 1, 2, 4, 3
+_USES_AUTOGRAD, _CALLS_OPTIMIZERS, _REFUSES, _MAY_NOT_FIT, _FLAG_BITS = 1, 2, 4, 8, 4
 
 
 class Terms(NamedTuple):
@@ -46,6 +48,7 @@ class Terms(NamedTuple):
     uses_autograd: bool
     calls_optimizers: bool
     choice: Choice | None
+    may_not_fit: bool = False  # some rank has yet to fit its batch into the memory limit
 
 
 class Runner:
@@ -108,6 +111,7 @@ class Runner:
             self._layout = self.optimizers.layout
             self._graphs: dict[Any, StepGraph] = {}
             self._joints: dict[Any, Joint] = {}
+            self.fitter = Fitter(self._model, self.optimizers, self.options)
             self._applying: dict[StepGraph, Update] = {}
             self.updates.clear()
 
@@ -148,6 +152,8 @@ class Runner:
         used = graph.trained if graph else frozenset[int]()
         offers = [self._offer(graph, arguments, flags)]
         if self.peers:
+            if graph and self.options.memory_limit:
+                flags |= _MAY_NOT_FIT * self.fitter.is_new(graph, self.updates.values(), arguments)
             described = graph.described if graph else optimizers.described()
             used, flags, offers = self._exchange(described, used, flags, offers[0])
             if self.context:
@@ -156,7 +162,8 @@ class Runner:
             self.averager.state.spare_memory.clear()  # It is as large as the gradients.
         replays = self._current_replays()
         choice = replays.choose(offers) if replays else None
-        return Terms(used, bool(flags & _USES_AUTOGRAD), bool(flags & _CALLS_OPTIMIZERS), choice)
+        has = lambda flag: bool(flags & flag)
+        return Terms(used, has(_USES_AUTOGRAD), has(_CALLS_OPTIMIZERS), choice, has(_MAY_NOT_FIT))
 
     def _offer(self, graph: StepGraph | None, arguments: Sequence[Any], flags: int) -> int:
         """What stands for this rank's run: its CUDA graph, or in a context group its batch."""
@@ -198,11 +205,19 @@ class Runner:
         """Does the rest of the step, and gives the outputs of Dynamo's graph."""
         joint, optimizers = graph.joint, self.optimizers
         key = terms[:3], graph.described
-        if key not in self.updates:
+        if is_new := key not in self.updates:
             self.updates[key] = self._plan(graph, terms)
         update = self.updates[key]
-        variant = graph.variant(update)
-        outputs = self._launch(variant, update, arguments, terms.choice)
+        if self.options.memory_limit:
+            variant = self._fit(graph, update, arguments, is_new or terms.may_not_fit)
+        else:
+            variant = graph.variant(update)
+        try:
+            outputs = self._launch(variant, update, arguments, terms.choice)
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or terms.uses_autograd:
+                raise
+            raise self.fitter.out_of_memory(graph, update, graph.arguments(values), error) from None
         self.signals.postpone()
         if self.peers:
             self.peers.note_end(update.used)
@@ -214,6 +229,8 @@ class Runner:
         if positions.norm is not None:
             self.grad_norm = outputs[positions.norm]
         if not update.applies and (positions.is_sound is None or outputs[positions.is_sound]):
+            if self.options.memory_limit:  # The optimizers' own temporaries get that room.
+                memory.cpu_workspace.shelf.clear()
             gradients = {i: outputs[at] for i, at in positions.gradients.items()}
             self._call_optimizers(update, gradients)
         for optimizer in optimizers.all:
@@ -227,6 +244,23 @@ class Runner:
         with self._watching(is_gathering=any(map(owners.owners_of, foreign))):
             apply = functools.partial(self._apply, update)
             plain.call_optimizers(self.optimizers, gradients, apply)
+
+    def _fit(
+        self, graph: StepGraph, update: Update, arguments: list[Any], may_fail: bool
+    ) -> Variant:
+        """With `may_fail`, a collective: if a rank cannot keep to its limit, all raise an error."""
+        if not (may_fail and self.peers):
+            return self.fitter.variant(graph, update, arguments)
+        control = self.peers.control
+        try:
+            variant = self.fitter.variant(graph, update, arguments)
+        except MemoryLimitError as error:
+            control.all_gather_object((str(error), error.least))
+            raise
+        for rank, refusal in enumerate(control.all_gather_object(None)):
+            if refusal:
+                raise MemoryLimitError(f"on {control.name([rank])}, {refusal[0]}", refusal[1])
+        return variant
 
     def run_after_autograd(self, gradients: plain.Gradients, terms: Terms) -> None:
         """With other ranks, `gradients` are those that `averager` has left."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,8 +14,40 @@ from .._ir import Attribute
 from .._lower.boundary import Lowered
 from .._programs.program import Program, microbatch_symbols
 from .._runtime import memory
+from .._support.errors import MemoryLimitError
 
 Arrivals = Mapping[int, Callable[[], object]]
+
+
+class Limits:
+    """The `lap.memory_limit` of each module. A pass goes by its number, and `main` by None."""
+
+    def __init__(self, first: int) -> None:
+        self._bytes = collections.defaultdict[int | None, int](lambda: first)
+        self._are_least = set[int | None]()
+
+    def meet(self, stage: int | None, compile: Callable[[int], Program]) -> Program:
+        """A module whose limit is out of reach gets the least that it can meet."""
+        try:
+            return compile(max(1, self._bytes[stage]))
+        except MemoryLimitError as error:
+            assert error.least
+            self._bytes[stage] = error.least
+            self._are_least.add(stage)
+        return compile(self._bytes[stage])
+
+    def tighten(self, stages: Stages, workspace: int) -> bool:
+        """Lowers the limit of each module that needs more than that. False if none can be."""
+        lowered = False
+        for stage, program in [(None, stages.main), *enumerate(stages.passes)]:
+            own = program.footprint()
+            if own.workspace <= workspace or stage in self._are_least:
+                continue
+            wanted, lowered = sum(own.inputs) + own.outputs + workspace, True
+            if wanted >= self._bytes[stage]:  # The kernels that the card has chosen need more.
+                wanted = self._bytes[stage] - (own.workspace - workspace)
+            self._bytes[stage] = wanted
+        return lowered
 
 
 class Stages:
@@ -23,7 +56,9 @@ class Stages:
     gathers: makes the parameters whole, if `main` leaves that out and gives its shares instead.
     """
 
-    def __init__(self, lowered: Lowered, compile: Callable[[Lowered], Program]) -> None:
+    def __init__(
+        self, lowered: Lowered, compile: Callable[[Lowered], Program], limits: Limits | None = None
+    ) -> None:
         function = lowered.function
         lines, attributes = function.builder.lines, function.attributes
 
@@ -31,9 +66,15 @@ class Stages:
             function.builder.lines, function.attributes = list(lines), {**attributes, **more}
             return compile(lowered)
 
-        self.main = main = stage({})
+        def limited(number: int | None) -> Program:
+            own = {} if number is None else {"lap.pass": number}
+            if limits is None:
+                return stage(own)
+            return limits.meet(number, lambda limit: stage({**own, "lap.memory_limit": limit}))
+
+        self.main = main = limited(None)
         self.notes: dict[str, Any] = self.main.report["stage"]
-        self.passes = [stage({"lap.pass": number}) for number in range(self.notes.get("passes", 0))]
+        self.passes = list(map(limited, range(self.notes.get("passes", 0))))
         self.gathers = stage({"lap.gathers": "alone"}) if self.notes.get("gathers") else None
         self._describe = functools.lru_cache(maxsize=64)(lambda *s: main.module.describe(s).inputs)
         self._most_parts: Any = attributes.get("lap.microbatches")

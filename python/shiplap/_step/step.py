@@ -20,10 +20,11 @@ from .._compile.joint import Joint, NotCompiled, NotOneGraph, Tracer, spell
 from .._ddp.sources import HAS_A_HOOK
 from .._ir import Location
 from .._lower.boundary import Fallback
+from .._support.errors import MemoryLimitError
 from .._torch import autograd, core, frames
 from . import plain
 from .context import ContextGroup
-from .options import Options
+from .options import Options, count_bytes
 from .runner import Runner, Terms
 
 _ADVICE = ". For such a model, use shiplap.DistributedDataParallel or shiplap.compile"
@@ -31,6 +32,7 @@ _NO_GRADIENT_BACK = (
     "a TrainingStep sends no gradient back into its arguments: detach them, or compute them in "
     "`loss`"
 )
+_AUTOGRAD_SETTINGS = "anomaly detection, hooks on saved tensors, or compiling being turned off"
 _PATIENCE = 16  # A trace that breaks is tried again after this many times as many steps as before.
 
 
@@ -58,6 +60,8 @@ class TrainingStep:
     overlap_gather: with `shard`, the new parameters travel beside the next forward pass.
     skip_nonfinite: leaves out a step whose gradients are not finite, and counts it in `skipped`.
     context_group: ranks of `process_group` that get the same whole batch, and share its tokens.
+    memory_limit: the most bytes that the step may hold on its device, with the model and the
+        optimizers' state. It computes activations again rather than keep them, as far as it must.
     strict: as in `shiplap.compile`. The loss and its gradients must also be one graph.
     """
 
@@ -74,6 +78,7 @@ class TrainingStep:
         overlap_gather: bool = False,
         skip_nonfinite: bool = False,
         context_group: dist.ProcessGroup | None = None,
+        memory_limit: float | None = None,
         strict: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -82,7 +87,15 @@ class TrainingStep:
             raise TypeError("a TrainingStep is data-parallel itself: give it the wrapper's .module")
         if process_group is dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError(f"rank {dist.get_rank()} is not in the process group")
-        options = Options(loss, max_grad_norm, microbatches, shard, overlap_gather, skip_nonfinite)
+        options = Options(
+            loss,
+            max_grad_norm,
+            microbatches,
+            shard,
+            overlap_gather,
+            skip_nonfinite,
+            count_bytes(memory_limit),
+        )
         self._announcer = Announcer(strict or getattr(model, "_shiplap_strict", False))
         self._model = model = original_of(model)
         group: Any = process_group or (dist.group.WORLD if dist.is_initialized() else None)
@@ -158,7 +171,8 @@ class TrainingStep:
                 if self._announcer.is_strict:
                     raise
                 obstacle, compiles = error.fallback, isinstance(error, NotOneGraph)
-                if isinstance(error, NotOneGraph) and error.is_break:
+                is_break = isinstance(error, NotOneGraph) and error.is_break
+                if is_break and not self._runner.options.memory_limit:
                     self._steps_until_a_trace = _PATIENCE**self._breaks - 1
                     self._breaks += 1
         return self._with_autograd(args, kwargs, terms, obstacle, compiles)
@@ -206,7 +220,14 @@ class TrainingStep:
         runner = self._runner
         runner.signals.deliver()
         runner.gathers.finish()
+        cause = "another rank" if terms else obstacle or _AUTOGRAD_SETTINGS
         terms = terms or runner.agree(None)
+        if runner.options.memory_limit:
+            raise MemoryLimitError(
+                "memory_limit needs the loss and its gradients in one graph, but this step would "
+                f"leave its backward pass to autograd because of {cause}. Remove that cause, or "
+                "the limit"
+            )
         forward = functools.partial(self._captured, self._function, *args, **kwargs)
         if obstacle and obstacle.location.file:
             self._announcer.covered.add(obstacle.source)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +18,12 @@ from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
 from .._distributed.plan_cache import stable_layout
 from .._ir import Raw
-from .._lower.boundary import Drawn, Fallback, Lowered
+from .._lower.boundary import Drawn, Fallback, Lowered, SymbolValues
 from .._support.errors import ShiplapError
 from .context import ContextGroup
 from .function import Positions, StepFunction, Update
 from .optimizers import STEPS, Optimizers
-from .stages import Stages
+from .stages import Limits, Stages
 
 _NO_ATTENTION = (
     "this step has no attention that Shiplap fuses, so each rank of the context group computes the "
@@ -34,6 +34,7 @@ _NO_ATTENTION = (
 @dataclasses.dataclass
 class Variant:
     """extras, positions: as in `StepFunction`.
+    given: for each input of the function, its position among the arguments, if it is one.
     first_written: the position of the input that the updates begin with, if there are any.
     fresh: the positions of the inputs that are new tensors at each step. None if the run needs
         Python, and so cannot be replayed.
@@ -42,6 +43,7 @@ class Variant:
     stages: Stages
     extras: list[str]
     positions: Positions
+    given: list[int | None]
     first_written: int | None
     fresh: list[int] | None
 
@@ -78,8 +80,9 @@ class StepGraph:
         self.trained = frozenset(self._gradients.values())
         self.described = optimizers.described()
         self._variants: dict[Update, Variant] = {}
-        self._read_sizes: Callable[[Sequence[Any]], Hashable] | None = None
-        self._lasting: list[int] = []  # the arguments, besides parameters, that a replay reads
+        self._symbols: SymbolValues | None = None
+        # The arguments, besides parameters, that a replay reads.
+        self._lasting: list[int] | None = None
         if announcer and announcer.is_strict:  # Before any other rank waits for this one.
             announcer.announce(self._lower().fallbacks)
 
@@ -88,6 +91,7 @@ class StepGraph:
         lowered = self._graph.lower_with({position: {} for position in separate})
         if lowered.communicators:
             raise ShiplapError("a TrainingStep cannot send or recv. Use shiplap.compile")
+        self._symbols = self._symbols or lowered.symbols
         return lowered
 
     def propose(
@@ -111,11 +115,21 @@ class StepGraph:
 
     def variant(self, update: Update) -> Variant:
         if update not in self._variants:
-            self._variants[update] = self._compile(update)
+            self._variants[update] = self.compile(update)
         return self._variants[update]
 
-    def _compile(self, update: Update) -> Variant:
+    def read_sizes(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """The numbers that decide all sizes."""
+        self._symbols = self._symbols or self._lower().symbols
+        return self._symbols.read(arguments)
+
+    def compile(
+        self, update: Update, sizes: Sequence[Any] | None = None, limits: Limits | None = None
+    ) -> Variant:
+        """For exactly those `sizes` of `read_sizes`, or else for about the traced ones."""
         lowered = self._lower()
+        if sizes is not None:
+            lowered.symbols.pin(sizes)
         function = lowered.function
         step = StepFunction(lowered, self.joint, self._optimizers, self.roles)
         step.append(update)
@@ -124,16 +138,18 @@ class StepGraph:
             for argument, slot in zip(function.arguments, lowered.inputs):
                 is_given = slot.kind == "argument" and self._is_of_the_batch(slot.index)
                 argument.attributes["lap.batch"] = is_given or slot.kind == "host"
-        stages = Stages(lowered, self._graph.compile)
+        stages = Stages(lowered, self._graph.compile, limits)
         groups = {c["group"] for c in stages.main.report["commands"] if c["kind"] == "start"}
         needs_host = not all(call.can_be_captured for call in lowered.calls)
         fresh = None if needs_host or groups - {GROUP} else self._fresh_inputs(lowered)
-        if fresh is not None and self._read_sizes is None:
-            self._read_sizes = lowered.symbols.read
+        if limits and not update.applies:  # Each CUDA graph would keep gradients of its own.
+            fresh = None
+        if fresh is not None and self._lasting is None:
             self._lasting = self._lasting_arguments(lowered, fresh)
         names = [argument.name for argument in function.arguments]
         first_written = names.index(STEPS) if update.applies else None
-        return Variant(stages, step.extras, step.positions, first_written, fresh)
+        given = [slot.index if slot.kind == "argument" else None for slot in lowered.inputs]
+        return Variant(stages, step.extras, step.positions, given, first_written, fresh)
 
     def _is_of_the_batch(self, index: int) -> bool:
         given = self.joint.inputs[index] if index < len(self.joint.inputs) else None
@@ -167,10 +183,10 @@ class StepGraph:
 
         others: the parameters, and whatever else the step adds to the arguments.
         """
-        if self._read_sizes is None:
+        if self._lasting is None:
             return None
         tensors = itertools.chain(map(arguments.__getitem__, self._lasting), others)
-        return self, self._read_sizes(arguments), *map(torch.Tensor.data_ptr, tensors)
+        return self, self.read_sizes(arguments), *map(torch.Tensor.data_ptr, tensors)
 
     def arguments(self, values: Sequence[Any]) -> list[Any]:
         return [None if index is None else values[index] for index in self.joint.inputs]

@@ -23,6 +23,14 @@ class FallbackError(ShiplapError):
     """Strict mode met something that only PyTorch can run."""
 
 
+class MemoryLimitError(ShiplapError):
+    """A memory limit cannot be met. `least` is the lowest that can, if any can."""
+
+    def __init__(self, message: str, least: int | None = None) -> None:
+        super().__init__(message)
+        self.least = least
+
+
 class KernelError(ShiplapError):
     """No kernel for some op passed its check on this GPU."""
 
