@@ -17,12 +17,11 @@ aten = torch.ops.aten
 
 
 class _Piece(NamedTuple):
-    """`padded` holds `part` from `start` to `end` along `dim`, and zeros elsewhere."""
+    """`padded` holds its second argument from `start` to `end` along `dim`, and zeros elsewhere."""
 
     start: int
     end: int
     dim: int
-    part: fx.Node
     padded: fx.Node
 
 
@@ -57,7 +56,7 @@ def _as_piece(node: fx.Node) -> _Piece | None:
     else:
         start, end, step = slice(*bounds, *[None] * (3 - len(bounds))).indices(size)
     is_plain = step == 1 and start < end and core.fake_of(part).dtype == whole.dtype
-    return _Piece(start, end, dim % whole.dim(), part, node) if is_plain else None
+    return _Piece(start, end, dim % whole.dim(), node) if is_plain else None
 
 
 def _whole_sum(term: fx.Node) -> fx.Node:
@@ -82,11 +81,12 @@ def _join(pieces: list[_Piece], last: fx.Node) -> None:
     """`last` becomes the concatenation, and the other pieces leave the sum."""
     graph, dim, total, parts = last.graph, pieces[0].dim, _whole_sum(last), []
     for piece in pieces:
-        part = piece.part
+        given: Any = piece.padded.args[1]  # An earlier join may have replaced it.
+        part = given
         if piece.padded.target is aten.select_scatter.default:
             with graph.inserting_before(last):
                 part = graph.call_function(aten.unsqueeze.default, (part, dim))
-            part.meta = {**piece.padded.meta, "val": core.fake_of(piece.part).unsqueeze(dim)}
+            part.meta = {**piece.padded.meta, "val": core.fake_of(given).unsqueeze(dim)}
         parts.append(part)
     last.target, last.args = aten.cat.default, (parts, dim)
     for piece in pieces:
