@@ -6,7 +6,46 @@
 
 using namespace mlir;
 
-static constexpr size_t kMaxNameLength = 48;
+static constexpr size_t kMaxNameLength = 48, kMaxWords = 3;
+
+static bool isLogic(StringRef op) {
+  return llvm::is_contained({"eq", "ne", "lt", "le", "gt", "ge"}, op) ||
+         op.starts_with("bitwise_") || op.starts_with("logical_");
+}
+
+/// The higher, the more an op tells a reader about the kernel that it is in.
+static int getWeight(StringRef op) {
+  if (llvm::is_contained({"to_copy", "copy", "clone", "scalar_tensor", "full",
+                          "arange", "where"},
+                         op))
+    return 0;
+  return llvm::is_contained({"add", "sub", "mul", "div", "neg", "pow"}, op) ? 1
+                                                                            : 2;
+}
+
+/// A fused kernel may have dozens of ops. Gives the few that say what it does.
+static llvm::SetVector<StringRef> summarize(llvm::SetVector<StringRef> ops) {
+  if (ops.size() <= kMaxWords && llvm::count_if(ops, isLogic) < 2)
+    return ops;
+  auto has = [&](StringRef op) { return ops.contains(op); };
+  bool isNorm = has("mean") && has("rsqrt"),
+       isSoftmax = has("amax") && has("exp") && has("sum");
+  llvm::SetVector<StringRef> words;
+  for (StringRef op : ops)
+    if (isNorm && (op == "mean" || op == "rsqrt"))
+      words.insert("norm");
+    else if (isSoftmax && (op == "amax" || op == "exp" || op == "sum"))
+      words.insert("softmax");
+    else
+      words.insert(isLogic(op) ? "mask" : op);
+  int weight = 0;
+  for (StringRef word : words)
+    weight = std::max(weight, getWeight(word));
+  words.remove_if([&](StringRef word) { return getWeight(word) < weight; });
+  while (words.size() > kMaxWords)
+    words.pop_back();
+  return words;
+}
 
 std::string shiplap::lap::getOriginName(Location loc) {
   llvm::SetVector<StringRef> words;
@@ -19,7 +58,7 @@ std::string shiplap::lap::getOriginName(Location loc) {
     return WalkResult::skip();
   });
   std::string name;
-  for (StringRef word : words) {
+  for (StringRef word : summarize(words)) {
     if (!name.empty() && name.size() + word.size() >= kMaxNameLength)
       break;
     name += (name.empty() ? "" : "_") + word.take_front(kMaxNameLength).str();

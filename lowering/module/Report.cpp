@@ -81,6 +81,24 @@ static void addWork(json::Object &command, plan::MatmulOp op) {
           op.getAllowTf32()));
 }
 
+/// What a reader needs to price a kernel at other sizes or on another machine:
+/// the sizes of its tensors, and whether it reads 16-bit elements.
+static void addPricing(json::Object &command, Operation *op) {
+  json::Array shapes;
+  for (Value operand : op->getOperands()) {
+    auto view = operand.getDefiningOp<plan::ViewOp>();
+    json::Array shape;
+    for (const Size &size : view ? getShape(view) : Sizes())
+      shape.push_back(size.str());
+    shapes.push_back(std::move(shape));
+  }
+  command["shapes"] = std::move(shapes);
+  auto first = op->getNumOperands()
+                   ? op->getOperand(0).getDefiningOp<plan::ViewOp>()
+                   : nullptr;
+  command["is_half"] = first && lap::getElementBytes(first.getElement()) == 2;
+}
+
 static json::Object describeCommand(Operation *op) {
   std::string variant =
       TypeSwitch<Operation *, std::string>(op)
@@ -127,6 +145,8 @@ static json::Object describeCommand(Operation *op) {
     command["flops"] = dispatch.getFlops();
     command["seconds"] = dispatch.getSeconds().convertToDouble();
   }
+  if (command.get("seconds"))
+    addPricing(command, op);
   return command;
 }
 
@@ -175,7 +195,14 @@ json::Object shiplap::describePlan(func::FuncOp plan) {
                   start.getParametersAttr()))
       buckets.push_back(describeBucket(start, earlier));
   }
-  return json::Object{{"commands", std::move(commands)},
-                      {"buckets", std::move(buckets)},
-                      {"last_uses", std::move(lastUses)}};
+  Machine machine = Machine::of(plan);
+  return json::Object{
+      {"commands", std::move(commands)},
+      {"machine", json::Object{{"flops", machine.flops},
+                               {"half_flops", machine.halfFlops},
+                               {"bandwidth", machine.bandwidth},
+                               {"launch", machine.launch}}},
+      {"symbols", json::Array(lap::getTypicalSymbols(plan))},
+      {"buckets", std::move(buckets)},
+      {"last_uses", std::move(lastUses)}};
 }

@@ -3,15 +3,15 @@
 #include "dialects/lap/Lap.h"
 #include "runtime/format/Targets.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace shiplap;
 
-/// The share of matmul's speed that Shiplap's own tensor kernels reach.
-static constexpr double kKernelEfficiency = 0.6;
 /// Nothing is known of what a call does. It is priced as this many kernels.
 static constexpr double kKernelsInCall = 8;
 /// No tensor counts for more, so that sums of bytes cannot overflow.
@@ -52,10 +52,11 @@ int64_t CostModel::getBytes(ValueRange values) const {
 }
 
 Machine Machine::of(Operation *function) {
-  constexpr double kGpuLaunchSeconds = 1.5e-6;
+  constexpr double kGpuLaunchSeconds = 1.5e-6, kGpuEfficiency = 0.6;
   Machine machine;
   if (const GpuTarget *gpu = findGpuTarget(lap::getTargetName(function)))
-    machine = {gpu->flops, gpu->halfFlops, gpu->bandwidth, kGpuLaunchSeconds};
+    machine = {gpu->flops, gpu->halfFlops, gpu->bandwidth, kGpuLaunchSeconds,
+               kGpuEfficiency};
   auto measured = function->getAttrOfType<lap::MachineAttr>(lap::kMachineAttr);
   if (!measured)
     return machine;
@@ -82,15 +83,82 @@ double Machine::getMatmulRate(Type element, bool allowTf32) const {
   }
 }
 
+/// What a scalar op costs for each pair of a query and a key, in additions.
+static double getScalarCost(Operation *op) {
+  if (isa<tensor::ExtractOp>(op))
+    return 64;
+  if (isa<arith::DivSIOp, arith::FloorDivSIOp, arith::RemSIOp, arith::DivUIOp,
+          arith::RemUIOp>(op))
+    return 60;
+  if (isa<arith::DivFOp, math::SqrtOp, math::RsqrtOp>(op))
+    return 10;
+  if (isa<math::MathDialect>(op->getDialect()) &&
+      !isa<math::AbsFOp, math::AbsIOp, math::FmaOp, math::FloorOp, math::CeilOp,
+           math::TruncOp, math::CopySignOp>(op))
+    return 36;
+  // A vector holds half as many of these.
+  auto isWide = [](Type type) {
+    return type.isIndex() || type.isInteger(64) || type.isF64();
+  };
+  return llvm::any_of(op->getOperandTypes(), isWide) ? 3 : 1;
+}
+
+/// The same, of a region whose arguments are scores, and then the batch, the
+/// head, the query and the key. What depends on the query alone, or on the key
+/// alone, is computed once for many pairs.
+static double getPairCost(Region &region) {
+  if (region.empty())
+    return 0;
+  constexpr unsigned kQuery = 1, kKey = 2, kPair = kQuery | kKey;
+  DenseMap<Value, unsigned> varies;
+  unsigned indices = 0;
+  for (BlockArgument argument : region.getArguments())
+    if (isa<FloatType>(argument.getType()))
+      varies[argument] = kPair;
+    else if (argument.getType().isIndex() && ++indices > 2 && indices <= 4)
+      varies[argument] = indices == 3 ? kQuery : kKey;
+  double cost = 0;
+  for (Operation &op : region.front().without_terminator()) {
+    unsigned own = 0;
+    for (Value operand : op.getOperands())
+      own |= varies.lookup(operand);
+    for (Value result : op.getResults())
+      varies[result] = own;
+    cost += own == kPair ? getScalarCost(&op) : 0;
+  }
+  return cost;
+}
+
+/// The operations of attention's matmuls, for each pair that it keeps.
+static double getPairFlops(lap::AttentionOpInterface op) {
+  // Forward multiplies twice for each score, and backward five times.
+  auto keys = static_cast<double>(op.getQuery().getType().getDimSize(3)),
+       values = static_cast<double>(op.getValue().getType().getDimSize(3));
+  return 2 *
+         (isa<lap::AttentionOp>(op) ? keys + values : 3 * keys + 2 * values);
+}
+
+static double getAttentionRate(const Machine &machine,
+                               lap::AttentionOpInterface attention) {
+  double additions = getPairCost(attention.getScore());
+  if (auto backward = dyn_cast<lap::AttentionBackwardOp>(*attention))
+    additions += getPairCost(backward.getDerivative());
+  double products = getPairFlops(attention),
+         rate = machine.efficiency *
+                machine.getMatmulRate(attention.getQuery().getType(),
+                                      attention.getAllowTf32());
+  // `flops` counts a fused multiply-add as two.
+  return products / (products / rate + 2 * additions / machine.flops);
+}
+
 double Machine::getRate(Operation *op) const {
   if (auto matmul = dyn_cast<lap::MatmulOp>(op))
     return getMatmulRate(matmul.getLhs().getType(), matmul.getAllowTf32());
   if (auto grouped = dyn_cast<lap::GroupedMatmulOp>(op))
-    return kKernelEfficiency *
+    return efficiency *
            getMatmulRate(grouped.getType(), grouped.getAllowTf32());
   if (auto attention = dyn_cast<lap::AttentionOpInterface>(op))
-    return kKernelEfficiency * getMatmulRate(attention.getQuery().getType(),
-                                             attention.getAllowTf32());
+    return getAttentionRate(*this, attention);
   return flops;
 }
 
@@ -115,11 +183,7 @@ double CostModel::getFlops(Operation *op) const {
   // -lap-simplify-attention works out the share of tiles that the mask skips.
   if (auto skipped = op->getAttrOfType<FloatAttr>(lap::kSkippedAttr))
     scores *= 1 - std::clamp(skipped.getValueAsDouble(), 0.0, 1.0);
-  // Forward multiplies twice for each score, and backward five times.
-  double keyWidth = getExtent(query, 3), valueWidth = getExtent(value, 3);
-  double width = isa<lap::AttentionOp>(op) ? keyWidth + valueWidth
-                                           : 3 * keyWidth + 2 * valueWidth;
-  return 2 * scores * width;
+  return scores * getPairFlops(attention);
 }
 
 double CostModel::getSeconds(Operation *op) const {

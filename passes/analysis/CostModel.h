@@ -12,6 +12,8 @@ struct Machine {
   double halfFlops = 1e11;
   double bandwidth = 1e10;
   double launch = 2e-6;
+  /// The share of a matmul's speed that attention and grouped matmuls reach.
+  double efficiency = 0.85;
 
   /// The function's `lap.machine`. What that leaves out is its target's.
   static Machine of(mlir::Operation *function);

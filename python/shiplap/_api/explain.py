@@ -13,7 +13,11 @@ from torch import fx
 from .._compile import eager_ops
 from .._compile.api import Captured, original_of
 from .._compile.backend import Backend
+from .._compile.breaks import plainly
+from .._compile.changing_numbers import ChangingNumberError
 from .._compile.graphs import BackwardGraph, Graph
+from .._compile.joint import NotOneGraph
+from .._ddp.reducer import Reducer
 from .._ddp.wrapper import DistributedDataParallel
 from .._ir import Location
 from .._lower.boundary import Fallback
@@ -22,7 +26,8 @@ from .._step import TrainingStep
 from .._support import settings
 from .._torch import aot, core, dynamo, watcher
 from .explained_pass import ExplainedPass
-from .explained_step import explain_step
+from .explained_step import explain_step, with_update
+from .masks import Skipped, skipped_by_masks
 from .report import Report
 
 
@@ -35,12 +40,24 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"shiplap.explain takes a module or a function, not {model!r}")
     if isinstance(model, TrainingStep):
-        report = explain_step(model, args, kwargs)
+        try:
+            report = explain_step(model, args, kwargs)
+        except (NotOneGraph, ChangingNumberError) as error:
+            averager = model._runner.averager
+            report = _explain_call(model._function, model._model, averager, args, kwargs)
+            return with_update(report, model, error.fallback)
         return dataclasses.replace(report, unfused=list(model._tracer.unfused))
-    wrapper = model if isinstance(model, DistributedDataParallel) else None
-    model = wrapper.module if wrapper else model
+    if isinstance(model, DistributedDataParallel):
+        return _explain_call(model.module, model.module, model._reducer, args, kwargs)
+    return _explain_call(model, model, None, args, kwargs)
+
+
+def _explain_call(
+    function: Callable[..., Any], model: Any, reducer: Reducer | None, args: Any, kwargs: Any
+) -> Report:
+    """`model` has the parameters, if it is a module."""
     backend, outside = _Explainer(), list[Fallback]()
-    backend.is_data_parallel = wrapper is not None
+    backend.is_data_parallel = reducer is not None
     cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with contextlib.ExitStack() as stack:
         mode = core.fake_mode_of((args, kwargs))
@@ -51,17 +68,21 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         if mode:
             stack.enter_context(mode)
         with eager_ops.watch(outside.extend):
-            Captured(backend)(original_of(model), *args, **kwargs)
+            Captured(backend)(original_of(function), *args, **kwargs)
 
     forwards = [graph for graph in backend.ran if not isinstance(graph, BackwardGraph)]
     backwards = [backend.backward_of[graph] for graph in forwards if graph in backend.backward_of]
     with core.real_tensors():
-        step = ExplainedPass(
-            model, forwards, backwards[::-1], wrapper._reducer if wrapper else None
-        )
+        step = ExplainedPass(model, forwards, backwards[::-1], reducer)
     programs = step.forward_programs + step.backward_programs
-    graph_breaks = [Fallback("graph break", why, Location("", file, n)) for why, file, n in breaks]
-    report = Report._of(programs, [*backend.in_pytorch, *outside], graph_breaks, step)
+    # Dynamo may give one break twice, in different words.
+    distinct = {(plainly(why), file, line): why for why, file, line in breaks}
+    graph_breaks = [
+        Fallback("graph break", why, Location("", *at[1:])) for at, why in distinct.items()
+    ]
+    report = Report._of(
+        programs, [*backend.in_pytorch, *outside], graph_breaks, step, backend.skipped
+    )
     return dataclasses.replace(report, unfused=list(backend.unfused))
 
 
@@ -73,6 +94,7 @@ class _Explainer(Backend):
         self.ran: dict[Graph, None] = {}
         self.backward_of: dict[Graph, BackwardGraph] = {}
         self.in_pytorch: list[Fallback] = []
+        self.skipped: Skipped = {}
         self._made: list[Graph] = []
         self._originals: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -112,6 +134,7 @@ class _Explainer(Backend):
             self.ran[graph] = None
             with core.real_tensors():
                 program = graph.program
+                self.skipped |= skipped_by_masks(graph.module, args)
             return program.run(args) if _can_run(program, args) else program.blank_outputs(args)
 
         return core.takes_list(run)

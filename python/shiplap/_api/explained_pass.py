@@ -69,7 +69,7 @@ class ExplainedPass:
         self._plan = reducer.state.plan if reducer else None
         if reducer and (self._plan is None or self._plan.offsets.keys() != self._parameters.keys()):
             layout, planned = stable_layout(self._graphs([]), reducer.state.costs(), reducer.device)
-            self._plan = plan.Plan(layout, planned, gradient_layouts(self._parameters))
+            self._plan = reducer.state.plan_from(layout, planned)
         self.forward_programs = list(map(self._priced, forwards))
         self.backward_programs: list[Program] = []
         self.started_before = 0  # how many buckets start before the first backward graph

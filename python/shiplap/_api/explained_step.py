@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import torch
+
 from .._distributed import machine
 from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
+from .._lower.boundary import Fallback
 from .._programs.compiler_process import replay_step
 from .._programs.program import Program
 from .._step.function import Update
@@ -15,7 +18,9 @@ from .._step.runner import ALONE, Runner
 from .._step.stages import Stages
 from .._step.step import TrainingStep
 from .._step.variants import StepGraph
+from .masks import skipped_by_masks
 from .prediction import Prediction, costs_of_ring
+from .pricing import Pricer
 from .report import Bucket, Kernel, Report
 
 
@@ -25,6 +30,7 @@ def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
     runner.refresh()
     optimizers, peers = runner.optimizers, runner.peers
     joint, values = step._tracer.trace(args, kwargs)
+    step._refuse_hooks(joint, values)
     graph = StepGraph(
         joint,
         optimizers.find(values),
@@ -44,8 +50,11 @@ def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
     programs, stages = _runs_of(variant.stages), variant.stages
     kernels: list[Kernel] = []
     buckets: list[Bucket] = []
+    with torch.random.fork_rng([optimizers.device] if optimizers.device.type == "cuda" else []):
+        skipped = skipped_by_masks(joint.module, forecast.arguments)
     for program in programs:
-        own = [Kernel._of(program, command) for command in program.report["commands"]]
+        pricer = Pricer(program, program.symbols_of(forecast.arguments), skipped)
+        own = [Kernel._of(pricer, command) for command in program.report["commands"]]
         kernels += filter(None, own)
         for sent in program.report["buckets"] if peers else ():
             beside = list(filter(None, map(own.__getitem__, sent["overlaps"])))
@@ -60,6 +69,27 @@ def _runs_of(stages: Stages) -> list[Program]:
     """Each run of a step, in order."""
     runs = [program for program, _ in stages.in_order(stages.main.traced_rows)]
     return [*runs, stages.gathers] if stages.gathers else runs
+
+
+def with_update(report: Report, step: TrainingStep, obstacle: Fallback) -> Report:
+    """Adds a step's update to the report of a loss that autograd differentiates."""
+    runner = step._runner
+    optimizers, peers = runner.optimizers, runner.peers
+    trained = {i: p for i, p in enumerate(optimizers.parameters) if p.requires_grad and p.numel()}
+    graph, _ = runner.graph_of_gradients(trained)
+    rank, ranks = (peers.control.rank, peers.control.size) if peers else (0, 1)
+    costs = (peers.costs() if peers else ALONE).attributes()
+    update = runner.describe(graph.trained, not optimizers.must_be_called(), ranks, rank, costs)
+    program = graph.variant(dataclasses.replace(update, reduces=not peers)).stages.main
+    pricer = Pricer(program, [], {})
+    kernels = (Kernel._of(pricer, command) for command in program.report["commands"])
+    return dataclasses.replace(
+        report,
+        ir=f"{report.ir}\n// -----\n\n{program.report['ir']}",
+        kernels=[*report.kernels, *filter(None, kernels)],
+        # An obstacle that has a line is in the report already.
+        fallbacks=report.fallbacks + [obstacle] * (not obstacle.source),
+    )
 
 
 @dataclasses.dataclass

@@ -16,12 +16,14 @@ from .._lower.boundary import Fallback
 from .._programs.program import Program
 from .._step.peak import Peak, spell_bytes
 from .explained_pass import ExplainedPass
+from .masks import Skipped
 from .prediction import Prediction
+from .pricing import Pricer
 
 _NAMES_SHOWN = 3
 _MODULES_SHOWN, _KERNELS_SHOWN, _ROWS_SHOWN = 6, 10, 6
 _WIDEST_CELL = 72
-_KERNEL_FIELDS = "name", "variant", "source", "bytes", "flops", "seconds", "module"
+_KERNEL_FIELDS = "name", "source", "bytes", "module"
 
 
 class Forecast(Protocol):
@@ -47,8 +49,9 @@ class Kernel:
     choice: str = ""  # on a GPU, the candidate that runs and why, if there were several
 
     @classmethod
-    def _of(cls, program: Program, command: dict[str, Any]) -> Kernel | None:
+    def _of(cls, pricer: Pricer, command: dict[str, Any]) -> Kernel | None:
         """None for a command that is no kernel."""
+        program = pricer.program
         choice = program.choices.get(command.get("trial", -1))
         reason = f"{choice.candidate}: {choice.reason}" if choice and choice.had_rivals else ""
         if command["kind"] == "call" and choice:
@@ -63,7 +66,8 @@ class Kernel:
             )
         if command["kind"] not in ("launch", "matmul"):
             return None
-        return cls(program.name, **{key: command[key] for key in _KERNEL_FIELDS}, choice=reason)
+        fields = {key: command[key] for key in _KERNEL_FIELDS} | pricer.price(command)
+        return cls(program.name, **fields, choice=reason)
 
 
 @dataclass(frozen=True)
@@ -93,8 +97,9 @@ class Report:
         """The most that a `TrainingStep` holds on its device with this batch."""
         if self._peak is None:
             raise AttributeError(
-                "peak_bytes is known only for a TrainingStep, since otherwise autograd decides "
-                "what is alive. Use shiplap.explain(shiplap.TrainingStep(model, optimizer), *batch)"
+                "peak_bytes is known only for a TrainingStep that is one graph, since otherwise "
+                "autograd decides what is alive. Use "
+                "shiplap.explain(shiplap.TrainingStep(model, optimizer), *batch)"
             )
         return self._peak.total
 
@@ -115,14 +120,16 @@ class Report:
         outside: list[Fallback],
         breaks: list[Fallback],
         step: ExplainedPass,
+        skipped: Skipped,
     ) -> Report:
         kernels: list[Kernel] = []
         starts: list[int] = []  # for each bucket, how many kernels have run when it starts
         for program in programs:
             if program in step.started_by:
                 starts += [len(kernels)] * (step.started_before - len(starts))
+            pricer = Pricer(program, program.symbols_of(), skipped)
             for command in program.report["commands"]:
-                if kernel := Kernel._of(program, command):
+                if kernel := Kernel._of(pricer, command):
                     kernels.append(kernel)
                 elif command["kind"] == "start" and command["group"] == GROUP:
                     starts.append(len(kernels))
@@ -172,12 +179,11 @@ class Report:
             )
             for place in places
         ]
-        breaks = list(
-            dict.fromkeys((_short(f.source), plainly(f.reason)) for f in self.graph_breaks)
-        )
+        breaks = [(_short(f.source), plainly(f.reason)) for f in self.graph_breaks]
         unfused = list(dict.fromkeys((_short(f.source), f.reason) for f in self.unfused))
         sections = [
-            f"Shiplap for {self.target}: {', '.join(counts)}",
+            f"Shiplap for {self.target}: {', '.join(counts)}. The kernels' modelled time is "
+            f"{1e3 * sum(kernel.seconds for kernel in self.kernels):,.2f} ms",
             _table(("Fallback", "Source", "Reason"), fallbacks),
             _table(("Graph break", "Reason"), breaks),
             _table(("Unfused softmax", "Reason"), unfused),

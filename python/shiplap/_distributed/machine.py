@@ -12,7 +12,7 @@ import torch
 
 from .. import _runtime
 from .._ir import Function, TensorType, Value, i64_array
-from .._programs.compiler_process import compile_ir
+from .._programs.compiler_process import compile_probe
 
 # How many times each probe is repeated.
 FOR_A_PLAN, FOR_A_PREDICTION = 3, 15
@@ -61,7 +61,7 @@ def _linear_layer(
     for left, right in ((x, transposed(weight)), (dy, weight), (transposed(dy), x)):
         result = TensorType([left.shape[0], right.shape[1]], dtype)
         function.add_result(function.builder.op1("lap.matmul", [left, right], result))
-    compiled = compile_ir(function.text(), _runtime.target_for(device), "probe")
+    compiled = compile_probe(function.text(), _runtime.target_for(device))
     ones = {shape: torch.ones(shape, dtype=dtype, device=device) for shape in set(shapes)}
     inputs = [ones[shape] for shape in shapes]
     return functools.partial(_runtime.Module(compiled.module, device).run, inputs)

@@ -51,6 +51,11 @@ class Compiled:
         """What `shiplap-compile --report` wrote."""
         return json.loads(zlib.decompress(self.packed_report))
 
+    def module_of(self, index: int) -> str:
+        """The user's module that a command computes for. A collective serves several."""
+        command = self.report["commands"][index]
+        return "" if command["kind"] in ("start", "wait") else str(command["module"])
+
     def to_bytes(self, lines: Sequence[bytes]) -> bytes:
         parts = self.module, self.packed_report, b"\0".join(lines)
         return b"".join(len(part).to_bytes(8, "little") for part in parts[:2]) + b"".join(parts)
@@ -85,6 +90,14 @@ def compile_ir(ir: str, target: str, label: str = "graph", kernels: Sequence[str
     `kernels` are values of the compiler's `--kernel`. They vary a module that `STATS` has counted.
     """
     return _cached(ir, target, label, [f"--kernel={kernel}" for kernel in kernels])
+
+
+def compile_probe(ir: str, target: str) -> Compiled:
+    """A module that times the device. It is none of the user's, so `STATS` does not count it."""
+    counts = STATS.compiles, STATS.cache_hits
+    compiled = compile_ir(ir, target, "probe")
+    STATS.compiles, STATS.cache_hits = counts
+    return compiled
 
 
 def lay_out_buckets(graphs: Sequence[str], link_cpu_share: float = 0.0) -> dict[str, Any]:

@@ -136,13 +136,20 @@ class Program:
         count = len(binding.inputs)
         return Footprint(buffers[:count], sum(buffers[count:]), workspace + max(results, default=0))
 
+    def symbols_of(self, args: Sequence[Any] | None = None) -> list[int]:
+        """Their values for these arguments, or else in the call that was traced. A microbatch's are
+        those of the last."""
+        symbols = self._lowered.symbols
+        evaluate = symbols.hint if args is None else symbols.evaluator(symbols.read(args))
+        return self._symbols_of(self._compiled, evaluate)
+
     @property
     def report(self) -> dict[str, Any]:
         return self._compiled.report
 
     @functools.cached_property
     def module(self) -> _runtime.Module:
-        return _runtime.Module(self._compiled.module, self.device)
+        return _runtime.Module(self._compiled.module, self.device, self._compiled.module_of)
 
     def run(self, args: list[Any], run: Any = None, **options: Any) -> list[Any]:
         """The graph's outputs. It empties `args`. `options` are those of `Module.run`.

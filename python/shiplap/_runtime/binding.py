@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -129,6 +129,7 @@ class Binding:
         layout = runtime.shiplap_binding_layout(handle).contents
         self._command_count = signature.command_count
         self._commands: dict[int, Command] = {}
+        self.module_of: Callable[[int], str] = lambda _: ""  # the user's, for each command
         self.bytes: list[int] = layout.buffer_bytes[: layout.buffer_count]
         self.alignments: list[int] = layout.buffer_alignments[: layout.buffer_count]
         self.inputs = [View.read(layout.inputs[i]) for i in range(signature.input_count)]

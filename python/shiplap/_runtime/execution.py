@@ -9,7 +9,7 @@ import torch
 from torch.autograd import profiler
 
 from .._torch import core
-from . import library, recording
+from . import library, recording, timeline
 from .binding import Binding, Command
 from .communicator import Collective, Communicator
 
@@ -49,7 +49,7 @@ class Run:
             self._handles = (ctypes.c_void_p * len(engines))(*[e.handle for e in engines])
             state.communicators = ctypes.addressof(self._handles)
         if recording.active or (stands_still and buffers[-1].is_cpu):
-            self._timer = recording.Timer(binding.commands, on_cpu=buffers[-1].is_cpu)
+            self._timer = recording.Timer(binding, on_cpu=buffers[-1].is_cpu)
             state.timings = ctypes.addressof(self._timer.intervals)
 
     def proceed(self, until: int) -> None:
@@ -108,7 +108,8 @@ class Run:
         if not self._profiling:
             self._perform(index, command)
             return resume(self._binding.handle, self.state)
-        with profiler.record_function(f"shiplap::{command.kind} {command.name}"):
+        label = timeline.label(command.name, self._binding.module_of(index))
+        with profiler.record_function(f"shiplap::{command.kind} {label}"):
             self._perform(index, command)
             return resume(self._binding.handle, self.state)
 

@@ -22,7 +22,14 @@ class Module:
     Raises ModuleError if the bytes are damaged.
     """
 
-    def __init__(self, data: bytes, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        data: bytes,
+        device: torch.device | str = "cpu",
+        module_of: Callable[[int], str] = lambda _: "",
+    ) -> None:
+        """module_of: gives the user's module of a command, for recordings and the profiler."""
+        self._module_of = module_of
         self._runtime = runtime = library.load()
         self.device = devices.resolve(device)
         self._ordinal = devices.ordinal(self.device)
@@ -192,6 +199,7 @@ class Module:
                     f"input '{name}' is on {tensor.device}, but the module is on {self.device}"
                 )
         binding = Binding(self._handle, symbols, inputs, flags)
+        binding.module_of = self._module_of
         with self._lock:
             if len(self._bindings) >= _MAX_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]

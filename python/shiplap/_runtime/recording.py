@@ -12,7 +12,7 @@ from typing import Any
 
 from .._support.files import write_whole
 from . import timeline
-from .binding import Command
+from .binding import Binding
 from .timeline import Event
 
 
@@ -65,7 +65,8 @@ def waiting_for(name: str) -> Iterator[None]:
 class Timer:
     """The times of one run."""
 
-    def __init__(self, commands: Sequence[Command], on_cpu: bool) -> None:
+    def __init__(self, binding: Binding, on_cpu: bool) -> None:
+        commands, self._module_of = binding.commands, binding.module_of
         self.intervals = (ctypes.c_int64 * (2 * len(commands)))()
         self._commands = commands
         self._on_cpu = on_cpu
@@ -105,6 +106,7 @@ class Timer:
                 continue
             begin, end = self.intervals[2 * index], self.intervals[2 * index + 1]
             begin, end = self._begun.get(index, begin), min(end, self._ended.get(index, end))
-            events.append(Event(command.kind, command.name, command.source, begin, end, thread))
+            origin = command.kind, command.name, command.source
+            events.append(Event(*origin, begin, end, thread, self._module_of(index)))
         for recording in active:
             recording.events += events

@@ -18,6 +18,11 @@ class Event(NamedTuple):
     begin: int
     end: int
     thread: int
+    module: str = ""  # the user's, such as "layers.3.mlp"
+
+
+def label(name: str, module: str) -> str:
+    return f"{module}: {name}" if module else name
 
 
 def _rows(events: Iterable[Event]) -> list[list[Event]]:
@@ -42,22 +47,24 @@ def chrome_trace(events: Sequence[Event], title: str = "") -> str:
     """JSON for Perfetto. Ranks on one machine share the clock, so their traces line up."""
     process = os.getpid()
 
-    def label(what: str, lane: int, name: str) -> dict[str, object]:
+    def heading(what: str, lane: int, name: str) -> dict[str, object]:
         return {"ph": "M", "name": what, "pid": process, "tid": lane, "args": {"name": name}}
 
-    entries = [label("process_name", 0, title or "Shiplap")]
+    entries = [heading("process_name", 0, title or "Shiplap")]
     for lane, (name, row) in enumerate(_lanes(events)):
-        entries.append(label("thread_name", lane, name))
+        entries.append(heading("thread_name", lane, name))
         entries += [
             {
                 "ph": "X",
-                "name": f"wait for {event.name}" if event.kind == "wait" else event.name,
+                "name": f"wait for {event.name}"
+                if event.kind == "wait"
+                else label(event.name, event.module),
                 "cat": event.kind,
                 "pid": process,
                 "tid": lane,
                 "ts": event.begin / 1e3,
                 "dur": (event.end - event.begin) / 1e3,
-                "args": {"source": event.source, "thread": event.thread},
+                "args": {"module": event.module, "source": event.source, "thread": event.thread},
             }
             for event in row
         ]
@@ -132,7 +139,8 @@ def svg(events: Sequence[Event], title: str = "") -> str:
             parts.append(
                 f'<rect x="{x:.2f}" y="{y}" width="{max(0.1, length * scale):.2f}" '
                 f'height="{_ROW - 4}" fill="{_COLOURS[_category(event)]}"{outline}>'
-                f"<title>{_escape(event.name)}: {length / 1e6:.3f} ms</title></rect>"
+                f"<title>{_escape(label(event.name, event.module))}: {length / 1e6:.3f} ms"
+                "</title></rect>"
             )
 
     x, shown = _LEFT, {_category(event) for event in events}

@@ -264,10 +264,10 @@ class Runner:
 
     def run_after_autograd(self, gradients: plain.Gradients, terms: Terms) -> None:
         """With other ranks, `gradients` are those that `averager` has left."""
-        graph, values = self._graph_of_gradients(gradients)
+        graph, values = self.graph_of_gradients(gradients)
         self.run(graph, values, list(values), terms._replace(used=graph.trained, choice=None))
 
-    def _graph_of_gradients(self, gradients: plain.Gradients) -> tuple[StepGraph, list[Any]]:
+    def graph_of_gradients(self, gradients: plain.Gradients) -> tuple[StepGraph, list[Any]]:
         parameters = [self.optimizers.parameters[i] for i in gradients or [0]]
         key = *gradients, self.optimizers.described(), self.optimizers.device
         if key not in self._joints:
@@ -278,7 +278,7 @@ class Runner:
     def _apply(self, earlier: Update, gradients: plain.Gradients) -> None:
         """One optimizer's work, from inside its `step()`."""
         self.refresh()
-        graph, values = self._graph_of_gradients(gradients)
+        graph, values = self.graph_of_gradients(gradients)
         if graph not in self._applying:
             costs = {n: value for n, value in earlier.attributes.items() if n != "lap.messages"}
             self._applying[graph] = Update(

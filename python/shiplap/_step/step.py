@@ -193,14 +193,17 @@ class TrainingStep:
         differentiated = list(map(values.__getitem__, joint.gradients))
         if len(set(map(id, differentiated))) < len(differentiated):
             raise _TiedSinceTracing
-        if needy := autograd.with_hooks_or_history(differentiated):
-            raise self._obstacle_of(needy[0], joint, values)
+        self._refuse_hooks(joint, values)
         graph = runner.graph_of(joint, values, is_cut=True)
         arguments = graph.arguments(values)
         terms = runner.agree(graph, arguments)
         if terms.uses_autograd:
             raise _Overruled(terms)
         return runner.run(graph, values, arguments, terms)
+
+    def _refuse_hooks(self, joint: Joint, values: Sequence[Any]) -> None:
+        if needy := autograd.with_hooks_or_history(map(values.__getitem__, joint.gradients)):
+            raise self._obstacle_of(needy[0], joint, values)
 
     def _obstacle_of(self, tensor: torch.Tensor, joint: Joint, values: Sequence[Any]) -> Exception:
         names = {id(value): spell(source) for value, source in zip(values, joint.sources)}

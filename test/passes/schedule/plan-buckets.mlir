@@ -82,9 +82,9 @@ func.func @element_types(%dy: !v) -> (!v {lap.gradient = "a"}, tensor<4xbf16> {l
 !qkv = tensor<1x1x256x60xf32>
 !rows = tensor<1x1x256xf32>
 
-// 256 x 256 scores, five products of width 60, at 0.6 GFLOP/s.
+// 256 x 256 scores, five products of width 60, at 0.85 GFLOP/s.
 // CHECK-LABEL: @full_attention
-// CHECK-SAME: compute = 65536000 :
+// CHECK-SAME: compute = 4626070{{.}} :
 func.func @full_attention(%q: !qkv, %rows: !rows, %a: !v) -> (!v {lap.gradient = "a"}, !qkv {lap.gradient = "q"})
     attributes {lap.machine = {flops = 1.0e9, launch = 0.0}} {
   %dq, %dk, %dv = lap.attention_backward %q, %q, %q forward(%q, %rows, %rows) grad(%q) scale 1.0
@@ -92,9 +92,28 @@ func.func @full_attention(%q: !qkv, %rows: !rows, %a: !v) -> (!v {lap.gradient =
   return %a, %dq : !v, !qkv
 }
 
+// Each pair's tanh and sum cost 37 additions. The query's own tanh is free.
+// CHECK-LABEL: @score_function
+// CHECK-SAME: compute = 511103{{..}} :
+func.func @score_function(%q: !qkv, %rows: !rows, %a: !v) -> (!v {lap.gradient = "a"}, !qkv {lap.gradient = "q"})
+    attributes {lap.machine = {flops = 1.0e9, launch = 0.0}} {
+  %dq, %dk, %dv = lap.attention_backward %q, %q, %q forward(%q, %rows, %rows) grad(%q) scale 1.0
+      : (!qkv, !qkv, !qkv, !qkv, !rows, !rows, !qkv) -> (!qkv, !qkv, !qkv)
+  score {
+  ^bb0(%s: f32, %b: index, %h: index, %i: index, %j: index):
+    %whole = arith.index_cast %i : index to i32
+    %row = arith.sitofp %whole : i32 to f32
+    %bias = math.tanh %row : f32
+    %capped = math.tanh %s : f32
+    %new = arith.addf %capped, %bias : f32
+    lap.yield %new : f32
+  }
+  return %a, %dq : !v, !qkv
+}
+
 // The mask leaves 10 of the 16 tiles.
 // CHECK-LABEL: @causal_attention
-// CHECK-SAME: compute = 40960000 :
+// CHECK-SAME: compute = 2891294{{.}} :
 func.func @causal_attention(%q: !qkv, %rows: !rows, %a: !v) -> (!v {lap.gradient = "a"}, !qkv {lap.gradient = "q"})
     attributes {lap.machine = {flops = 1.0e9, launch = 0.0}} {
   %dq, %dk, %dv = lap.attention_backward %q, %q, %q forward(%q, %rows, %rows) grad(%q) scale 1.0

@@ -79,7 +79,7 @@ def test_a_loss_with_sizes_of_its_own_stores_only_the_gradient(device):
     check(loss, logits, labels)
     kernels = shiplap.explain(loss, logits, labels).kernels
     (kernel,) = [k for k in kernels if k.graph == "backward" and "exp" in k.name.split("_")]
-    assert "mul" in kernel.name
+    assert kernel is kernels[-1]
 
 
 def resident():

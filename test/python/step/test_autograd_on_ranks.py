@@ -40,6 +40,7 @@ def overlap(rank, size, loss, optimizers_of, options):
             pair.run(1, rows_of, rank)
         first = min(event.begin for event in recording.events if event.kind == "start")
         assert sum(e.kind == "matmul" and e.begin > first for e in recording.events) >= 2
+        assert len(shiplap.explain(pair.step, *rows_of(0)).buckets[0].overlaps) >= 2
     return [str(w.message) for w in said if w.category in (FallbackWarning, OverlapWarning)]
 
 

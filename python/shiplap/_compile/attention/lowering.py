@@ -71,6 +71,14 @@ def _mark_tokens(ctx: Context, tokens: op.Tokens, queries: Size, keys: Size) -> 
     return Raw(f"#lap.tokens<{', '.join(fields + ['block = 1'] * tokens.is_head_tail)}>")
 
 
+def located(variant: op.Variant, location: Location) -> Location:
+    """A call outside a compiled model has no line of the user's but those of its functions."""
+    for code in (variant.score, variant.mask):
+        if isinstance(code, TracedRegion) and not location.file:
+            location = Location(location.name, *code.source_line)
+    return location
+
+
 def _emit(
     ctx: Context, shared: Sequence[Any], saved: Sequence[Value | None] = (), **attributes: Any
 ) -> list[Value]:
@@ -80,10 +88,7 @@ def _emit(
     if variant.tokens:
         *numbers, queries, keys = numbers
         attributes["lap.tokens"] = _mark_tokens(ctx, variant.tokens, queries, keys)
-    # A call outside a compiled model has no line of the user's but those of its functions.
-    for code in (variant.score, variant.mask):
-        if isinstance(code, TracedRegion) and not ctx.builder.location.file:
-            ctx.builder.location = Location(ctx.builder.location.name, *code.source_line)
+    ctx.builder.location = located(variant, ctx.builder.location)
     # Guards have fixed the heads and the widths, though they may be spelt with symbols.
     q, k, v = (
         ctx.conform(x, [ctx.hint(n) if dim % 2 else n for dim, n in enumerate(x.shape)])
