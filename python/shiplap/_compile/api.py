@@ -9,7 +9,7 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
 import torch
@@ -25,7 +25,7 @@ from . import eager_ops
 from .backend import Backend, prepare
 from .changing_numbers import ChangingNumberError, Gate
 from .fallbacks import Announcer
-from .stock_calls import stock_calls
+from .stock_calls import explain_stock_refusal, stock_calls
 from .symbolic_sizes import symbolic
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -143,6 +143,7 @@ def _compiled_class(base: Any, strict: bool) -> Any:
 
 class _Running(threading.local):
     module: Any = None  # the one whose call this thread is capturing
+    arguments: Any = None  # of that call
 
 
 _running = _Running()
@@ -155,6 +156,14 @@ _progress_of_dynamo = dynamo.AroundCompiles(
         else contextlib.nullcontext()
     )
 )
+
+
+@contextlib.contextmanager
+def _tracing(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    """All that a call needs only while Dynamo compiles a frame, so a warm call pays for none."""
+    _progress_of_dynamo.install()
+    with context, stock_calls(), dynamo.like_eager(), symbolic(_running.arguments):
+        yield
 
 
 class Captured:
@@ -175,7 +184,8 @@ class Captured:
 
         def admit(code: types.CodeType, find_changes: Callable[[], list[frames.Change]]) -> Any:
             backend.before_tracing()
-            return gate(code, find_changes)
+            context = gate(code, find_changes)
+            return context and _tracing(context)
 
         self._run = frames.capture(call, backend, admit, whole)
         self._backend = backend
@@ -183,30 +193,32 @@ class Captured:
         memory.release_with(self)  # Dynamo keeps the modules.
 
     def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        prepare()
         while BEFORE_CALLS:
             BEFORE_CALLS.pop()()
-        _progress_of_dynamo.install()
         self._gate.begin()
-        announcer = self._backend.announcer
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, _running, "module", _running.module)
-            _running.module = getattr(model, "__self__", model)
-            stack.enter_context(stock_calls())
-            stack.enter_context(dynamo.like_eager())
-            stack.enter_context(symbolic((args, kwargs)))
-            # Watching slows PyTorch's ops, so a warning is looked for only until tracing settles.
-            graphs = self._backend.graphs
-            is_unsettled = announcer and (announcer.is_strict or graphs != self._graphs_watched)
-            if is_unsettled and not frames.is_dynamo_off():
-                stack.enter_context(eager_ops.watch(self._announce_eager))
-            try:
+        announcer, graphs = self._backend.announcer, self._backend.graphs
+        outer = _running.module, _running.arguments
+        _running.module, _running.arguments = getattr(model, "__self__", model), (args, kwargs)
+        # Watching slows PyTorch's ops, so a warning is looked for only until tracing settles.
+        is_unsettled = graphs != self._graphs_watched or (announcer and announcer.is_strict)
+        try:
+            if graphs and not is_unsettled and not frames.is_eager_forced():
+                return self._run(model, *args, **kwargs)
+            prepare()
+            watches = announcer and is_unsettled and not frames.is_dynamo_off()
+            watch = eager_ops.watch(self._announce_eager) if watches else contextlib.nullcontext()
+            with stock_calls(), watch:
                 result = self._run(model, *args, **kwargs)
-            except frames.LIMIT_REACHED as error:
-                reason = "they have reached Dynamo's limit; TORCH_LOGS=recompiles says what changes"
-                raise ChangingNumberError(Fallback("more graphs", reason, Location())) from error
-        self._graphs_watched = graphs
-        return result
+            self._graphs_watched = graphs
+            return result
+        except frames.LIMIT_REACHED as error:
+            reason = "they have reached Dynamo's limit; TORCH_LOGS=recompiles says what changes"
+            raise ChangingNumberError(Fallback("more graphs", reason, Location())) from error
+        except Exception as error:
+            explain_stock_refusal(error)
+            raise
+        finally:
+            _running.module, _running.arguments = outer
 
     def _announce_eager(self, fallbacks: list[Fallback]) -> None:
         if self._backend.announcer and not self._gate.is_in_pytorch:  # That has its own warning.

@@ -161,9 +161,11 @@ class Backend:
         prunes = len(backward.tangents) > 1 and not aot.has_subclasses(backward.module)
 
         def run_and_label(*args: Any) -> Any:
+            if not (prunes or self.labels):
+                return run(*args)
             since = autograd.next_position()
             outputs = run(*args)
-            if (prunes or self.labels) and (node := autograd.compiled_node(outputs, since)):
+            if node := autograd.compiled_node(outputs, since):
                 node.metadata[GRAPH_LABEL] = backward
                 # An output that the loss does not use then has no gradient, rather than zeros.
                 node.set_materialize_grads(not prunes)

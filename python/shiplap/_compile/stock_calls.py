@@ -82,9 +82,6 @@ def stock_calls() -> Iterator[None]:
     try:
         with routing.to_shiplap():
             yield
-    except Exception as error:
-        _explain_stock_refusal(error)
-        raise
     finally:
         if redirects:
             stock.flex_attention.__code__ = _STOCK_CODE
@@ -96,7 +93,7 @@ def _redirected(*args: Any, **kwargs: Any) -> Any:
     return __import__("shiplap").flex_attention(*args, **kwargs)
 
 
-def _explain_stock_refusal(error: Exception) -> None:
+def explain_stock_refusal(error: Exception) -> None:
     """When tracing our function fails, Dynamo calls the stock one, whose error hides the cause."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code is _STOCK_CODE:

@@ -275,6 +275,8 @@ _REDUCERS: weakref.WeakSet[Reducer] = weakref.WeakSet()
 
 
 def _run_graph(graph: BackwardGraph, args: list[Any]) -> list[Any] | None:
+    if not _REDUCERS:
+        return None
     results = (reducer.run_graph(graph, args) for reducer in list(_REDUCERS))
     return next((outputs for outputs in results if outputs is not None), None)
 

@@ -37,7 +37,7 @@ def microbatch_symbols(rows: int, most: int) -> list[list[int]]:
     return [[part, parts, begin, end - begin] for part, (begin, end) in enumerate(ends)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Bound:
     """All that depends on the symbols' values."""
 
@@ -46,6 +46,10 @@ class _Bound:
     calls: list[Any]
     layouts: list[Layout | None]
     numbers: list[Any]
+    runs: int = 0
+    rerun: Callable[[list[Any]], list[Any] | None] | None = None
+    # The outputs that may differ from their slots' tensors, in dtype or in layout.
+    changed: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Program:
         lowered.function.builder.lines.clear()
         self._inputs = [(slot.kind, slot.index) for slot in lowered.inputs]
         kept = [output.slot for output in lowered.outputs]
+        self._outputs = [(s.kind, s.index) if s else ("number", at) for at, s in enumerate(kept)]
         self._call_slots = [slot for call in lowered.calls for slot in call.slots]
         self._passed_on = [s.index for s in kept + self._call_slots if s and s.kind == "argument"]
         self._host = lowered.host and Program(lowered.host, _runtime.target_for("cpu"))
@@ -167,37 +172,55 @@ class Program:
         inputs = [slots[kind][index] for kind, index in self._inputs]
         for index in lowered.converted:
             inputs[index] = self._convert(index, inputs[index])
-        if module.groups:
-            given = {
-                name: make(slots, bound.evaluate) for name, make in lowered.communicators.items()
-            }
-            given.update(options.get("communicators") or {})
-            options["communicators"] = {
-                name: given[name] if name in given else self._communicator(name)
-                for name in module.groups
-            }
-        if self.name == "backward":  # A forward graph's caller holds on to its inputs.
-            options = {"donate": not core.keeps_graph(), "consume": True, **options}
+        is_backward = self.name == "backward"  # A forward graph's caller holds on to its inputs.
+        results = None
+        if not (run or options or bound.calls or (is_backward and core.keeps_graph())):
+            bound.runs += 1
+            if bound.runs == 2:
+                bound.rerun = module.make_rerun(inputs, bound.symbols, consume=is_backward)
+            results = bound.rerun(inputs) if bound.rerun else None
         slots["argument"] = {index: args[index] for index in self._passed_on}
+        if results is None and module.groups:
+            options["communicators"] = self._communicators(
+                {**slots, "argument": args}, bound, options.get("communicators") or {}
+            )
         args.clear()
-        calls = bound.calls
-        if self._call_slots:
-            calls = [functools.partial(call, slots=slots) for call in calls]
-        run = run or _runtime.Module.run
-        slots["result"] = run(module, inputs, bound.symbols, calls=calls, **options)
+        if results is None:
+            if is_backward:
+                options = {"donate": not core.keeps_graph(), "consume": True, **options}
+            calls = bound.calls
+            if self._call_slots:
+                calls = [functools.partial(call, slots=slots) for call in calls]
+            run = run or _runtime.Module.run
+            results = run(module, inputs, bound.symbols, calls=calls, **options)
+        slots["result"] = results
         if self._ends_first_step:
             self._ends_first_step = False
             _runtime.memory.return_free_pages()
 
-        outputs = []
-        for output, layout, number in zip(lowered.outputs, bound.layouts, bound.numbers):
-            value = slots[output.slot.kind][output.slot.index] if output.slot else number
-            if layout and output.view:
-                value = _view(value, layout)
-            elif layout:
-                value = layout.arrange(from_carried(value, layout.dtype))
-            outputs.append(value)
+        slots["number"] = bound.numbers
+        outputs = [slots[kind][index] for kind, index in self._outputs]
+        for at in bound.changed:
+            layout, value = bound.layouts[at], outputs[at]
+            assert layout
+            if lowered.outputs[at].view:
+                outputs[at] = _view(value, layout)
+            else:
+                outputs[at] = layout.arrange(from_carried(value, layout.dtype))
+        if bound.runs == 1:  # The module lays out its own results in the same way at each run.
+            own = set(map(id, results))
+            bound.changed = [at for at in bound.changed if id(outputs[at]) not in own]
         return outputs
+
+    def _communicators(
+        self, slots: dict[str, Any], bound: _Bound, chosen: dict[str, Any]
+    ) -> dict[str, Any]:
+        makers = self._lowered.communicators.items()
+        given = {name: make(slots, bound.evaluate) for name, make in makers} | chosen
+        return {
+            name: given[name] if name in given else self._communicator(name)
+            for name in self.module.groups
+        }
 
     def blank_outputs(self, args: Sequence[Any]) -> list[Any]:
         """The graph's outputs without running it: every element is zero."""
@@ -232,6 +255,7 @@ class Program:
             [call.bind(evaluate) for call in lowered.calls],
             [layout and layout.evaluated(evaluate) for layout in layouts],
             [evaluate(output.number) for output in lowered.outputs],
+            changed=[at for at, layout in enumerate(layouts) if layout],
         )
         if len(self._bound) >= _MAX_SHAPES:
             self._bound.clear()

@@ -1,6 +1,7 @@
 """Loads a module and runs it on torch tensors."""
 
 import ctypes
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from . import devices, faults, library, memory
 from .binding import Binding, View
 from .communicator import Alone, Communicator
 from .execution import HostCalls, Run
+from .rerun import Rerun
 
 _MAX_BINDINGS = 64
 
@@ -170,6 +172,20 @@ class Module:
             buffers.clear()
             in_flight[1].append(run)
         return outputs
+
+    def make_rerun(
+        self, inputs: Sequence[torch.Tensor], symbols: Sequence[int], consume: bool
+    ) -> Rerun | None:
+        """A quicker `run` for inputs like these, if the module makes no host call and has run with
+        these symbols. None if such a run has more to do than to allocate the outputs."""
+        binding = self._bindings.get((0, *symbols))
+        if not (binding and self._on_cpu and not self.groups and Rerun.serves(binding)):
+            return None
+        if consume and len(binding.stages) > 1:
+            return None
+        buffers: list[Any] = [None] * len(binding.bytes)
+        fit = self._place_inputs(inputs, binding, buffers, binding.addresses(), {})
+        return Rerun(binding, inputs) if fit and all(map(operator.is_, inputs, buffers)) else None
 
     def describe(self, symbols: Sequence[int]) -> Binding:
         """The layout for these values of the symbols."""

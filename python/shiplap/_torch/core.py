@@ -317,6 +317,16 @@ def real_tensors() -> Any:
     return _disable_current_modes()
 
 
+def matcher_of(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
+    """Tells in one call whether other tensors have the types, devices and layouts of these."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+# As `torch.empty_strided`, with the dtype third, in a third of the time.
+empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 

@@ -105,22 +105,14 @@ def sizes_of_one_stay_symbolic() -> Any:
     return fx_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def like_eager() -> Iterator[None]:
+def like_eager() -> Any:
     """A context in which a hook that a module gets after its first call takes effect, and a
     checkpointed function may set a Python variable, as a cache does. That then happens once, and
     not again in the backward pass.
     """
-    # Each `config.patch` leaves a context variable behind, and this runs at every step.
-    skips_effects = config.skip_fwd_side_effects_in_bwd_under_checkpoint
-    skips_hooks = config.skip_nnmodule_hook_guards
-    config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-    config.skip_nnmodule_hook_guards = False
-    try:
-        yield
-    finally:
-        config.skip_fwd_side_effects_in_bwd_under_checkpoint = skips_effects
-        config.skip_nnmodule_hook_guards = skips_hooks
+    return config.patch(
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True, skip_nnmodule_hook_guards=False
+    )
 
 
 class _LoggerMethod(str):

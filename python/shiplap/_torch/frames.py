@@ -49,9 +49,13 @@ class Gate(Protocol):
         the frame, and in which no other thread compiles; or None to run it in PyTorch this time."""
 
 
+def is_eager_forced() -> bool:
+    return eval_frame._stance.stance == "force_eager"
+
+
 def is_dynamo_off() -> bool:
     """Whether the user has asked that nothing be compiled."""
-    return eval_frame._stance.stance == "force_eager" or os.getenv("TORCHDYNAMO_DISABLE") == "1"
+    return is_eager_forced() or os.getenv("TORCHDYNAMO_DISABLE") == "1"
 
 
 def name_of(code: types.CodeType) -> str:

@@ -92,7 +92,7 @@ def apply_wrappers(
     run = GenericAOTAutogradResult._apply_runtime_wrappers(
         entry, forward, untraced, module is not None, settings
     )
-    return torch.compiler.disable(lambda *args: run(list(args)))
+    return lambda *args: run(list(args))
 
 
 def global_state() -> str | None:
