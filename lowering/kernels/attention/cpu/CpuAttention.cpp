@@ -30,8 +30,8 @@ static StringRef getBytes(const char (&literal)[N]) {
   return {literal, N - 1};
 }
 
-/// Work is cut finer until there are this many tasks. It is not the number of
-/// threads, so that results do not depend on that.
+/// Backward is cut finer until there are this many tasks. It is not the number
+/// of threads, so that results do not depend on that.
 static constexpr int64_t kEnoughTasks = 32;
 /// The spare copies of a capture's gradient may hold this many elements, or as
 /// many as the query if that is more.
@@ -55,7 +55,6 @@ public:
                     ArrayRef<LaunchArgument> environment);
 
 private:
-  void cut(const Size &heads, const Size &length, int64_t maxSpan);
   Size countCopies(int64_t separating, const Size &elements) const;
 
   void add(const Size &value) {
@@ -113,6 +112,7 @@ void Planner::specialize() {
   skeleton.setInteger("shiplap_block_keys", getBlockSize(1));
   skeleton.setInteger("shiplap_has_score", !op.getScore().empty());
   skeleton.setInteger("shiplap_has_mask", !op.getMask().empty());
+  skeleton.setInteger("shiplap_mask_reads_head", reads(op.getMask(), 1));
   skeleton.setInteger("shiplap_mask_reads_query", reads(op.getMask(), 2));
 
   FloatAttr fixedRate = op.getDropoutAttr();
@@ -121,13 +121,6 @@ void Planner::specialize() {
   skeleton.setInteger("shiplap_reads_part", hasSeedOfPart(op));
   skeleton.setInteger("shiplap_dropout_threshold", dropout::threshold(rate));
   skeleton.setFloat("shiplap_kept_scale", dropout::keptScale(rate));
-}
-
-/// Long chunks save packing, and short ones share the work more evenly.
-void Planner::cut(const Size &heads, const Size &length, int64_t maxSpan) {
-  Size tiles = length.ceilDiv(kTile);
-  span = (heads * tiles).floorDiv(kEnoughTasks).max(1).min(maxSpan);
-  chunks = tiles.ceilDiv(span);
 }
 
 void Planner::addScratch(const Size &bytes, bool zeroed) {
@@ -166,6 +159,7 @@ void Planner::addCommon(Op concrete, unsigned output) {
   else
     add(0);
   arguments.push_back({Kind::Fault});
+  arguments.push_back({Kind::Processors});
   assert(arguments.size() * sizeof(int64_t) == sizeof(Arguments));
 }
 
@@ -180,7 +174,8 @@ void Planner::launch(StringRef entry, const Size &tasks, const Layout &layout) {
 void Planner::planForward(lap::AttentionOp forward,
                           ArrayRef<LaunchArgument> environment) {
   ForwardLayout layout(width, valueWidth);
-  cut(q[0] * q[1], q[2], layout.span);
+  span = llvm::bit_floor<uint64_t>(layout.span);
+  chunks = q[2].ceilDiv(kTile);
   addCommon(forward, getTensorIndex(forward->getOpResult(0)));
   llvm::append_range(arguments, environment);
   launch("forward", q[0] * q[1] * chunks, layout);
@@ -214,9 +209,11 @@ void Planner::planBackward(lap::AttentionBackwardOp backward,
                           reads(backward.getDerivative(), 1));
 
   BackwardLayout layout(width, valueWidth);
-  cut(k[0] * k[1], k[2], layout.span);
+  // Long chunks save packing, and short ones share the work more evenly.
+  Size tiles = k[2].ceilDiv(kTile);
+  span = (k[0] * k[1] * tiles).floorDiv(kEnoughTasks).max(1).min(layout.span);
   // Without keys, one task for each head still clears the query's gradient.
-  chunks = chunks.max(1);
+  chunks = tiles.ceilDiv(span).max(1);
   Size tasks = k[0] * k[1] * chunks;
   addCommon(backward, getTensorIndex(backward.getOutputMutable()));
   addMatrices(getTensorIndex(backward.getOutputGradMutable()));
@@ -234,8 +231,7 @@ void Planner::planBackward(lap::AttentionBackwardOp backward,
     for (const Size &stride : llvm::drop_end(strides))
       add(stride);
   }
-  addScratch((tasks + 1) * sizeof(int64_t), true);
-  arguments.push_back({Kind::Processors});
+  addScratch((tasks + 1) * kCounterStep * sizeof(int64_t), true);
   assert(arguments.size() * sizeof(int64_t) == sizeof(BackwardArguments));
 
   Size mostElements = 0;

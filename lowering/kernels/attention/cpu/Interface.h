@@ -10,11 +10,14 @@ namespace shiplap::cpu {
 /// A tile is this many queries by this many keys, so that a row of its mask is
 /// one word and its scores fit the first-level cache.
 inline constexpr int64_t kTile = 64;
-/// The most tiles of queries (forward) or keys (backward) in one task.
+/// The most tiles of queries (forward) or keys (backward) that a thread holds.
 inline constexpr int64_t kMaxSpan = 8;
 inline constexpr int64_t kMaxLanes = 16;
 /// The elements of a capture's gradient that one task of `sum_copies` sums.
 inline constexpr int64_t kSumBlock = 16384;
+
+/// Each counter has a cache line to itself.
+inline constexpr int64_t kCounterStep = 8;
 
 enum class Element : int32_t { F32, F16, BF16 };
 
@@ -32,13 +35,14 @@ struct BlockMap {
 /// The forward launch's arguments. The regions' environment follows.
 struct Arguments {
   int64_t batch, heads, keyHeads, queries, keys;
-  /// The tiles in a task, and the tasks into which that cuts a head.
+  /// The most tiles that a thread holds, and the tasks of each head.
   int64_t span, chunks;
   Matrices query, key, value, output;
   float *rowMax, *logSum;
   BlockMap blockMap;
   const uint64_t *seed;
   int32_t *fault;
+  int64_t processors;
 };
 
 /// The backward launch's arguments. A `Learned` for each learned capture
@@ -48,9 +52,9 @@ struct BackwardArguments : Arguments {
   const float *lseGrad;
   /// Where chunks add up the query's gradient in f32, if it has another type.
   Matrices querySums;
-  /// Zeroed words: the next ticket, and then each task's progress.
+  /// Zeroed words, kCounterStep apart: the next ticket, and then each task's
+  /// progress.
   int64_t *counters;
-  int64_t processors;
 };
 
 /// The coordinates of a backward task.
@@ -87,7 +91,7 @@ struct Layout {
   int64_t floats = 0;
 };
 
-/// The most tiles that a task holds, given the columns of each one's panels.
+/// The most tiles that a thread holds, given the columns of each one's panels.
 /// They should stay in the second-level cache.
 constexpr int64_t getMaxSpan(int64_t columns) {
   int64_t fitting = 1536 / columns;
@@ -118,6 +122,7 @@ struct BackwardLayout : Layout {
   int64_t scores = take(kBlock), weights = take(kBlock), grads = take(kBlock);
   int64_t queries = take(panel), queryGrads = take(panel);
   int64_t outputGrads = take(valuePanel);
+  int64_t pairedQueries = take(panel), pairedOutputGrads = take(valuePanel);
   int64_t deltas = take(kTile), queryDraws = take(kTile);
   // The rest have a part for each tile of keys.
   int64_t keys = take(span * panel), keyColumns = take(span * panel);

@@ -4,7 +4,7 @@
 //
 //   scores = Q K'    grads = dO V'    dV += weights' dO
 //   dK += grads' Q   dQ += grads K
-#include "lowering/kernels/attention/cpu/library/Multiply.h"
+#include "lowering/kernels/attention/cpu/library/KeyColumns.h"
 #include "lowering/kernels/attention/cpu/library/OrderedTaskQueue.h"
 #include "lowering/kernels/attention/cpu/library/Softmax.h"
 
@@ -141,17 +141,30 @@ private:
 
   void packKeys(int64_t i) {
     Rows rows = getKeyRows(arguments.key, variant.width, i);
-    packRows(getPanel(layout.keys, i), rows, variant.scale);
-    packColumns(getPanel(layout.keyColumns, i), rows, variant.scale);
-    packColumns(getValuePanel(layout.valueColumns, i),
+    float *keyRows = getPanel(layout.keys, i);
+    float *valueColumns = getValuePanel(layout.valueColumns, i);
+    keyColumns[i].pack(head, rows, getPanel(layout.keyColumns, i));
+    packRows(keyRows, rows, inBf16 ? 1 : variant.scale);
+    packColumns(valueColumns,
                 getKeyRows(arguments.value, variant.valueWidth, i));
     // This hides no element that a pair keeps: the query's statistics, or its
     // delta, are then NaN too.
-    if (!variant.dropsPairs())
+    if (variant.dropsPairs()) {
+      clearNonFinite(keyRows, rows.count, variant.width);
+      clearNonFinite(valueColumns, variant.valueWidth, rows.count);
+    }
+    if (inBf16) {
+      pairAsRhs(keyRows, keyRows, rows.count, variant.width);
+      pairAsRhs(valueColumns, valueColumns, variant.valueWidth, rows.count);
+    }
+  }
+
+  /// In bf16, a panel that is on both sides of products has a form for each.
+  void pairForBothSides(int64_t lhs, int64_t rhs, int64_t rows, int64_t width) {
+    if (!inBf16)
       return;
-    clearNonFinite(getPanel(layout.keys, i), rows.count, variant.width);
-    clearNonFinite(getValuePanel(layout.valueColumns, i), variant.valueWidth,
-                   rows.count);
+    pairAsRhs(scratch + rhs, scratch + lhs, rows, width);
+    pairAsLhs(scratch + lhs, scratch + lhs, rows, width);
   }
 
   /// Calls `visit(row)` for each of the queries that keeps no key.
@@ -173,6 +186,8 @@ private:
     forEachEmptyRow(queries, [&](int64_t row) {
       clear(scratch + layout.queries + row * kPitch, 1, variant.width);
     });
+    pairForBothSides(layout.queries, layout.pairedQueries, queries.size(),
+                     variant.width);
     hashQueries(head, getWords(layout.queryDraws), queries);
   }
 
@@ -181,7 +196,7 @@ private:
     packRowsAndDots(
         scratch + layout.outputGrads,
         getQueryRows(arguments.outputGrad, variant.valueWidth, queries),
-        variant.keptScale,
+        inBf16 ? 1 : variant.keptScale,
         getQueryRows(arguments.output, variant.valueWidth, queries), deltas);
     if (arguments.lseGrad)
       for (int64_t row = 0; row < queries.size(); ++row)
@@ -190,6 +205,8 @@ private:
       clear(scratch + layout.outputGrads + row * kPitch, 1, variant.valueWidth);
       deltas[row] = 0;
     });
+    pairForBothSides(layout.outputGrads, layout.pairedOutputGrads,
+                     queries.size(), variant.valueWidth);
     clear(scratch + layout.queryGrads, queries.size(), variant.width);
   }
 
@@ -202,9 +219,8 @@ private:
   /// Recomputes the tile's weights, and says whether any is not zero.
   bool weigh(int64_t i) {
     float *weights = scratch + layout.weights;
-    multiplyPairs(tile, getScores(), scratch + layout.queries,
-                  getPanel(layout.keyColumns, i), variant.width,
-                  {inBf16, 1, variant.scale}, prefetcher);
+    keyColumns[i].score(tile, getScores(), scratch + layout.queries,
+                        prefetcher);
     if (variant.applyScore)
       variant.applyScore(head, tile, getScores(), weights);
     int64_t first = locate(tile.firstQuery);
@@ -225,14 +241,14 @@ private:
     if (variant.applyDerivative)
       variant.applyDerivative(head, tile, getScores(), grads, gradients);
     sumOverQueries(tile, getValuePanel(layout.valueGrads, i), weights,
-                   outputGrads, variant.valueWidth,
-                   {inBf16, 1, variant.keptScale}, prefetcher);
+                   inBf16 ? scratch + layout.pairedOutputGrads : outputGrads,
+                   variant.valueWidth, {inBf16, variant.keptScale}, prefetcher);
     sumOverQueries(tile, getPanel(layout.keyGrads, i), grads,
-                   scratch + layout.queries, variant.width, {inBf16},
-                   prefetcher);
+                   scratch + (inBf16 ? layout.pairedQueries : layout.queries),
+                   variant.width, {inBf16}, prefetcher);
     sumOverKeys(tile, scratch + layout.queryGrads, nullptr, grads,
                 getPanel(layout.keys, i), variant.width,
-                {inBf16, 1, variant.scale}, prefetcher);
+                {inBf16, variant.scale}, prefetcher);
   }
 
   /// The chunks of a head add to its queries' gradients in turn. The first
@@ -260,7 +276,8 @@ private:
   Range keys;
   int64_t tiles, steps = 0;
   bool isPacked[kMaxSpan] = {};
-  bool inBf16 = prefersBf16(variant.element);
+  KeyColumns keyColumns[kMaxSpan];
+  bool inBf16 = prefersBf16(head);
   Tile tile;
   Prefetcher prefetcher;
 };

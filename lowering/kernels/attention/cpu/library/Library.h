@@ -40,7 +40,7 @@ struct Variant {
   uint32_t dropoutThreshold;
   float keptScale;
   dropout::Part part;
-  bool maskReadsQuery, derivativeReadsScore;
+  bool maskReadsHead, maskReadsQuery, derivativeReadsScore;
   int64_t learned;
 
   /// What can be told of the mask without looking at each pair.

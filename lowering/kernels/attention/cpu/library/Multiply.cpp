@@ -32,9 +32,8 @@ struct Product {
 template <bool Transposed, bool Paired, int BlockRows, int Vectors>
 SHIPLAP_INLINE static void multiplyBlock(const Product &p, int64_t row,
                                          int64_t column) {
-  constexpr int64_t kRhsPitch = Paired ? kTile : kPitch;
-  constexpr int64_t kRowStep = Transposed ? 1 : Paired ? kPairs : kPitch;
-  constexpr int64_t kDepthStep = Transposed ? kRhsPitch : 1;
+  constexpr int64_t kRowStep = Transposed ? 1 : kPitch;
+  constexpr int64_t kDepthStep = Transposed ? kPitch : 1;
   auto forEachSum = [](auto visit) {
 #pragma unroll
     for (int r = 0; r < BlockRows; ++r) {
@@ -49,7 +48,7 @@ SHIPLAP_INLINE static void multiplyBlock(const Product &p, int64_t row,
   const float *lhs = p.lhs + row * kRowStep, *rhs = p.rhs + column;
   __builtin_assume(p.depth > 0);
 #pragma unroll 4
-  for (int64_t i = 0; i < p.depth; ++i, lhs += kDepthStep, rhs += kRhsPitch) {
+  for (int64_t i = 0; i < p.depth; ++i, lhs += kDepthStep, rhs += kPitch) {
     [[clang::always_inline]] forEachSum([&](int r, int v) {
       Floats a = lhs[r * kRowStep], b = load(rhs + v * kLanes);
       sums[r][v] = Paired ? addPairs(a, b, sums[r][v]) : fma(a, b, sums[r][v]);
@@ -102,27 +101,27 @@ multiplyStrips(const Product &p, Prefetcher &prefetcher, int64_t column = 0) {
     multiplyStrips<Transposed, Paired, Vectors - 1>(p, prefetcher, column);
 }
 
-/// Pairing the operands anew for each product costs a tenth of what it saves.
 template <bool Transposed>
 static void multiply(Product p, Arithmetic arithmetic, Prefetcher &prefetcher) {
-  if constexpr (kHasPairs) {
-    if (arithmetic.inBf16) {
-      alignas(64) float lhs[kTile * kPairs], rhs[kPairs * kTile];
-      float lhsScale = arithmetic.lhsScale == 0 ? 1 : arithmetic.lhsScale;
-      float rhsScale = arithmetic.rhsScale == 0 ? 1 : arithmetic.rhsScale;
-      if (Transposed)
-        pairRows(lhs, p.lhs, p.depth, p.rows, 1 / lhsScale);
-      else
-        pairColumns(lhs, p.lhs, roundUp(p.rows, 4), p.depth, 1 / lhsScale);
-      pairRows(rhs, p.rhs, p.depth, p.columns, 1 / rhsScale);
-      p.lhs = lhs;
-      p.rhs = rhs;
-      p.depth = (p.depth + 1) / 2;
-      p.scale = lhsScale * rhsScale;
-      return multiplyStrips<Transposed, kHasPairs>(p, prefetcher);
-    }
-  }
-  multiplyStrips<Transposed, false>(p, prefetcher);
+  if (!kHasPairs || !arithmetic.inBf16)
+    return multiplyStrips<Transposed, false>(p, prefetcher);
+  p.depth = (p.depth + 1) / 2;
+  p.scale = arithmetic.scale;
+  multiplyStrips<Transposed, kHasPairs>(p, prefetcher);
+}
+
+void pairAsLhs(float *to, const float *from, int64_t rows, int64_t columns) {
+  for (int64_t first = 0; kHasPairs && first < columns;
+       first += kTile, to += kBlock, from += kBlock)
+    pairColumns(to, from, rows, min(kTile, columns - first));
+}
+
+void pairAsRhs(float *to, const float *from, int64_t rows, int64_t columns) {
+  // A panel has several blocks in one direction at most.
+  for (int64_t first = 0; kHasPairs && first < max(rows, columns);
+       first += kTile, to += kBlock, from += kBlock)
+    pairRows(to, from, rows > kTile ? min(kTile, rows - first) : rows,
+             columns > kTile ? min(kTile, columns - first) : columns);
 }
 
 bool prefersBf16(Element element) {
@@ -145,16 +144,24 @@ void multiplyPairs(const Tile &tile, float *pairs, const float *rows,
 void sumOverKeys(const Tile &tile, float *sums, const float *factors,
                  const float *pairs, const float *keyRows, int64_t width,
                  Arithmetic arithmetic, Prefetcher &prefetcher) {
-  for (int64_t first = 0; first < width;
-       first += kTile, sums += kBlock, keyRows += kBlock)
-    for (const Piece &piece : tile.byQueries)
-      multiply<false>({sums + piece.queries.begin * kPitch,
-                       pairs + piece.getOffset(),
-                       keyRows + piece.keys.begin * kPitch,
-                       piece.queries.size(), min(kTile, width - first),
-                       piece.keys.size(), factors ? Old::Scaled : Old::Added,
+  alignas(64) float narrowed[kBlock];
+  for (const Piece &piece : tile.byQueries) {
+    const float *lhs = pairs + piece.getOffset();
+    const float *rhs =
+        keyRows + (piece.keys.begin >> arithmetic.inBf16) * kPitch;
+    if (arithmetic.inBf16) {
+      pairAsLhs(narrowed, lhs, piece.queries.size(), piece.keys.size());
+      lhs = narrowed;
+    }
+    for (int64_t first = 0, block = 0; first < width;
+         first += kTile, block += kBlock)
+      multiply<false>({sums + block + piece.queries.begin * kPitch, lhs,
+                       rhs + block, piece.queries.size(),
+                       min(kTile, width - first), piece.keys.size(),
+                       factors ? Old::Scaled : Old::Added,
                        factors ? factors + piece.queries.begin : nullptr},
                       arithmetic, prefetcher);
+  }
 }
 
 void sumOverNonzeroKeys(const Tile &tile, float *sums, const float *factors,
@@ -176,14 +183,22 @@ void sumOverNonzeroKeys(const Tile &tile, float *sums, const float *factors,
 void sumOverQueries(const Tile &tile, float *sums, const float *pairs,
                     const float *queryRows, int64_t width,
                     Arithmetic arithmetic, Prefetcher &prefetcher) {
-  for (int64_t first = 0; first < width;
-       first += kTile, sums += kBlock, queryRows += kBlock)
-    for (const Piece &piece : tile.byKeys)
-      multiply<true>(
-          {sums + piece.keys.begin * kPitch, pairs + piece.getOffset(),
-           queryRows + piece.queries.begin * kPitch, piece.keys.size(),
-           min(kTile, width - first), piece.queries.size(), Old::Added},
-          arithmetic, prefetcher);
+  alignas(64) float narrowed[kBlock / 2];
+  for (const Piece &piece : tile.byKeys) {
+    const float *lhs = pairs + piece.getOffset();
+    const float *rhs =
+        queryRows + (piece.queries.begin >> arithmetic.inBf16) * kPitch;
+    if (arithmetic.inBf16) {
+      pairAsRhs(narrowed, lhs, piece.queries.size(), piece.keys.size());
+      lhs = narrowed;
+    }
+    for (int64_t first = 0, block = 0; first < width;
+         first += kTile, block += kBlock)
+      multiply<true>({sums + block + piece.keys.begin * kPitch, lhs,
+                      rhs + block, piece.keys.size(), min(kTile, width - first),
+                      piece.queries.size(), Old::Added},
+                     arithmetic, prefetcher);
+  }
 }
 
 } // namespace shiplap::cpu

@@ -7,18 +7,23 @@
 
 namespace shiplap::cpu {
 
-/// How panels are multiplied. They always hold f32.
+/// How panels are multiplied. A tile's scores and all sums are always f32.
 struct Arithmetic {
-  /// Round the operands to bf16, and multiply two of them at a time. It is
-  /// not a bool, whose padding clang 22 lets spill into the next field when the
-  /// struct is passed in registers.
+  /// 1 if the other panels hold pairs of bf16 numbers, which are multiplied two
+  /// at a time. It is not a bool, whose padding clang 22 lets spill into the
+  /// next field when the struct is passed in registers.
   int32_t inBf16;
-  /// What each operand was multiplied by as it was packed. Dividing by that
-  /// first makes the rounding exact.
-  float lhsScale = 1, rhsScale = 1;
+  /// What a product of pairs is multiplied by. A panel of f32 is packed with
+  /// that factor instead, whereas bf16 would round it.
+  float scale = 1;
 };
 
-/// Whether that is right for the element, and faster on this processor.
+// These turn a panel of f32 into one of pairs, perhaps in place: for the `rows`
+// of `multiplyPairs`, and for any other operand.
+void pairAsLhs(float *to, const float *from, int64_t rows, int64_t columns);
+void pairAsRhs(float *to, const float *from, int64_t rows, int64_t columns);
+
+/// Whether pairs are right for the element, and faster on this processor.
 bool prefersBf16(Element element);
 
 /// pairs[q][k] = dot(rows[q], columns[.][k]). The order of each sum is fixed,
@@ -33,8 +38,8 @@ void sumOverKeys(const Tile &tile, float *sums, const float *factors,
                  const float *pairs, const float *keyRows, int64_t width,
                  Arithmetic arithmetic, Prefetcher &prefetcher);
 
-/// The same, but a zero in `pairs` or `factors` gives zero whatever it meets.
-/// It is several times slower.
+/// The same in f32, but a zero in `pairs` or `factors` gives zero whatever it
+/// meets. It is several times slower.
 void sumOverNonzeroKeys(const Tile &tile, float *sums, const float *factors,
                         const float *pairs, const float *keyRows,
                         int64_t width);

@@ -43,7 +43,7 @@ public:
   /// Waits until the head's earlier chunks have all taken this many steps.
   void awaitChunks(int64_t steps) const {
     for (int64_t back = 1; back <= task[kChunk]; ++back)
-      await(progress - back, steps);
+      await(progress - back * kCounterStep, steps);
   }
 
   void publish(int64_t steps) const {
@@ -95,7 +95,8 @@ private:
 
   int64_t *getProgress(const int64_t *of) const {
     int64_t head = of[kBatch] * extents[kKeyHead] + of[kKeyHead];
-    return arguments.counters + 1 + head * extents[kChunk] + of[kChunk];
+    return arguments.counters +
+           (1 + head * extents[kChunk] + of[kChunk]) * kCounterStep;
   }
 
   static void await(const int64_t *other, int64_t steps) {

@@ -10,7 +10,6 @@
 namespace shiplap::cpu {
 
 inline constexpr bool kHasPairs = kLanes == 16;
-inline constexpr int64_t kPairs = kTile / 2;
 
 /// Intel's processors have the instruction too, but at no more than f32's rate.
 inline bool pairsAreFaster() {
@@ -38,31 +37,33 @@ SHIPLAP_INLINE Floats narrow(Floats low, Floats high) {
   return result;
 }
 
-/// Pairs neighbours in each row of a panel. The new rows lie kPairs apart.
+// These two take one block of a panel, and may work in place.
+
+/// Pairs neighbours in each row.
 SHIPLAP_INLINE void pairColumns(float *to, const float *from, int64_t rows,
-                                int64_t columns, float factor) {
+                                int64_t columns) {
   uint64_t present = Range{0, columns}.getBits();
   for (int64_t first = 0; first < columns; first += 2 * kLanes) {
     auto read = [&](int64_t row, int64_t column) {
       return __builtin_masked_load(toMask(present >> column),
-                                   from + row * kPitch + column, Floats(0)) *
-             factor;
+                                   from + row * kPitch + column, Floats(0));
     };
     for (int64_t row = 0; row < rows; ++row)
-      store(to + row * kPairs + first / 2,
+      store(to + row * kPitch + first / 2,
             narrow(read(row, first), read(row, first + kLanes)));
   }
 }
 
-/// Pairs each row of a panel with the next. The new rows lie kTile apart.
+/// Pairs each row with the next.
 SHIPLAP_INLINE void pairRows(float *to, const float *from, int64_t rows,
-                             int64_t columns, float factor) {
+                             int64_t columns) {
   using Halves = Vector<uint16_t, 2 * kLanes>;
-  for (int64_t row = 0; row < rows; row += 2, from += 2 * kPitch, to += kTile) {
+  for (int64_t row = 0; row < rows;
+       row += 2, from += 2 * kPitch, to += kPitch) {
     for (int64_t column = 0; column < columns; column += kLanes) {
       Floats next = row + 1 < rows ? load(from + kPitch + column) : Floats(0);
-      auto apart = __builtin_bit_cast(
-          Halves, narrow(load(from + column) * factor, next * factor));
+      auto apart =
+          __builtin_bit_cast(Halves, narrow(load(from + column), next));
       Halves paired;
 #pragma unroll
       for (int i = 0; i < 2 * kLanes; ++i)

@@ -138,6 +138,21 @@ void packRows(float *panel, const Rows &source, float scale) {
   });
 }
 
+FloatRows viewAsFloats(const Rows &source, float *panel) {
+  if (source.element == Element::F32 && source.width % kLanes == 0)
+    return {reinterpret_cast<float *>(source.data),
+            source.pitch / source.getElementBytes(), source.count,
+            source.width};
+  int64_t pitch = roundUp(source.width, kLanes);
+  withElement(source, [&, panel](auto type, Rows rows) {
+    for (int64_t row = 0; row < rows.count; ++row)
+      forEachVector(rows.width, [&](Span span, int64_t) {
+        store(panel + row * pitch + span.column, type.read(rows, row, span));
+      });
+  });
+  return {panel, pitch, source.count, source.width};
+}
+
 void packColumns(float *panel, const Rows &source, float scale) {
   // Squares are transposed from f32, so that their code exists only once.
   alignas(64) float strip[kLanes * kPitch];

@@ -27,6 +27,13 @@ struct Rows {
   char *data;
 };
 
+/// Rows of f32, each with zeros up to a whole vector.
+struct FloatRows {
+  const float *data;
+  /// In floats.
+  int64_t pitch, count, width;
+};
+
 /// The rows of the tile that starts at `first`.
 inline Range getTileRows(int64_t first, int64_t length) {
   return {first, min(first + kTile, length)};
@@ -37,6 +44,8 @@ bool isFinite(const float *panel, int64_t rows, int64_t width);
 /// Makes zeros of the infinities and NaNs.
 void clearNonFinite(float *panel, int64_t rows, int64_t width);
 void packRows(float *panel, const Rows &source, float scale = 1);
+/// The rows themselves if they will do, and otherwise a copy in the panel.
+FloatRows viewAsFloats(const Rows &source, float *panel);
 /// Packs the transpose, whose rows lie kPitch apart with no blocks.
 void packColumns(float *panel, const Rows &source, float scale = 1);
 /// Also finds the dot product of each row, unscaled, with that of `other`.

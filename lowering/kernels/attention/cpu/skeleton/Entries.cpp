@@ -141,6 +141,7 @@ SHIPLAP_INLINE static Variant getVariant(const Arguments &arguments) {
                       ? *reinterpret_cast<const shiplap::dropout::Part *>(
                             arguments.seed + 2)
                       : shiplap::dropout::Part(),
+          .maskReadsHead = shiplap_mask_reads_head,
           .maskReadsQuery = shiplap_mask_reads_query,
           .judgeMask = shiplap_has_mask ? judgeMask : nullptr,
           .applyMask = shiplap_has_mask ? applyMask : nullptr,

@@ -19,7 +19,8 @@ extern const bool shiplap_reads_rate;
 /// A dropout::Part follows that.
 extern const bool shiplap_reads_part;
 extern const bool shiplap_has_score, shiplap_has_mask, shiplap_has_derivative;
-extern const bool shiplap_mask_reads_query, shiplap_derivative_reads_score;
+extern const bool shiplap_mask_reads_head, shiplap_mask_reads_query;
+extern const bool shiplap_derivative_reads_score;
 extern const int64_t shiplap_learned, shiplap_row_sums;
 
 // The next three take one query, and the keys from `k` on in their lanes. Bit i
