@@ -7,12 +7,15 @@
 
 #include "mlir/IR/Diagnostics.h"
 #include "llvm/Bitcode/BitcodeReader.h"
+#include "llvm/Bitcode/BitcodeWriter.h"
 #include "llvm/IR/DiagnosticInfo.h"
 #include "llvm/IR/DiagnosticPrinter.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Verifier.h"
 #include "llvm/Linker/Linker.h"
 #include "llvm/Passes/PassBuilder.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/ThreadPool.h"
 #include "llvm/Target/TargetMachine.h"
 
 using namespace shiplap;
@@ -26,6 +29,10 @@ static constexpr llvm::StringLiteral kScheduledFlag = "shiplap.scheduled";
 static constexpr llvm::StringLiteral kShortPipeline =
     "function(early-cse,simplifycfg,instcombine<no-verify-fixpoint>,"
     "loop-mssa(loop-rotate,licm),early-cse,simplifycfg,adce),globaldce";
+
+/// It is not the number of threads, so that the code is the same on any
+/// machine.
+static constexpr size_t kMostBatches = 32;
 
 namespace {
 
@@ -88,44 +95,90 @@ static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
   passes.run(module, modules);
 }
 
-/// An object file, PTX, or LLVM IR.
-static Expected<std::string>
-compile(std::vector<std::unique_ptr<llvm::Module>> kernels,
-        const Target &target, CodeForm form) {
-  llvm::LLVMContext &context = kernels.front()->getContext();
-  auto collector = std::make_unique<ErrorCollector>();
-  std::string &errors = collector->errors;
-  context.setDiagnosticHandler(std::move(collector));
-  std::unique_ptr<llvm::TargetMachine> machine = createTargetMachine(target);
+namespace {
 
+/// Kernels that one thread compiles. LLVM's contexts cannot be shared.
+class Batch {
+public:
+  explicit Batch(const Target &target) : target(target) {
+    auto collector = std::make_unique<ErrorCollector>();
+    errors = &collector->errors;
+    context.setDiagnosticHandler(std::move(collector));
+  }
+
+  /// Optimises the kernels, and gives an object file or else their bitcode.
+  Expected<std::string> compile(bool toObject);
+  /// Gives the PTX, or the text, of other batches' bitcode.
+  Expected<std::string> join(llvm::ArrayRef<std::string> parts, CodeForm form);
+
+  llvm::LLVMContext context;
+  std::vector<std::unique_ptr<llvm::Module>> kernels;
+
+private:
+  Expected<std::string> emit(llvm::Module &whole, llvm::TargetMachine &machine);
+
+  const Target &target;
+  std::string *errors;
+};
+
+} // namespace
+
+Expected<std::string> Batch::emit(llvm::Module &whole,
+                                  llvm::TargetMachine &machine) {
+  llvm::SmallString<0> code;
+  llvm::raw_svector_ostream os(code);
+  llvm::legacy::PassManager passes;
+  machine.addPassesToEmitFile(passes, os, nullptr,
+                              target.isGpu()
+                                  ? llvm::CodeGenFileType::AssemblyFile
+                                  : llvm::CodeGenFileType::ObjectFile);
+  passes.run(whole);
+  if (!errors->empty())
+    return createStringError("cannot generate code: " + *errors);
+  return std::string(code);
+}
+
+Expected<std::string> Batch::compile(bool toObject) {
+  std::unique_ptr<llvm::TargetMachine> machine = createTargetMachine(target);
   llvm::Module whole("shiplap", context);
   retarget(whole, target, *machine);
   llvm::Linker linker(whole);
   for (std::unique_ptr<llvm::Module> &kernel : kernels) {
     retarget(*kernel, target, *machine);
-    llvm::raw_string_ostream os(errors);
+    llvm::raw_string_ostream os(*errors);
     if (llvm::verifyModule(*kernel, &os))
-      return createStringError("a kernel is malformed: " + errors);
+      return createStringError("a kernel is malformed: " + *errors);
     optimize(*kernel, *machine);
     if (linker.linkInModule(std::move(kernel)))
-      return createStringError("cannot link the kernels: " + errors);
+      return createStringError("cannot link the kernels: " + *errors);
   }
+  if (toObject)
+    return emit(whole, *machine);
+  std::string bitcode;
+  llvm::raw_string_ostream os(bitcode);
+  llvm::WriteBitcodeToFile(whole, os, /*ShouldPreserveUseListOrder=*/true);
+  return bitcode;
+}
 
-  llvm::SmallString<0> code;
-  llvm::raw_svector_ostream os(code);
-  if (form == CodeForm::Llvm) {
-    whole.print(os, nullptr);
-    return std::string(code);
+Expected<std::string> Batch::join(llvm::ArrayRef<std::string> parts,
+                                  CodeForm form) {
+  std::unique_ptr<llvm::TargetMachine> machine = createTargetMachine(target);
+  llvm::Module whole("shiplap", context);
+  retarget(whole, target, *machine);
+  llvm::Linker linker(whole);
+  for (const std::string &bitcode : parts) {
+    auto part = llvm::parseBitcodeFile({bitcode, "kernels"}, context);
+    if (!part)
+      return part.takeError();
+    if (linker.linkInModule(std::move(*part)))
+      return createStringError("cannot link the kernels: " + *errors);
   }
-  llvm::legacy::PassManager passes;
-  machine->addPassesToEmitFile(passes, os, nullptr,
-                               target.isGpu()
-                                   ? llvm::CodeGenFileType::AssemblyFile
-                                   : llvm::CodeGenFileType::ObjectFile);
-  passes.run(whole);
-  if (!errors.empty())
-    return createStringError("cannot generate code: " + errors);
-  return std::string(code);
+  if (form == CodeForm::Llvm)
+    return llvm::formatv("{0}", whole).str();
+  Expected<std::string> ptx = emit(whole, *machine);
+  if (ptx)
+    ptx->push_back('\0');
+  return ptx;
 }
 
 static mlir::FailureOr<std::unique_ptr<llvm::Module>>
@@ -149,28 +202,42 @@ readKernel(mlir::Operation &op, const Target &target,
 mlir::FailureOr<std::string> shiplap::generateCode(mlir::ModuleOp module,
                                                    const Target &target,
                                                    CodeForm form) {
-  llvm::LLVMContext context;
-  std::vector<std::unique_ptr<llvm::Module>> kernels;
-  for (mlir::Operation &op : module) {
-    if (!llvm::isa<mlir::ModuleOp, plan::BitcodeOp>(op))
-      continue;
-    auto kernel = readKernel(op, target, context);
-    if (failed(kernel))
-      return mlir::failure();
-    kernels.push_back(std::move(*kernel));
-  }
-  if (kernels.empty())
+  llvm::SmallVector<mlir::Operation *> ops;
+  for (mlir::Operation &op : module)
+    if (llvm::isa<mlir::ModuleOp, plan::BitcodeOp>(op))
+      ops.push_back(&op);
+  if (ops.empty())
     return std::string();
-  std::vector<std::string> objects = takeRequiredObjects(kernels);
-  Expected<std::string> code = compile(std::move(kernels), target, form);
-  if (code && form == CodeForm::Llvm)
-    return std::move(*code);
-  if (code && target.isGpu()) {
-    code->push_back('\0');
-  } else if (code) {
-    objects.push_back(std::move(*code));
-    code = linkSharedObject(objects);
+
+  // This thread reads each batch from MLIR while others compile those before.
+  bool toObjects = form == CodeForm::Native && !target.isGpu();
+  size_t count = std::min(llvm::divideCeil(ops.size(), 2), kMostBatches);
+  std::vector<std::string> parts(count), errors(count), objects;
+  llvm::DefaultThreadPool pool;
+  for (size_t number = 0; number < count; ++number) {
+    auto batch = std::make_shared<Batch>(target);
+    for (size_t i = ops.size() * number / count;
+         i < ops.size() * (number + 1) / count; ++i) {
+      auto kernel = readKernel(*ops[i], target, batch->context);
+      if (failed(kernel))
+        return mlir::failure();
+      takeRequiredObjects(**kernel, objects);
+      batch->kernels.push_back(std::move(*kernel));
+    }
+    pool.async([&, number, batch = std::move(batch)] {
+      if (llvm::Error error = batch->compile(toObjects).moveInto(parts[number]))
+        errors[number] = llvm::toString(std::move(error));
+    });
   }
+  pool.wait();
+  for (const std::string &error : errors)
+    if (!error.empty())
+      return mlir::emitError(module.getLoc(), error);
+
+  if (toObjects)
+    llvm::append_range(objects, parts);
+  Expected<std::string> code =
+      toObjects ? linkSharedObject(objects) : Batch(target).join(parts, form);
   if (!code)
     return mlir::emitError(module.getLoc(), llvm::toString(code.takeError()));
   return std::move(*code);

@@ -16,19 +16,17 @@ void shiplap::requireObject(Module &code, StringRef object) {
       MDNode::get(context, MDString::get(context, object)));
 }
 
-std::vector<std::string>
-shiplap::takeRequiredObjects(ArrayRef<std::unique_ptr<Module>> kernels) {
-  std::vector<std::string> objects;
-  for (const std::unique_ptr<Module> &code : kernels)
-    if (NamedMDNode *required = code->getNamedMetadata(kObjects)) {
-      for (MDNode *node : required->operands()) {
-        StringRef object = cast<MDString>(node->getOperand(0))->getString();
-        if (!is_contained(objects, object))
-          objects.emplace_back(object);
-      }
-      required->eraseFromParent();
-    }
-  return objects;
+void shiplap::takeRequiredObjects(Module &code,
+                                  std::vector<std::string> &objects) {
+  NamedMDNode *required = code.getNamedMetadata(kObjects);
+  if (!required)
+    return;
+  for (MDNode *node : required->operands()) {
+    StringRef object = cast<MDString>(node->getOperand(0))->getString();
+    if (!is_contained(objects, object))
+      objects.emplace_back(object);
+  }
+  required->eraseFromParent();
 }
 
 static Expected<std::string> findLinker() {

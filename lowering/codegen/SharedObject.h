@@ -12,9 +12,8 @@ namespace shiplap {
 
 /// Notes that a CPU kernel's code must be linked with this object file.
 void requireObject(llvm::Module &code, llvm::StringRef object);
-/// The object files that some kernels require, each once.
-std::vector<std::string>
-takeRequiredObjects(llvm::ArrayRef<std::unique_ptr<llvm::Module>> kernels);
+/// Moves the object files that a kernel requires to `objects`, each once.
+void takeRequiredObjects(llvm::Module &code, std::vector<std::string> &objects);
 
 /// The bytes of a shared object made of these object files and no library.
 llvm::Expected<std::string>

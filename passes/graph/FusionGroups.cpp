@@ -21,6 +21,9 @@ static constexpr unsigned kRepeatableCost = 16;
 static constexpr unsigned kMaxInlinedCost = 400;
 static constexpr size_t kMaxInlinedReads = 24;
 static constexpr size_t kMaxMembers = 24;
+/// An op tries to join this many readers of its input. Thousands of updates may
+/// share one, and trying all would take quadratic time.
+static constexpr size_t kMaxSiblings = 8;
 /// The running sums that the threads of one row can hold in registers.
 static constexpr int64_t kMaxColumnSums = 16384;
 /// Columns that are fewer, or no multiple of this step, make poor vectors.
@@ -440,9 +443,13 @@ void GroupFinder::assignGroup(GenericOp op, const Expression &expression) {
   FusionGroup *group = members[op].group;
   for (const Read &read : expression.reads)
     noteRead(read.tensor, group);
-  for (Value input : largeInputs)
-    if (!llvm::is_contained(recentReaders[input], group))
-      recentReaders[input].push_back(group);
+  for (Value input : largeInputs) {
+    SmallVector<FusionGroup *> &readers = recentReaders[input];
+    if (!llvm::is_contained(readers, group))
+      readers.push_back(group);
+    if (readers.size() > kMaxSiblings)
+      readers.erase(readers.begin());
+  }
 }
 
 void GroupFinder::noteRead(Value tensor, const FusionGroup *reader) {

@@ -10,6 +10,7 @@
 #include "tools/files/Files.h"
 
 #include "mlir/AsmParser/AsmParser.h"
+#include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
 #include "mlir/Support/Timing.h"
 #include "mlir/Support/ToolUtilities.h"
@@ -150,8 +151,10 @@ static int compile(ModuleOp module, const Options &options) {
   for (const Stage &stage : getStages(&trials)) {
     PassManager passes(module.getContext());
     passes.enableTiming(total);
+    // Verifying after each pass would take a quarter of the compiler's time.
+    passes.enableVerifier(false);
     stage.build(passes);
-    if (failed(passes.run(module)))
+    if (failed(passes.run(module)) || failed(verify(module)))
       return 1;
     if (stage.name == options.emit)
       return writeFile(options.output, print(module));
