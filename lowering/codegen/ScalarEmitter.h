@@ -159,7 +159,11 @@ private:
 
   LaneValue emitExtract(mlir::Operation *op);
   LaneValue read(const TensorMemory &tensor, LaneValue offset, LaneValue mask,
-                 unsigned alignment, bool invariant);
+                 unsigned alignment, bool invariant, bool mayBeNear = false);
+  Expr readAnywhere(const TensorMemory &tensor, LaneValue offset,
+                    LaneValue mask);
+  Expr readIfNear(const TensorMemory &tensor, LaneValue offset, LaneValue mask,
+                  llvm::function_ref<emit::Exprs()> gather);
   Expr readConsecutive(Expr address, mlir::Type stored, LaneValue mask,
                        unsigned alignment, bool invariant);
   Expr readSpaced(Expr address, mlir::Type stored, int64_t step,

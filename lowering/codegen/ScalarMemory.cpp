@@ -7,6 +7,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
 using namespace shiplap;
@@ -137,7 +138,15 @@ LaneValue ScalarEmitter::emitExtract(Operation *op) {
     tensor.pointer = getReadableBase(tensor);
     offset = {select(wrap(any(inRange)), wrap(offset.value), 0)};
   }
-  return read(tensor, offset, inRange, 1, /*invariant=*/true);
+  // Only along a dense dimension can lanes be near, and AVX2 shuffles only
+  // words.
+  bool mayBeNear =
+      !target.isGpu() && lanes >= 8 && lanes <= target.lanes &&
+      lap::getElementBytes(tensor.element) >= (lanes == 16 ? 2 : 4) &&
+      lap::getElementBytes(tensor.element) <= 4;
+  for (auto [index, stride] : llvm::zip(extract.getIndices(), tensor.strides))
+    mayBeNear &= stride == 1 || lookup(index).isUniform();
+  return read(tensor, offset, inRange, 1, /*invariant=*/true, mayBeNear);
 }
 
 LaneValue ScalarEmitter::load(const TensorMemory &tensor, LaneValue offset,
@@ -147,7 +156,7 @@ LaneValue ScalarEmitter::load(const TensorMemory &tensor, LaneValue offset,
 
 LaneValue ScalarEmitter::read(const TensorMemory &tensor, LaneValue offset,
                               LaneValue mask, unsigned alignment,
-                              bool invariant) {
+                              bool invariant, bool mayBeNear) {
   mlir::Location loc = builder.getUnknownLoc();
   Type stored = getStoredType(tensor.element);
   unsigned bytes = lap::getElementBytes(stored);
@@ -168,18 +177,62 @@ LaneValue ScalarEmitter::read(const TensorMemory &tensor, LaneValue offset,
     bits =
         readSpaced(wrap(getAddress(tensor, first)), stored, offset.step, mask);
   } else {
-    // Without a mask, a gather that becomes scalar loads needs no branches.
-    Expr base = mask ? getReadableBase(tensor) : wrap(tensor.pointer);
-    Expr offsets = wrap(spread(offset));
-    if (mask)
-      offsets = select(wrap(mask.value), offsets, 0);
-    bits = wrap(LLVM::masked_gather::create(
-        builder, loc, offsets.withElement(stored),
-        advance(base, stored, offsets),
-        constant(builder, offsets.withElement(builder.getI1Type()), 1),
-        ValueRange(), bytes));
+    auto gather = [&] { return Exprs{readAnywhere(tensor, offset, mask)}; };
+    bits = mayBeNear ? readIfNear(tensor, offset, mask, gather) : gather()[0];
   }
   return {unpack(bits, tensor.element)};
+}
+
+Expr ScalarEmitter::readAnywhere(const TensorMemory &tensor, LaneValue offset,
+                                 LaneValue mask) {
+  Type stored = getStoredType(tensor.element);
+  // Without a mask, a gather that becomes scalar loads needs no branches.
+  Expr base = mask ? getReadableBase(tensor) : wrap(tensor.pointer);
+  Expr offsets = wrap(spread(offset));
+  if (mask)
+    offsets = select(wrap(mask.value), offsets, 0);
+  return wrap(LLVM::masked_gather::create(
+      builder, builder.getUnknownLoc(), offsets.withElement(stored),
+      advance(base, stored, offsets),
+      constant(builder, offsets.withElement(builder.getI1Type()), 1),
+      ValueRange(), lap::getElementBytes(stored)));
+}
+
+/// Where all lanes lie within one vector, as in resizing and in swapping
+/// neighbours, loading that and shuffling it takes a fraction of a gather's
+/// time.
+Expr ScalarEmitter::readIfNear(const TensorMemory &tensor, LaneValue offset,
+                               LaneValue mask, function_ref<Exprs()> gather) {
+  mlir::Location loc = builder.getUnknownLoc();
+  Type stored = getStoredType(tensor.element), i32 = builder.getI32Type();
+  Expr offsets = wrap(spread(offset));
+  Expr counts = wrap(spread(mask ? mask : LaneValue(any(mask))));
+  Expr lowest = wrap(
+      vector::ReductionOp::create(builder, loc, vector::CombiningKind::MINSI,
+                                  Value(select(counts, offsets, INT64_MAX))));
+  Expr places = offsets - lowest;
+  Size last = 0;
+  for (auto [size, stride] : llvm::zip_equal(tensor.sizes, tensor.strides))
+    last += (size - 1) * stride;
+  auto shuffle = [&] {
+    // If no lane counts, no element is read.
+    Expr inside = iota(builder, i32, lanes) <=
+                  clamp(wrap(emitSize(last)) - lowest, -1, lanes).to(i32);
+    Expr window = readConsecutive(wrap(getAddress(tensor, lowest)), stored,
+                                  {inside}, 1, /*invariant=*/false);
+    Expr order =
+        places.to(builder.getIntegerType(window.getWidth())) & (lanes - 1);
+    Expr result = window;
+    // LLVM makes one instruction of these.
+    for (int64_t lane = 0; lane < lanes; ++lane)
+      result = wrap(LLVM::InsertElementOp::create(
+          builder, loc, result,
+          LLVM::ExtractElementOp::create(builder, loc, window,
+                                         getLane(order, lane)),
+          constant(builder, i32, lane)));
+    return Exprs{result};
+  };
+  return emitIf(allLanes(isBelow(places, lanes) | ~counts), shuffle, gather)[0];
 }
 
 Expr ScalarEmitter::readConsecutive(Expr address, Type stored, LaneValue mask,

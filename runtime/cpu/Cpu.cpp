@@ -23,13 +23,19 @@ public:
   Launch(const BoundLaunch &launch, abi::CpuKernel *kernel)
       : command(*launch.command), kernel(kernel), tasks(launch.grid[0]),
         scratchBytes(launch.format->local_bytes()) {
-    for (const BoundLaunch::Argument &argument : launch.arguments)
+    // Less work than this ends before a large team of threads has woken.
+    constexpr int64_t kFewTasks = 8, kFewElements = 1 << 16;
+    int64_t elements = 0;
+    for (const BoundLaunch::Argument &argument : launch.arguments) {
       arguments.push_back(
           {argument.format->kind(), argument.tensor.address, argument.value});
+      elements += std::min(argument.tensor.elements, kFewElements);
+    }
+    isSmall = tasks <= kFewTasks && elements < kFewElements;
   }
 
   void run(const shiplap_run_state &state) const override {
-    int threads = threadCount(state.threads);
+    int threads = isSmall ? 1 : threadCount(state.threads);
     abi::Fault fault = abi::Fault::None;
     int64_t block[kMaxArgumentBytes / 8], *slot = block;
     for (const auto &[kind, address, value] : arguments)
@@ -55,6 +61,7 @@ private:
   abi::CpuKernel *kernel;
   int64_t tasks;
   size_t scratchBytes;
+  bool isSmall;
   std::vector<Argument> arguments;
 };
 

@@ -49,6 +49,7 @@ private:
   Exprs walkReduced(Scope scope, unsigned loop, const Walk &walk,
                     const Exprs &initial);
   void walkKept(Scope scope, unsigned loop);
+  void walkOwnedRows();
 
   LaneValue getOffsetInTile(const Scope &scope) const;
   void clearColumnSums();
@@ -69,6 +70,8 @@ private:
   /// The task's range of each loop.
   Exprs begins, ends;
   Expr currentTask;
+  /// The range of kRowOwners whose rows this thread writes.
+  Expr firstOwner, endOwner;
 };
 } // namespace
 
@@ -137,6 +140,14 @@ Exprs CpuEmitter::walkLanes(const Scope &outer, const Walk &walk,
 Exprs CpuEmitter::walkReduced(Scope scope, unsigned loop, const Walk &walk,
                               const Exprs &initial) {
   scope.compute(walk.inputs);
+  if (loop == nest.loops.size() && schedule.tasksOwnRows) {
+    NodeId index = nest.stores.front().subscripts.front().index;
+    Expr owner =
+        scope.getLanes(index).to(builder.getI64Type()) & (kRowOwners - 1);
+    emitIf(isBelow(owner - firstOwner, endOwner - firstOwner),
+           [&] { walkLanes(scope, walk, {}); });
+    return {};
+  }
   if (loop == nest.loops.size())
     return walkLanes(scope, walk, initial);
   begins[loop] = int64(builder, 0);
@@ -385,7 +396,27 @@ void CpuEmitter::walkKept(Scope scope, unsigned loop) {
   emitFor(begins[loop], ends[loop], 1, step);
 }
 
+/// Each pass over the indices costs the same, so tasks are joined into one part
+/// for each thread. The range of tasks in which a part ends runs it.
+void CpuEmitter::walkOwnedRows() {
+  Expr tasks = max(entry.getSize(schedule.tasks), 1);
+  Expr parts = min(entry.getThreads(), tasks);
+  auto getOwner = [&](Expr task) {
+    return task * parts / tasks * kRowOwners / parts;
+  };
+  firstOwner = getOwner(entry.getFirstTask());
+  endOwner = getOwner(entry.getEndTask());
+  emitIf(firstOwner < endOwner, [&] {
+    findTile(int64(builder, 0));
+    walkKept(Scope(entry, nest), 0);
+  });
+}
+
 void CpuEmitter::run() {
+  if (schedule.tasksOwnRows) {
+    walkOwnedRows();
+    return entry.finish(nest, schedule.tasks);
+  }
   emitFor(entry.getFirstTask(), entry.getEndTask(), 1, [&](Expr task) {
     currentTask = task;
     findTile(task);

@@ -30,7 +30,10 @@ static double estimate(const LoopNest &nest, unsigned loop, int64_t lanes) {
   };
   auto getAccessCost = [&](const Linear &position) {
     const Size &stride = position.strides[loop];
-    return stride == 0 || stride == 1 ? 1.0 : static_cast<double>(lanes);
+    if (stride == 0 || stride == 1 || stride == -1)
+      return 1.0;
+    // A gather takes several cycles for each lane.
+    return 2.0 * static_cast<double>(lanes);
   };
   LoopSet all = nest.getKept() | nest.getReduced();
   // Each start of the innermost loop costs something too.
@@ -182,6 +185,15 @@ static void chooseTiles(const LoopNest &nest, CpuSchedule &schedule) {
   }
 }
 
+/// Whether it scatters rows that are worth a look at each one's index, but are
+/// too short to give the tasks by themselves.
+static bool scattersRows(const LoopNest &nest, const CpuSchedule &schedule) {
+  std::optional<int64_t> width = nest.loops.front().size.getConstant();
+  return nest.isScatter() && nest.getKept() == only(0) && nest.getReduced() &&
+         schedule.laneLoop == 0 && schedule.lanes > 1 && width &&
+         *width >= 32 && *width < kRowOwners * kWidestVector;
+}
+
 CpuSchedule scheduleForCpu(LoopNest &nest, const Target &target,
                            Kernel &kernel) {
   CpuSchedule schedule;
@@ -197,6 +209,15 @@ CpuSchedule scheduleForCpu(LoopNest &nest, const Target &target,
     splitReduction(nest, schedule, kernel);
   if (!nest.getReduced() && schedule.lanes >= 8)
     findTransposition(nest, schedule);
+  if (scattersRows(nest, schedule)) {
+    Size width = nest.loops.front().size;
+    schedule.tasksOwnRows = true;
+    schedule.tiles = {*width.getConstant()};
+    schedule.tasks = (nest.getRowLength() * width)
+                         .ceilDiv(getStepsInTask(nest))
+                         .min(kRowOwners);
+    return schedule;
+  }
   chooseTiles(nest, schedule);
   for (auto [loop, tile] : llvm::zip(nest.loops, schedule.tiles))
     schedule.tasks *= loop.size.ceilDiv(tile);

@@ -6,6 +6,10 @@
 
 namespace shiplap::loops {
 
+/// The owner of a scatter's row follows from its index modulo this, since the
+/// frequent indices are often neighbours.
+inline constexpr int64_t kRowOwners = 256;
+
 /// A task takes a tile of each kept loop, and the whole of each reduced one. It
 /// runs the kept loops outermost, and the passes inside them. Only the loop
 /// that has the lanes is always innermost, even if it is kept.
@@ -20,6 +24,10 @@ struct CpuSchedule {
   /// A kept loop, just outside that of the lanes, along which some loads are
   /// consecutive. A task transposes their tiles before it starts.
   std::optional<unsigned> transposedLoop;
+  /// The nest is a scatter of rows, and its tasks are not tiles. Each owns some
+  /// rows of the result, and passes over all the updates to find theirs. So
+  /// every sum keeps its order.
+  bool tasksOwnRows = false;
   /// What finishes a reduction that was split.
   std::optional<LoopNest> rest;
 };

@@ -123,7 +123,8 @@ Value Entry::getArgument(const LaunchArgument &argument) {
   Value value = LLVM::LoadOp::create(
       builder, loc, i64,
       advance({builder, function.getArgument(0)}, i64, arguments.size()));
-  if (argument.kind != LaunchArgument::Kind::Integer)
+  if (argument.kind != LaunchArgument::Kind::Integer &&
+      argument.kind != LaunchArgument::Kind::Processors)
     value = LLVM::IntToPtrOp::create(builder, loc,
                                      builder.getType<LLVM::LLVMPointerType>(
                                          target.isGpu() ? kGlobalSpace : 0),

@@ -42,6 +42,10 @@ public:
   // On a CPU.
   emit::Expr getFirstTask() { return {builder, function.getArgument(1)}; }
   emit::Expr getEndTask() { return {builder, function.getArgument(2)}; }
+  /// An i64: how many threads share the tasks.
+  emit::Expr getThreads() {
+    return {builder, getArgument({LaunchArgument::Kind::Processors})};
+  }
   /// Memory of the thread's own on a CPU, and of the block's on a GPU.
   TensorMemory allocateLocal(mlir::Type element, int64_t count);
 
