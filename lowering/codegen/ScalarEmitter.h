@@ -19,6 +19,9 @@ namespace shiplap {
 /// bf16 (whose values it holds exactly), and otherwise the type itself.
 mlir::Type getRegisterType(mlir::Type type);
 
+/// Up to this step, whole vectors and a shuffle are faster than a CPU's gather.
+inline constexpr int64_t kMostStep = 4;
+
 /// One scalar for each lane. With one lane, all values are uniform.
 struct LaneValue {
   /// A vector if the lanes vary freely, and otherwise lane 0's scalar. Its
@@ -166,6 +169,7 @@ private:
                   llvm::function_ref<emit::Exprs()> gather);
   Expr readConsecutive(Expr address, mlir::Type stored, LaneValue mask,
                        unsigned alignment, bool invariant);
+  Expr getSpacedMask(int64_t step, LaneValue mask);
   Expr readSpaced(Expr address, mlir::Type stored, int64_t step,
                   LaneValue mask);
   Expr getReadableBase(const TensorMemory &tensor);

@@ -13,9 +13,6 @@ using namespace mlir;
 using namespace shiplap;
 using namespace shiplap::emit;
 
-/// Up to this step, whole vectors and a shuffle are faster than a gather.
-static constexpr int64_t kMostStep = 4;
-
 /// The type in which an element moves to and from memory.
 static Type getStoredType(Type element) {
   if (element.isF32() || element.isF64())
@@ -260,15 +257,23 @@ Expr ScalarEmitter::readConsecutive(Expr address, Type stored, LaneValue mask,
   return part()[0];
 }
 
+/// Each lane that many times in a row.
+static Expr stretch(Expr vector, int64_t step) {
+  return permuteLanes(
+      vector, llvm::map_to_vector(llvm::seq(vector.getLanes() * step),
+                                  [&](int64_t at) { return at / step; }));
+}
+
+/// Of the elements that the lanes span, those that are lanes in `mask`.
+Expr ScalarEmitter::getSpacedMask(int64_t step, LaneValue mask) {
+  Expr wanted = iota(builder, builder.getI32Type(), lanes * step) % step == 0;
+  return mask ? wanted & stretch(wrap(spread(mask)), step) : wanted;
+}
+
 Expr ScalarEmitter::readSpaced(Expr address, Type stored, int64_t step,
                                LaneValue mask) {
   int64_t count = lanes * step;
-  Expr wanted = iota(builder, builder.getI32Type(), count) % step == 0;
-  if (mask)
-    wanted = wanted & permuteLanes(wrap(spread(mask)),
-                                   llvm::map_to_vector(
-                                       llvm::seq(count),
-                                       [&](int64_t at) { return at / step; }));
+  Expr wanted = getSpacedMask(step, mask);
   auto type = VectorType::get(count, stored);
   Expr all = wrap(LLVM::MaskedLoadOp::create(
       builder, builder.getUnknownLoc(), type, address, wanted,
@@ -296,6 +301,12 @@ void ScalarEmitter::store(const TensorMemory &tensor, LaneValue offset,
                             getAddress(tensor, offset.value),
                             std::max(alignment, bytes));
     });
+    return;
+  }
+  if (target.lanes == 16 && offset.step > 1 && offset.step <= kMostStep) {
+    LLVM::MaskedStoreOp::create(builder, loc, stretch(bits, offset.step),
+                                getAddress(tensor, offset.value),
+                                getSpacedMask(offset.step, mask), bytes);
     return;
   }
   Value lanesSet = spread(mask ? mask : LaneValue(any(mask)));

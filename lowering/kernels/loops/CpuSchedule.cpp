@@ -1,5 +1,7 @@
 #include "lowering/kernels/loops/CpuSchedule.h"
 
+#include "lowering/codegen/ScalarEmitter.h"
+
 using namespace mlir;
 
 namespace shiplap::loops {
@@ -29,11 +31,12 @@ static double estimate(const LoopNest &nest, unsigned loop, int64_t lanes) {
     return set & only(loop) ? others * vectors : others;
   };
   auto getAccessCost = [&](const Linear &position) {
-    const Size &stride = position.strides[loop];
-    if (stride == 0 || stride == 1 || stride == -1)
+    int64_t step = position.strides[loop].getConstant().value_or(INT64_MAX);
+    if (step >= -1 && step <= 1)
       return 1.0;
-    // A gather takes several cycles for each lane.
-    return 2.0 * static_cast<double>(lanes);
+    // A gather takes a cycle or more for each lane.
+    return 2.0 *
+           static_cast<double>(step > 1 && step <= kMostStep ? step : lanes);
   };
   LoopSet all = nest.getKept() | nest.getReduced();
   // Each start of the innermost loop costs something too.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import struct
@@ -40,6 +41,7 @@ def _array(element: str, values: Iterable[int]) -> Raw:
     return Raw(f"array<{element}: {body}>" if body else f"array<{element}>")
 
 
+@functools.lru_cache(maxsize=4096)
 def quote(text: str) -> str:
     data = text.encode(errors="backslashreplace")
     plain = lambda byte: 32 <= byte < 127 and byte not in b'"\\'

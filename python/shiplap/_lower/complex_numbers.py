@@ -46,7 +46,7 @@ def _operand(ctx: Context, position: int, given: Any) -> list[Value]:
 
 
 def _multiply_rows(ctx: Context, left: Value, right: Value) -> Value:
-    """Each row stays interleaved. Taking it apart would store every second element."""
+    """Each row stays interleaved. Taken apart, a GPU's threads would store every second element."""
     *outer, count = ctx.result.shape
     rows = [ctx.reshape(x, [*x.shape[:-2], 2 * count]) for x in (left, right)]
     partners = [ctx.gather(x, x.shape, {x.rank - 1: lambda i: i ^ 1}) for x in rows]
@@ -61,7 +61,11 @@ def _multiply_rows(ctx: Context, left: Value, right: Value) -> Value:
 def _multiply(ctx: Context, left: Any, right: Any) -> Value:
     row = (*ctx.result.shape[-1:], 2)
     is_both = len(row) == 2 and all(map(_is_complex, ctx.node.args))
-    if is_both and all(tuple(x.shape[-2:]) == row for x in (left, right)):
+    if (
+        is_both
+        and ctx.device.type != "cpu"
+        and all(tuple(x.shape[-2:]) == row for x in (left, right))
+    ):
         return _multiply_rows(ctx, left, right)
     parts = *_operand(ctx, 0, left), *_operand(ctx, 1, right)
     formulas = (lambda a, b, c, d: a * c - b * d), (lambda a, b, c, d: a * d + b * c)
