@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import functools
 import logging
+import math
 import os
 import sys
 import tempfile
@@ -29,6 +30,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx, config, graph
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 from transformers.models.llama import modeling_llama as llama
 
 ROOT = Path(__file__).parents[1]
@@ -155,6 +157,58 @@ ROWS: dict[str, Callable[[Any], Count]] = {
 }
 
 
+class Op(NamedTuple):
+    function: Callable[[torch.Tensor], Any]
+    shape: tuple[int, int]
+    #: The fewest operations for each element that give the result. A sort's are comparisons.
+    least_work: float
+
+
+def comparisons(length: int) -> float:
+    return math.lgamma(length + 1) / math.log(2) / length
+
+
+OPS = {
+    "Sort": Op(lambda x: x.sort(), (16384, 256), comparisons(256)),
+    "Sort, one row": Op(lambda x: x.sort(), (1, 1 << 20), comparisons(1 << 20)),
+    "Top 50": Op(lambda x: x.topk(50), (64, 128_256), 1),
+    "Top 8": Op(lambda x: x.topk(8), (16384, 64), 1),
+    "`cumsum` of rows": Op(lambda x: x.cumsum(1), (16384, 4096), 1),
+    "`cumsum` of one row": Op(lambda x: x.cumsum(1), (1, 1 << 24), 1),
+    "`cumsum` of columns": Op(lambda x: x.cumsum(0), (16384, 4096), 1),
+    "Layer norm": Op(lambda x: F.layer_norm(x, (4096,)), (16384, 4096), 5),
+    "RMS norm": Op(lambda x: F.rms_norm(x, (128,)), (1 << 19, 128), 3),
+    "Softmax": Op(lambda x: x.softmax(1), (16384, 4096), 5),
+    "Transpose": Op(lambda x: x.t().contiguous(), (16384, 4096), 0),
+}
+
+
+def count_op(op: Op) -> list[str]:
+    """Forward, in fp32. The least traffic reads the input once, and writes the results."""
+
+    def make() -> Case:
+        return op.function, (torch.zeros(op.shape),)
+
+    x = torch.zeros(op.shape, device="meta")
+    least = sum(tensor.nbytes for tensor in (x, *tree_leaves(op.function(x))))
+    kernels = [kernel for kernel in measure(explain, make).kernels if kernel.bytes]
+    theirs = measure(count_inductor, make)
+    return [
+        "{:,} × {:,}".format(*op.shape),
+        f"{sum(kernel.bytes for kernel in kernels) / 1e6:,.1f} MB",
+        f"{theirs.megabytes:,.1f} MB" if theirs.launches else "Calls PyTorch",
+        f"{least / 1e6:,.1f} MB",
+        f"{sum(kernel.flops for kernel in kernels) / x.numel():.1f}",
+        f"{op.least_work:.1f}",
+        str(len(kernels)),
+    ]
+
+
+def print_ops() -> None:
+    heading = "Counted", "Shape", "Bytes", "Inductor's", "Least", "Work", "Least", "Launches"
+    print_table(heading, [(name, *count_op(op)) for name, op in OPS.items()])
+
+
 def cpu_seconds() -> float:
     """Of all threads, and of the compiler's processes."""
     return sum(os.times()[:4])
@@ -181,14 +235,18 @@ def time_references(make: Callable[..., Case], *args: Any) -> tuple[int, str]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ops", action="store_true", help="sorts, scans, norms and transposes")
+    options = parser.parse_args()
     if "emulated_torch" not in sys.modules:
-        if torch.cuda.is_available():
+        if torch.cuda.is_available() and not options.ops:
             os.execl(sys.executable, sys.executable, ROOT / "benchmarks/gpt2_gpu.py")
         os.environ.update(SHIPLAP_EMULATOR_SMS=str(PROCESSORS), SHIPLAP_CHECK_KERNELS="0")
-        os.execl(ROOT / "scripts/on-emulator", "on-emulator", sys.executable, __file__)
+        os.execl(ROOT / "scripts/on-emulator", "on-emulator", sys.executable, *sys.argv)
     # Inductor keeps asking for Triton's driver, which cannot load on the emulator.
     logging.getLogger("triton.runtime.build").setLevel(logging.ERROR)
+    if options.ops:
+        return print_ops()
     rows = []
     with_epilogues = functools.partial(program.compile_ir, kernels=['#lap.kernel<"epilogue">'])
     for name, row in ROWS.items():

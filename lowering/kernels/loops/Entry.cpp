@@ -100,10 +100,11 @@ Expr Entry::getRound() {
   return {builder, getArgument({LaunchArgument::Kind::Integer, kRoundIndex})};
 }
 
-void Entry::addRound(const Size &grid, double bytes) {
+void Entry::addRound(const Size &grid, double bytes, double operations) {
   KernelLaunch next = draft.kernel.launches.back();
   next.grid[0] = grid;
   next.bytes = bytes;
+  next.flops = operations;
   for (LaunchArgument &argument : next.arguments)
     if (argument.kind == LaunchArgument::Kind::Integer &&
         argument.index == kRoundIndex)

@@ -28,8 +28,10 @@ public:
   void finish(const LoopNest &nest, const Size &grid, uint32_t threads = 1);
   /// The same for a function that is no nest, and touches that many bytes.
   void finish(const Size &grid, uint32_t threads, double bytes);
+  /// Counts operations that no node of a nest stands for, at the typical sizes.
+  void addWork(double operations) { launch.flops += operations; }
   /// Launches the finished function once more, with the next `getRound`.
-  void addRound(const Size &grid, double bytes);
+  void addRound(const Size &grid, double bytes, double operations = 0);
   /// An i64 that counts the function's launches from 0.
   emit::Expr getRound();
 

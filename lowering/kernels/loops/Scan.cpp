@@ -315,6 +315,12 @@ void Scanner::runOnGpu() {
     Expr total = scanGroup(carry).second;
     emitIf(isInside & (member == 0), [&] { store(scope, total); });
   }
+  // Each round of a group's scan combines twice.
+  double each =
+      sweep.storesTotal || group == 1 ? 1 : 2 + 2 * llvm::Log2_64(group);
+  entry.addWork(each *
+                static_cast<double>(
+                    (units * sweep.chunkLength).evaluate(nest.typicalSymbols)));
   entry.finish(nest, (units * group).ceilDiv(kBlockThreads), kBlockThreads);
 }
 

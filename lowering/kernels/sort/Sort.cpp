@@ -1,12 +1,15 @@
-// A row is the elements that are sorted together. The first launch cuts it into
-// tiles, and makes a sorted run of each. Each later launch merges pairs of
+// The first launch cuts each row into tiles, and
+// makes a sorted run of each. Each later launch merges pairs of
 // runs. A run holds no more items than the op keeps, and the launch that is
 // left with one run writes the results.
 #include "lowering/kernels/sort/Sort.h"
 
 #include "lowering/kernels/loops/GpuSchedule.h"
 #include "lowering/kernels/loops/GpuThreads.h"
-#include "lowering/kernels/sort/Items.h"
+#include "lowering/kernels/sort/Radix.h"
+#include "lowering/kernels/sort/Row.h"
+
+#include <cmath>
 
 using namespace mlir;
 using namespace shiplap;
@@ -29,7 +32,10 @@ namespace {
 struct Shape {
   explicit Shape(const KernelRequest &request);
 
-  Size rows = 1, length, kept;
+  /// A CPU leaves long rows of which it keeps much to a radix sort. So one of
+  /// these two is 0.
+  Size rows = 1, radixRows = 0;
+  Size length, kept;
   /// The elements of a tile, and the tiles of a row.
   Size tile, tiles;
   /// The items that all runs have room for. Scratch holds two such arrays for
@@ -51,11 +57,6 @@ public:
   void mergeRuns(int rounds);
 
 private:
-  /// The source, the values and the indices, each as a vector.
-  using Row = std::array<TensorMemory, 3>;
-  Row getRow(Expr number);
-  Item read(const Row &row, Expr first, unsigned lanes, LaneValue mask = {});
-  void write(const Row &row, Expr at, const Item &item);
   /// The runs of a row after that many merges.
   ItemArray getRuns(Expr row, Expr merges);
   /// Hands on the item at that place of a tile's run.
@@ -71,9 +72,11 @@ private:
   /// Each unit has about that many items, and one thread.
   void forEachUnit(Expr units, const Size &items,
                    function_ref<void(Expr)> body);
+  double getTypical(const Size &size) const {
+    return static_cast<double>(size.evaluate(lap::getTypicalSymbols(op)));
+  }
   double getRunBytes(const Size &items) const {
-    return 8.0 * static_cast<double>(
-                     words * items.evaluate(lap::getTypicalSymbols(op)));
+    return getTypical(items * (8 * words));
   }
   double getTileBytes() const {
     return request.getBytes() + getRunBytes(shape.room);
@@ -96,53 +99,13 @@ Shape::Shape(const KernelRequest &request) {
     rows *= dim == along ? 1 : size;
   length = request.tensors[0].sizes[along];
   kept = request.tensors[1].sizes[along];
-  Size keepsFew = Size(kCpuWindow / 2).floorDiv(kept.max(1)).min(1);
-  tile = request.target.isGpu()
-             ? Size(kGpuWindow)
-             : keepsFew * (kSelectingTile - kCpuWindow) + kCpuWindow;
+  tile = request.target.isGpu() ? kGpuWindow : kSelectingTile;
+  if (!request.target.isGpu())
+    radixRows = rows * kept.floorDiv(kCpuWindow / 2 + 1).min(1) *
+                length.floorDiv(kCpuWindow + 1).min(1);
+  rows = rows - radixRows;
   tiles = length.ceilDiv(tile);
   room = rows * tiles * kept.min(tile) * (tiles - 1).max(0).min(1);
-}
-
-Sorter::Row Sorter::getRow(Expr number) {
-  Row row;
-  for (auto [index, tensor] : llvm::enumerate(request.tensors)) {
-    row[index] = entry.getMemory({unsigned(index)}, tensor.element);
-    row[index].sizes = {tensor.sizes[op.getDim()]};
-    row[index].strides = {tensor.strides[op.getDim()]};
-  }
-  SmallVector<size_t> dims;
-  for (auto [dim, size] : llvm::enumerate(request.tensors[0].sizes))
-    if (dim != op.getDim() && size != 1)
-      dims.push_back(dim);
-  for (size_t dim : llvm::reverse(dims)) {
-    Expr position =
-        dim == dims.front()
-            ? number
-            : gpu::takeDigit(number,
-                             entry.getSize(request.tensors[0].sizes[dim]));
-    for (auto [memory, tensor] : llvm::zip(row, request.tensors))
-      memory.pointer = entry.getEmitter(1).getAddress(
-          memory, position * entry.getSize(tensor.strides[dim]));
-  }
-  return row;
-}
-
-Item Sorter::read(const Row &row, Expr first, unsigned lanes, LaneValue mask) {
-  ScalarEmitter emitter = entry.getEmitter(lanes);
-  LaneValue at(first, lanes > 1);
-  LaneValue element = emitter.load(row[0], emitter.getOffset(row[0], at), mask);
-  return makeItem(op, {builder, emitter.spread(element)},
-                  {builder, emitter.spread(at)});
-}
-
-/// A key does not tell the two zeros apart, so the value comes from the source.
-void Sorter::write(const Row &row, Expr at, const Item &item) {
-  ScalarEmitter emitter = entry.getEmitter(1);
-  LaneValue from(getPosition(item)), to(at);
-  emitter.store(row[1], emitter.getOffset(row[1], to),
-                emitter.load(row[0], emitter.getOffset(row[0], from)));
-  emitter.store(row[2], emitter.getOffset(row[2], to), from);
 }
 
 ItemArray Sorter::getRuns(Expr row, Expr merges) {
@@ -157,7 +120,7 @@ ItemArray Sorter::getRuns(Expr row, Expr merges) {
 }
 
 void Sorter::putInRun(Expr unit, const Row &row, Expr at, const Item &item) {
-  emitIf(tiles == 1, [&] { write(row, at, item); });
+  emitIf(tiles == 1, [&] { row.write(at, item); });
   emitIf(tiles != 1, [&] {
     Expr none = int64(builder, 0);
     getRuns(none, none).store(unit * min(kept, tile) + at, item);
@@ -190,10 +153,10 @@ Expr Sorter::selectInTile(const Row &row, Expr begin, Expr end,
   auto readVector = [&](Expr at) {
     auto readTail = [&] {
       LaneValue mask = getFirstLanes(end - at, lanes);
-      return choose({builder, mask.value}, read(row, at, lanes, mask), padding);
+      return choose({builder, mask.value}, row.read(at, lanes, mask), padding);
     };
     return emitIf(
-        at + lanes <= end, [&] { return read(row, at, lanes); }, readTail);
+        at + lanes <= end, [&] { return row.read(at, lanes); }, readTail);
   };
   auto append = [&](const Item &items, Expr wanted, Expr count) {
     auto whole = [&] {
@@ -249,7 +212,7 @@ void Sorter::sortTilesOnCpu() {
   Size items = shape.length.min(shape.tile);
   forEachUnit(entry.getSize(units), items, [&](Expr unit) {
     Expr number = unit, begin = gpu::takeDigit(number, tiles) * tile;
-    Row row = getRow(number);
+    Row row(entry, number);
     Expr count =
         selectInTile(row, begin, min(begin + tile, length), window, lanes);
     emitFor(0, count, 1,
@@ -287,14 +250,18 @@ void Sorter::sortTilesOnGpu() {
   forEachSlot([&](Expr slot, Expr at, Expr unit, Expr row, Expr begin) {
     window.store(slot, emitIf(
                            exists(unit, begin + at),
-                           [&] { return read(getRow(row), begin + at, 1); },
+                           [&] { return Row(entry, row).read(begin + at, 1); },
                            [&] { return makePadding(builder, words); }));
   });
   sortWithThreads(window, size, count);
   forEachSlot([&](Expr slot, Expr at, Expr unit, Expr row, Expr begin) {
     emitIf(exists(unit, begin + at) & (at < kept),
-           [&] { putInRun(unit, getRow(row), at, window.load(slot)); });
+           [&] { putInRun(unit, Row(entry, row), at, window.load(slot)); });
   });
+  // The network's comparisons.
+  double depth =
+      std::ceil(std::log2(getTypical(shape.length.min(shape.tile).max(1))));
+  entry.addWork(getTypical(units) * std::exp2(depth) * depth * (depth + 1) / 4);
   entry.finish(units.ceilDiv(each), kBlockThreads, getTileBytes());
 }
 
@@ -326,7 +293,7 @@ void Sorter::mergePiece(Expr unit, Expr round) {
   ItemArray a = getRuns(unit, round).from(pair * stride * 2),
             b = a.from(stride);
   ItemArray merged = getRuns(unit, round + 1).from(pair * min(kept, span * 2));
-  Row row = getRow(unit);
+  Row row(entry, unit);
 
   // How many of the items before `begin` come from `a`.
   Expr fromA = emitWhile(
@@ -350,7 +317,7 @@ void Sorter::mergePiece(Expr unit, Expr round) {
     });
   };
   emitIf(pairs == 1, [&] {
-    merge([&](Expr at, const Item &item) { write(row, at, item); });
+    merge([&](Expr at, const Item &item) { row.write(at, item); });
   });
   emitIf(pairs != 1, [&] {
     merge([&](Expr at, const Item &item) { merged.store(at, item); });
@@ -370,41 +337,55 @@ void Sorter::mergeRuns(int rounds) {
     Size isNeeded = (shape.length - 1).max(0).floorDiv(span).min(1);
     Size rows = shape.rows * isNeeded;
     Size tasks = countTasks(rows * pairs * pieces, items);
-    double bytes = 2 * getRunBytes(rows * pairs * shape.kept.min(span * 2));
-    if (number == 0)
-      entry.finish(tasks, entry.target.isGpu() ? kBlockThreads : 1, bytes);
-    else
-      entry.addRound(tasks, bytes);
+    Size merged = rows * pairs * shape.kept.min(span * 2);
+    double bytes = 2 * getRunBytes(merged);
+    // Each piece begins with a binary search.
+    double comparisons = getTypical(merged) +
+                         getTypical(rows * pairs * pieces) *
+                             std::log2(getTypical(shape.kept.min(span).max(1)));
+    if (number > 0) {
+      entry.addRound(tasks, bytes, comparisons);
+      continue;
+    }
+    entry.addWork(comparisons);
+    entry.finish(tasks, entry.target.isGpu() ? kBlockThreads : 1, bytes);
   }
 }
 
-Kernel shiplap::emitSort(const KernelRequest &request) {
-  KernelDraft draft{request, ModuleOp::create(request.op->getLoc())};
-  bool isGpu = request.target.isGpu();
-  draft.kernel.variant = "sort";
-  if (isGpu)
-    draft.kernel.candidates = {
-        lap::KernelAttr::get(request.op->getContext(), "loops")};
-  Shape shape(request);
-  if (shape.rows == 0 || shape.kept == 0)
-    return std::move(draft.kernel);
-
+static void emitMergeSort(Shape shape, KernelDraft &draft) {
   // A row of symbolic length gets the launches that the longest needs. Those
   // that it does not need have empty grids.
-  int64_t leastTile = shape.tile.getConstant().value_or(kCpuWindow);
-  int rounds = static_cast<int>(llvm::Log2_64_Ceil(llvm::divideCeil(
-      shape.length.getConstant().value_or(INT32_MAX), leastTile)));
+  int rounds = static_cast<int>(llvm::Log2_64_Ceil(
+      llvm::divideCeil(shape.length.getConstant().value_or(INT32_MAX),
+                       *shape.tile.getConstant())));
   if (rounds == 0) {
     shape.tiles = 1;
     shape.room = 0;
   } else {
     draft.kernel.scratch.push_back(
-        {shape.room * (2 * 8 * countWords(cast<lap::SortOp>(request.op)))});
+        {shape.room *
+         (2 * 8 * countWords(cast<lap::SortOp>(draft.request.op)))});
   }
   Sorter first(shape, draft);
-  isGpu ? first.sortTilesOnGpu() : first.sortTilesOnCpu();
+  draft.request.target.isGpu() ? first.sortTilesOnGpu()
+                               : first.sortTilesOnCpu();
   if (rounds > 0)
     Sorter(shape, draft).mergeRuns(rounds);
+}
+
+Kernel shiplap::emitSort(const KernelRequest &request) {
+  KernelDraft draft{request, ModuleOp::create(request.op->getLoc())};
+  draft.kernel.variant = "sort";
+  if (request.target.isGpu())
+    draft.kernel.candidates = {
+        lap::KernelAttr::get(request.op->getContext(), "loops")};
+  Shape shape(request);
+  if (shape.rows + shape.radixRows == 0 || shape.kept == 0)
+    return std::move(draft.kernel);
+  if (shape.rows != 0)
+    emitMergeSort(shape, draft);
+  if (shape.radixRows != 0)
+    emitRadixSort(draft, shape.radixRows);
   defineTables(*draft.module);
   draft.kernel.loops = std::move(draft.module);
   return std::move(draft.kernel);

@@ -65,6 +65,17 @@ def test_one_module_selects_any_count_of_any_length(device, dtype):
         assert_same(compiled(x.to(device), k), first(x, k, 1, True))
 
 
+def test_long_rows_of_each_width_of_key(device):
+    def sorts(tensors):
+        return [list(x.sort(descending=at % 2 == 1, stable=True)) for at, x in enumerate(tensors)]
+
+    length = 70_001 if device.type == "cpu" else 2100
+    tensors = [numbers(dtype, 2, length) for dtype in (torch.float16, torch.bfloat16, torch.int64)]
+    tensors[2][1] = torch.randint(-3, 9000, (length,))
+    got = shiplap.compile(sorts, strict=True)([x.to(device) for x in tensors])
+    assert_same(got, sorts(tensors))
+
+
 def test_a_sort_may_overwrite_its_source(device):
     x = torch.randn(3, 100)
     own = x.to(device, copy=True)
