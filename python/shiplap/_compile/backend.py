@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from .._ir import Location
-from .._lower import grouped, random
+from .._lower import bilinear, grouped, random
 from .._lower.boundary import Fallback, Layout
 from .._lower.decompositions import decompositions
 from .._lower.graph import output_nodes
@@ -110,6 +110,7 @@ class Backend:
             loss_head.rewrite(module, self.is_data_parallel)
             cross_entropy.rewrite(module)
             grouped.rewrite(module)
+            bilinear.rewrite(module)
             one_hot.rewrite(module)
             _keep_assertions(module)
             sharded_random.rewrite(module)

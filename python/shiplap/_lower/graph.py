@@ -28,6 +28,7 @@ from . import (
     pooling,
     random,
     reductions,
+    resizing,
     sorting,
     views,
 )
@@ -52,6 +53,7 @@ _RULE_MODULES = (
     pooling,
     random,
     reductions,
+    resizing,
     sorting,
     views,
 )

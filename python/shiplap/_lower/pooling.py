@@ -52,12 +52,12 @@ class _Windows:
         return (start + self.size).minimum(self.length + extra) - start.maximum(-extra)
 
 
-class _Image:
+class Image:
     """A tensor in the order of its memory, so that kernels read it in whole vectors."""
 
     def __init__(self, ctx: Context, source: Value, fake: torch.Tensor) -> None:
         if not source.dtype.is_floating_point:
-            raise Unsupported("Shiplap pools only floating-point numbers")
+            raise Unsupported("Shiplap pools and resizes only floating-point numbers")
         strides = Layout.of(fake).strides
         has_channels_last = source.rank == 4 and strides[1] == 1 != strides[3]
         self.ctx, self.source = ctx, source
@@ -176,7 +176,7 @@ def _average(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
-    image = _Image(ctx, source, ctx.node.meta["val"])
+    image = Image(ctx, source, ctx.node.meta["val"])
     both = image.windows(ctx.result.shape, kernel_size, stride, padding, ceil_mode)
     totals = functools.reduce(functools.partial(_sum_windows, ctx), both, image.enter(source))
     return image.leave(_divided(ctx, totals, both, count_include_pad, divisor_override))
@@ -194,7 +194,7 @@ def _average_backward(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Value:
-    image = _Image(ctx, source, ctx.node.meta["val"])
+    image = Image(ctx, source, ctx.node.meta["val"])
     both = image.windows(gradient.shape, kernel_size, stride, padding, ceil_mode)
     gradient = widened(ctx, image.enter(gradient))
     shares = _divided(ctx, gradient, both, count_include_pad, divisor_override)
@@ -217,7 +217,7 @@ def _maximum(
     if _pair(dilation) != [1, 1]:
         raise Unsupported("its window is dilated")
     fake = ctx.node.meta["val"][0]
-    image, counts = _Image(ctx, source, fake), TensorType.of(fake).shape
+    image, counts = Image(ctx, source, fake), TensorType.of(fake).shape
     rows, columns = both = image.windows(counts, kernel_size, stride, padding, ceil_mode)
     _limit(rows.size * columns.size)
     read = _reader(
@@ -247,7 +247,7 @@ def _maximum(
 
 @lowers(aten.max_pool2d_with_indices_backward.default)
 def _maximum_backward(ctx: Context, gradient: Value, source: Value, *settings: Any) -> Value:
-    image = _Image(ctx, source, ctx.node.meta["val"])
+    image = Image(ctx, source, ctx.node.meta["val"])
     shape, at = image.enter(source).shape, image.order.index(source.rank - 2)
     zeros = ctx.full([*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :]], 0, gradient.dtype)
     places: list[Value | int] = [*range(at), image.enter(settings[-1]), *range(at + 2, source.rank)]

@@ -177,8 +177,12 @@ def is_always_one(size: Any) -> bool:
     return bool(guards._maybe_evaluate_static(condition, axioms=facts))
 
 
-def floor_div(size: Any, divisor: int) -> Any:
-    return size // divisor if isinstance(size, int) else FloorDiv(size, divisor)
+def floor_div(size: Any, divisor: Any) -> Any:
+    return (
+        size // divisor
+        if isinstance(size, int) and isinstance(divisor, int)
+        else FloorDiv(size, divisor)
+    )
 
 
 def attribute_of(node: fx.Node) -> Any:
