@@ -3,8 +3,10 @@
 #include "dialects/lap/Generics.h"
 #include "passes/attention/Masks.h"
 #include "passes/attention/Tables.h"
+#include "passes/attention/Tiles.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -43,43 +45,131 @@ struct Counts {
 };
 } // namespace
 
-/// Rows are summed before columns, so that the long pass reads in order.
+static Reads getReads(Value value) {
+  return {dependsOn(value, kBatch), dependsOn(value, kHead),
+          dependsOn(value, kQuery), dependsOn(value, kKey)};
+}
+
+static bool readsBothSides(Value value) {
+  return dependsOn(value, kQuery) && dependsOn(value, kKey);
+}
+
+/// From the arguments of the block of `value` to a pair's b, h, q and k.
+static IRMapping mapPair(lap::AttentionOpInterface op, Value value,
+                         ValueRange pair) {
+  ValueRange arguments = value.getParentBlock()->getArguments();
+  IRMapping mapping;
+  mapping.map(arguments.slice(kBatch, pair.size()), pair);
+  mapping.map(arguments.drop_front(kCaptures), op.getCaptures());
+  return mapping;
+}
+
+/// A value at each pair, as [B, H, rows, columns, query, key] of blocks. Those
+/// that it does not read have size 1.
+static Value
+tabulateBlocks(ImplicitLocOpBuilder &builder, const Sizes &extents,
+               const Reads &reads, Type type,
+               function_ref<Value(ScalarBuilder &, ValueRange)> body) {
+  Sizes sizes = {extents[0],
+                 extents[1],
+                 extents[2].ceilDiv(kMapBlock),
+                 extents[3].ceilDiv(kMapBlock),
+                 kMapBlock,
+                 kMapBlock};
+  for (auto [size, dim] : llvm::zip_equal(sizes, std::array{0, 1, 2, 3, 2, 3}))
+    size = reads[dim] ? size : 1;
+  return tabulate(
+      builder, sizes, type, {}, [&](ScalarBuilder &inner, ValueRange at) {
+        return body(inner,
+                    {at[0], at[1], locate(inner, at[2], at[4], extents[2]),
+                     locate(inner, at[3], at[5], extents[3])});
+      });
+}
+
+/// Where a condition is made of values that each read the query or the key
+/// alone, as `document[q] == document[k]` is: those values. Their extremes in
+/// each block bound the condition, with no look at any pair.
+static std::optional<SetVector<Value>> findSides(Value condition) {
+  SetVector<Value> sides;
+  for (Operation *op : getComputation(condition)) {
+    if (!readsBothSides(op->getResult(0)))
+      continue;
+    if (!hasTightBounds(op))
+      return std::nullopt;
+    for (Value operand : op->getOperands())
+      if (dependsOn(operand, kQuery) != dependsOn(operand, kKey))
+        sides.insert(operand);
+  }
+  return sides.empty() ? std::nullopt : std::optional(sides);
+}
+
+/// Two tables of i64, with an element for each block.
+static Interval findExtremes(ImplicitLocOpBuilder &builder,
+                             lap::AttentionOpInterface op, const Sizes &extents,
+                             Value side) {
+  Type i64 = builder.getI64Type();
+  Value all = tabulateBlocks(
+      builder, extents, getReads(side), i64,
+      [&](ScalarBuilder &inner, ValueRange pair) -> Value {
+        IRMapping mapping = mapPair(op, side, pair);
+        Value value = recompute(inner, side, mapping);
+        if (value.getType().isIndex())
+          return Index(inner, value).to(i64);
+        return convertScalarToDtype(inner, inner.getLoc(), value, i64,
+                                    value.getType().isInteger(1));
+      });
+  return {reduce<arith::MinSIOp>(builder, all, 4, INT64_MAX, 2),
+          reduce<arith::MaxSIOp>(builder, all, 4, INT64_MIN, 2)};
+}
+
+/// Whether it reads a tensor with one index for the query and one for the key.
+static bool readsMatrix(Value condition) {
+  return llvm::any_of(getComputation(condition), [](Operation *op) {
+    auto extract = dyn_cast<tensor::ExtractOp>(op);
+    return extract && readsBothSides(extract) &&
+           llvm::none_of(extract.getIndices(), readsBothSides);
+  });
+}
+
+/// A matrix is summed by rows first, so that the long pass reads in order.
 static Counts countKept(ImplicitLocOpBuilder &builder,
                         lap::AttentionOpInterface op, const Sizes &extents,
                         const Reads &reads, ArrayRef<Value> conditions) {
   auto ifRead = [&](int dim, const Size &size) {
     return reads[dim] ? size : Size(1);
   };
-  Sizes sizes = {ifRead(0, extents[0]), ifRead(1, extents[1]),
-                 ifRead(2, extents[2].ceilDiv(kMapBlock)), ifRead(2, kMapBlock),
-                 ifRead(3, extents[3])};
   Type i32 = builder.getI32Type();
+  auto isKept = [&](ScalarBuilder &inner, ValueRange pair) -> Value {
+    IRMapping mapping = mapPair(op, conditions.front(), pair);
+    Value kept = getInteger(inner, 1, inner.getI1Type());
+    for (Value condition : conditions)
+      kept = buildAnd(inner, recompute(inner, condition, mapping), kept);
+    return arith::ExtUIOp::create(inner, i32, kept);
+  };
+  int64_t all = (reads[2] ? kMapBlock : 1) * (reads[3] ? kMapBlock : 1);
+  if (llvm::none_of(conditions, readsMatrix))
+    return {reduce<arith::AddIOp>(
+                builder, tabulateBlocks(builder, extents, reads, i32, isKept),
+                4, 0, 2),
+            all};
+
+  Sizes sizes = {ifRead(0, extents[0]), ifRead(1, extents[1]),
+                 extents[2].ceilDiv(kMapBlock), kMapBlock, extents[3]};
   Value pairs = tabulate(
       builder, sizes, i32, {}, [&](ScalarBuilder &inner, ValueRange at) {
-        Block &score = *Value(conditions.front()).getParentBlock();
-        IRMapping mapping;
-        mapping.map(score.getArguments().slice(kBatch, 4),
-                    ValueRange{at[0], at[1],
-                               locate(inner, at[2], at[3], extents[2]), at[4]});
-        mapping.map(score.getArguments().drop_front(kCaptures),
-                    op.getCaptures());
-        Value kept = getInteger(inner, 1, inner.getI1Type());
-        for (Value condition : conditions)
-          kept = inner.createOrFold<arith::AndIOp>(
-              recompute(inner, condition, mapping), kept);
-        return arith::ExtUIOp::create(inner, i32, kept);
+        return isKept(inner, {at[0], at[1],
+                              locate(inner, at[2], at[3], extents[2]), at[4]});
       });
   Value columns = reduce<arith::AddIOp>(builder, pairs, 3, 0);
-  sizes[3] = ifRead(3, extents[3].ceilDiv(kMapBlock));
-  sizes[4] = ifRead(3, kMapBlock);
+  sizes[3] = extents[3].ceilDiv(kMapBlock);
+  sizes[4] = kMapBlock;
   Value blocks = tabulate(
       builder, sizes, i32, {}, [&](ScalarBuilder &inner, ValueRange at) {
         return readElement(
             inner, columns,
             {at[0], at[1], at[2], locate(inner, at[3], at[4], extents[3])});
       });
-  return {reduce<arith::AddIOp>(builder, blocks, 4, 0),
-          (reads[2] ? kMapBlock : 1) * (reads[3] ? kMapBlock : 1)};
+  return {reduce<arith::AddIOp>(builder, blocks, 4, 0), all};
 }
 
 /// Whether the `tiles` region finds some pair of a block kept, and all.
@@ -107,10 +197,19 @@ Value shiplap::buildBlockMap(ImplicitLocOpBuilder &builder,
   extents[3] = lap::getSizes(op.getKey())[2];
   // Apart, a mask of keys costs one pass over the keys.
   std::map<Reads, SmallVector<Value>> groups;
-  for (Value condition : others)
-    groups[{dependsOn(condition, kBatch), dependsOn(condition, kHead),
-            dependsOn(condition, kQuery), dependsOn(condition, kKey)}]
-        .push_back(condition);
+  SmallVector<Value> bounded;
+  llvm::MapVector<Value, Interval> extremes;
+  for (Value condition : others) {
+    std::optional<SetVector<Value>> sides = findSides(condition);
+    if (!sides) {
+      groups[getReads(condition)].push_back(condition);
+      continue;
+    }
+    bounded.push_back(condition);
+    for (Value side : *sides)
+      if (!extremes.contains(side))
+        extremes[side] = findExtremes(builder, op, extents, side);
+  }
   SmallVector<Counts> counts;
   Sizes sizes = {1, 1, extents[2].ceilDiv(kMapBlock),
                  extents[3].ceilDiv(kMapBlock)};
@@ -118,13 +217,30 @@ Value shiplap::buildBlockMap(ImplicitLocOpBuilder &builder,
     counts.push_back(countKept(builder, op, extents, reads, conditions));
   for (int dim : {0, 1})
     if (!op.getTiles().getArgument(dim).use_empty() ||
-        llvm::any_of(groups, [&](auto &group) { return group.first[dim]; }))
+        llvm::any_of(others, [&](Value other) { return getReads(other)[dim]; }))
       sizes[dim] = extents[dim];
 
   Type i8 = builder.getI8Type(), i32 = builder.getI32Type();
   return tabulate(
       builder, sizes, i8, {}, [&](ScalarBuilder &inner, ValueRange at) {
         auto [some, all] = judgeBlock(inner, op, extents, at);
+        SmallVector<std::pair<Value, Interval>> varying;
+        for (auto [side, tables] : extremes) {
+          auto read = [&, type = side.getType()](Value table) -> Value {
+            Value extreme = readElement(inner, table, at);
+            return type.isInteger(1)
+                       ? arith::TruncIOp::create(inner, type, extreme)
+                       : extreme;
+          };
+          varying.push_back({side, {read(tables.low), read(tables.high)}});
+        }
+        for (Value condition : bounded) {
+          Interval kept =
+              buildBounds(inner, condition,
+                          mapPair(op, condition, at.take_front(2)), varying);
+          some = buildAnd(inner, some, kept.high);
+          all = buildAnd(inner, all, kept.low);
+        }
         for (const Counts &group : counts) {
           Value kept = readElement(inner, group.kept, at);
           auto compare = [&](Test test, int64_t count) {

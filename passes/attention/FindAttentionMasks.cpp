@@ -86,6 +86,53 @@ static void setBlockMap(AttentionOpInterface op, Value map) {
               Builder(op).getDenseI64ArrayAttr({kMapBlock, kMapBlock}));
 }
 
+/// Gives `op` the mask of these conditions of `score`, and a block map unless
+/// the `tiles` region can judge them all.
+static void addMask(AttentionOpInterface op, Block &score,
+                    ArrayRef<Value> conditions,
+                    function_ref<bool(Value)> suitsTiles) {
+  ImplicitLocOpBuilder builder(op.getLoc(), op);
+  SmallVector<Value> positional, others;
+  for (Value condition : conditions)
+    (suitsTiles(condition) ? positional : others).push_back(condition);
+  if (!others.empty()) {
+    setMask(op, score, positional);
+    deriveTiles(op);
+    fold(op);
+    setBlockMap(op, buildBlockMap(builder, op, others));
+    clear(op.getTiles());
+  }
+  setMask(op, score, conditions);
+  fold(op);
+  if (double share = estimateSkippedShare(op); share > 0)
+    op->setAttr(lap::kSkippedAttr, builder.getF64FloatAttr(share));
+}
+
+/// For an op that has its mask already.
+static void findBlocks(AttentionOpInterface op) {
+  fold(op);
+  Region copy;
+  IRMapping copies;
+  op.getMask().cloneInto(&copy, copies);
+  copy.insertArgument(kScore, Builder(op).getF32Type(), op.getLoc());
+  SmallVector<Value> conditions, left = {getYielded(copy)};
+  while (!left.empty()) {
+    Value condition = left.pop_back_val();
+    if (auto both = condition.getDefiningOp<arith::AndIOp>())
+      left.append({both.getRhs(), both.getLhs()});
+    else
+      conditions.push_back(condition);
+  }
+  auto suitsTiles = [](Value condition) {
+    return llvm::all_of(getComputation(condition), [](Operation *step) {
+      return hasTightBounds(step) || !(dependsOn(step->getResult(0), kQuery) ||
+                                       dependsOn(step->getResult(0), kKey));
+    });
+  };
+  if (!llvm::all_of(conditions, suitsTiles))
+    addMask(op, copy.front(), conditions, suitsTiles);
+}
+
 namespace {
 
 class Rewriter {
@@ -110,7 +157,7 @@ public:
     Operation *unmasked = forward ? forward->clone() : nullptr;
     setScoreOfKeptPairs();
     bool mayHaveLowRows = !keepsDiagonal();
-    addMask();
+    addMask(op, original.front(), masks.conditions, followsFromPositions);
     if (!forward && mayHaveLowRows)
       keepLowRows(cast<lap::AttentionBackwardOp>(*op));
     if (forward && mayHaveLowRows && std::isfinite(masks.threshold))
@@ -155,24 +202,6 @@ private:
     fold(op);
     fold(op);
     return matchPattern(getYielded(op.getMask()), m_One());
-  }
-
-  void addMask() {
-    SmallVector<Value> positional, others;
-    for (Value condition : masks.conditions)
-      (followsFromPositions(condition) ? positional : others)
-          .push_back(condition);
-    if (!others.empty()) {
-      setMask(op, original.front(), positional);
-      deriveTiles(op);
-      fold(op);
-      setBlockMap(op, buildBlockMap(builder, op, others));
-      clear(op.getTiles());
-    }
-    setMask(op, original.front(), masks.conditions);
-    fold(op);
-    if (double share = estimateSkippedShare(op); share > 0)
-      op->setAttr(lap::kSkippedAttr, builder.getF64FloatAttr(share));
   }
 
   /// A second op computes them with every key. Mostly there are none, and it
@@ -260,8 +289,12 @@ void shiplap::findAttentionMasks(Operation *function) {
     auto added =
         cast_if_present<DenseI64ArrayAttr>(op->removeAttr(lap::kFindMasksAttr));
     auto backward = dyn_cast<lap::AttentionBackwardOp>(*op);
-    if (added && !op.getScore().empty() && op.getMask().empty() &&
-        !op.getBlockMap() && (!backward || backward.getDerivative().empty()))
+    if (!added || op.getBlockMap() || !op.getTiles().empty())
+      continue;
+    if (!op.getMask().empty())
+      findBlocks(op);
+    else if (!op.getScore().empty() &&
+             (!backward || backward.getDerivative().empty()))
       Rewriter(op).run(added);
   }
 }

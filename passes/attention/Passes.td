@@ -24,6 +24,11 @@ def FindAttentionMasks
     op computes those rows, with every key, and the backward op keeps all their
     pairs. Neither is needed if each query surely keeps its own key.
 
+    An op that has the attribute and a mask gets only a block map, unless its
+    `tiles` region can judge the mask alone. A condition such as
+    `document[q] == document[k]` is bounded by each block's least and greatest
+    entries, so the map takes no look at each pair.
+
     Given the score
 
     ```mlir

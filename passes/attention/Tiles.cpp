@@ -1,6 +1,7 @@
 // Interval arithmetic, written out as code that runs once for each tile.
 #include "passes/attention/Tiles.h"
 
+#include "passes/attention/Masks.h"
 #include "passes/attention/Regions.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -13,34 +14,27 @@ using IntegerTest = arith::CmpIPredicate;
 
 namespace {
 
-/// The least and greatest value over a tile. For an integer they are signed and
-/// in i64. For an i1 they are "true everywhere" and "maybe true somewhere".
-struct Interval {
-  Value low, high;
-};
-
 class IntervalBuilder {
 public:
-  IntervalBuilder(Location loc, Block &mask, Block &tiles)
-      : builder(ImplicitLocOpBuilder::atBlockEnd(loc, &tiles)) {
-    uniform.map(mask.getArguments().take_front(2),
-                tiles.getArguments().take_front(2));
-    uniform.map(mask.getArguments().drop_front(4),
-                tiles.getArguments().drop_front(6));
-    for (int axis : {0, 1})
-      varying[mask.getArgument(2 + axis)] = {
-          widen(tiles.getArgument(2 + 2 * axis)),
-          widen(tiles.getArgument(3 + 2 * axis))};
+  IntervalBuilder(const ImplicitLocOpBuilder &builder, IRMapping uniform)
+      : builder(builder), uniform(std::move(uniform)) {}
+
+  void assume(Value value, Interval bounds) {
+    varying[value] = {widen(bounds.low), widen(bounds.high)};
+  }
+  Interval find(Value value) {
+    for (Operation *op : getComputation(value))
+      if (!varying.contains(op->getResult(0)))
+        translate(*op);
+    return get(value);
   }
 
+private:
   void translate(Operation &op) {
     builder.setLoc(op.getLoc());
-    if (auto yield = dyn_cast<lap::YieldOp>(op)) {
-      Interval kept = get(yield.getOperand(0));
-      lap::YieldOp::create(builder, ValueRange{kept.high, kept.low});
-    } else if (llvm::all_of(op.getOperands(), [&](Value operand) {
-                 return uniform.contains(operand);
-               })) {
+    if (llvm::all_of(op.getOperands(), [&](Value operand) {
+          return uniform.contains(operand);
+        })) {
       builder.clone(op, uniform);
     } else if (op.getNumResults() == 1 && isBounded(op.getResult(0)) &&
                llvm::all_of(op.getOperands(), isBounded)) {
@@ -49,7 +43,6 @@ public:
     }
   }
 
-private:
   static unsigned getWidth(Type type) {
     return type.isIndex() ? 64 : type.getIntOrFloatBitWidth();
   }
@@ -278,10 +271,37 @@ private:
 
 } // namespace
 
+bool shiplap::hasTightBounds(Operation *op) {
+  if (auto comparison = dyn_cast<arith::CmpIOp>(op))
+    return comparison.getPredicate() <= IntegerTest::sge;
+  Type type = op->getResult(0).getType();
+  if (isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op))
+    return type.isInteger(1);
+  return type.isIntOrIndex() &&
+         isa<arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::MinSIOp,
+             arith::MaxSIOp, arith::SelectOp, arith::IndexCastOp,
+             arith::ExtSIOp, arith::TruncIOp, math::AbsIOp>(op);
+}
+
+Interval shiplap::buildBounds(const ImplicitLocOpBuilder &builder, Value value,
+                              const IRMapping &uniform,
+                              ArrayRef<std::pair<Value, Interval>> varying) {
+  IntervalBuilder intervals(builder, uniform);
+  for (auto [known, bounds] : varying)
+    intervals.assume(known, bounds);
+  return intervals.find(value);
+}
+
 void shiplap::deriveTiles(lap::AttentionOpInterface op) {
-  Block &mask = op.getMask().front();
-  IntervalBuilder builder(op.getLoc(), mask,
-                          *addFunctionBlock(op, op.getTiles(), 0, 6));
-  for (Operation &inner : mask)
-    builder.translate(inner);
+  ValueRange pair = op.getMask().getArguments();
+  Block *tiles = addFunctionBlock(op, op.getTiles(), 0, 6);
+  ValueRange tile = tiles->getArguments();
+  IRMapping uniform;
+  uniform.map(pair.take_front(2), tile.take_front(2));
+  uniform.map(pair.drop_front(4), tile.drop_front(6));
+  auto builder = ImplicitLocOpBuilder::atBlockEnd(op.getLoc(), tiles);
+  Interval kept = buildBounds(
+      builder, getYielded(op.getMask()), uniform,
+      {{pair[2], {tile[2], tile[3]}}, {pair[3], {tile[4], tile[5]}}});
+  lap::YieldOp::create(builder, ValueRange{kept.high, kept.low});
 }

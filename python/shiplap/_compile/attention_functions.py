@@ -14,7 +14,7 @@ from torch.nn.attention.bias import CausalBias
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
 from .._torch import core, dtensor, dynamo, frames
-from .attention import flex, mods, plain, sdpa
+from .attention import block_masks, flex, mods, plain, sdpa
 from .backend import Backend
 from .changing_numbers import tracing_context
 from .fallbacks import Announcer
@@ -52,7 +52,12 @@ def flex_attention(
     results: Any
     if torch.compiler.is_dynamo_compiling() and dynamo.traces_for_shiplap():
         block_map, sizes = None, (1, 1)
-        if block_mask is not None and flex.has_blocks(block_mask):
+        has_blocks = block_mask is not None and flex.has_blocks(block_mask)
+        if (
+            block_mask is not None
+            and has_blocks
+            and not block_masks.follows_from_function(block_mask)
+        ):
             sizes = block_mask.BLOCK_SIZE
             block_map = _map_lists(flex.lists_of(block_mask), k.shape[2], sizes[1])
         results = lift(q, k, v, block_map, score_mod, mask_mod, sizes, scale, dropout_p, wanted)

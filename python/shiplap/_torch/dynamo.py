@@ -171,6 +171,16 @@ def traces_for_shiplap() -> bool:
     return getattr(backend, "__name__", None) == "shiplap"
 
 
+_TRACE_NUMBERS = itertools.count()
+
+
+@torch.compiler.assume_constant_result
+def number_of_trace() -> str:
+    """Tells the graph that Dynamo is tracing on this thread from all others."""
+    output = symbolic_convert.tls.current_tx.output
+    return vars(output).setdefault("_shiplap_number", f"#{next(_TRACE_NUMBERS)}")
+
+
 def written_inputs(graph: fx.GraphModule) -> set[int]:
     """The positions of the inputs that the graph writes in place, as far as Dynamo has seen."""
     examples = map(example_of, graph.graph.find_nodes(op="placeholder"))

@@ -95,3 +95,32 @@ func.func @an_added_tensor_gets_a_block_map(%x: !x, %c: tensor<256x256xf32>) -> 
   }
   return %o#0 : !x
 }
+
+// -----
+
+!x = tensor<1x1x262144x16xf32>
+!r = tensor<1x1x262144xf32>
+!t = tensor<262144xi64>
+
+// Each block's least and greatest document decide the map.
+// CHECK-LABEL: @a_mask_of_documents_takes_no_look_at_each_pair
+// CHECK-NOT: 4096x4096x64x64
+// CHECK: -> tensor<1x1x4096x1x64x1xi64>
+// CHECK: -> tensor<1x1x1x4096x1x64xi64>
+// CHECK-NOT: 4096x4096x64x64
+// CHECK: -> tensor<1x1x4096x4096xi8>
+// CHECK: lap.attention {{.*}} blocks
+func.func @a_mask_of_documents_takes_no_look_at_each_pair(%x: !x, %t: !t) -> !x {
+  %o:3 = lap.attention %x, %x, %x scale 1.0 captures(%t)
+      {lap.find_masks = array<i64>} : (!x, !x, !x, !t) -> (!x, !r, !r)
+  mask {
+  ^bb0(%b: index, %h: index, %i: index, %j: index, %documents: !t):
+    %own = tensor.extract %documents[%i] : !t
+    %other = tensor.extract %documents[%j] : !t
+    %same = arith.cmpi eq, %own, %other : i64
+    %causal = arith.cmpi sge, %i, %j : index
+    %keep = arith.andi %same, %causal : i1
+    lap.yield %keep : i1
+  }
+  return %o#0 : !x
+}

@@ -79,3 +79,33 @@ def test_a_block_mask_that_forward_makes(device):
         ).kernels
     )
     assert largest < 4096**2
+
+
+RULES = {
+    "documents or a window": lambda t: lambda b, h, i, j: (t[i] == t[j]) | ((i - j).abs() < 9 * h),
+    "flags": lambda t: lambda b, h, i, j: ((t[i] > 2) ^ (t[j] > 0)) & (t[i] - t[j] <= 3),
+    "no bounds": lambda t: lambda b, h, i, j: (t[(i - j).abs()] < 1) & ((i ^ j) < 128),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_blocks_are_found_for_any_function(device, name):
+    def attend(q, k, v, table):
+        mask = create_block_mask(RULES[name](table), None, 2, 330, 330, q.device)
+        return flex_attention(q, k, v, block_mask=mask)
+
+    plain = lambda q, k, v, table: dense.attention(q, k, v, None, RULES[name](table))[0]
+    table = torch.tensor([0, 5, 1, 4]).repeat_interleave(torch.tensor([70, 130, 3, 127]))
+    compiled = shiplap.compile(attend, strict=True)
+    compare(compiled, plain, *dense.inputs(device, 1, 2, 330, 16), table.to(device))
+
+
+def test_a_block_mask_that_forward_edits(device):
+    def attend(q, k, v):
+        mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 256, 256, q.device)
+        mask.full_kv_num_blocks.zero_()
+        return flex_attention(q, k, v, block_mask=mask)
+
+    within_blocks = lambda b, h, i, j: (i >= j) & (i // 128 == j // 128)
+    plain = lambda q, k, v: dense.attention(q, k, v, None, within_blocks)[0]
+    compare(shiplap.compile(attend, strict=True), plain, *dense.inputs(device, 1, 1, 256, 16))

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
+from ..._torch import core, dynamo
+from .flex import lists_of
+
 
 def _listed(marked: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's count of marked blocks, and its columns with those first."""
@@ -49,4 +52,23 @@ def create_block_mask(
     full = (counts == height * width) & separate_full_blocks
     partial = (counts > 0) & ~full
     lists = *_listed(partial), *_listed(full), *_listed(partial.mT), *_listed(full.mT)
-    return BlockMask((Q_LEN, KV_LEN), *lists, (height, width), mask_mod)  # type: ignore[call-arg]
+    mask = BlockMask((Q_LEN, KV_LEN), *lists, (height, width), mask_mod)  # type: ignore[call-arg]
+    mask._made_from = dynamo.number_of_trace(), mask_mod, lists_of(mask)  # type: ignore[attr-defined]
+    return mask
+
+
+@torch.compiler.allow_in_graph
+def _find_written(*tensors: Tensor) -> Tensor | None:
+    return next((tensor for tensor in tensors if core.version_of(tensor)), None)
+
+
+def follows_from_function(mask: BlockMask) -> bool:
+    """Whether the graph that is being traced has made the mask, and left it as it was.
+
+    Attention then needs none of its lists, which take a look at every pair.
+    """
+    trace, function, lists = getattr(mask, "_made_from", (None, None, ()))
+    if trace != dynamo.number_of_trace() or function is not mask.mask_mod:
+        return False
+    is_same = all([made is now for made, now in zip(lists, lists_of(mask))])  # noqa: C419
+    return is_same and _find_written(*lists) is None

@@ -120,6 +120,7 @@ class Mods:
             self.score,
             self.mask,
             (int(block_size[0]), int(block_size[1])),
+            masks=() if block_map is None and self.mask else None,
         )
         parts = shards.parts(q, k, v)
         captures = [shards.whole(capture) for capture in captures]

@@ -148,7 +148,7 @@ def _map_blocks(ctx: Context, mask: Value, queries: Size, keys: Size, block: int
         length = source.shape[dim]
         if length in (0, 1):
             return ctx.reduce(kind, source, [dim]) if length == 0 else source
-        shape = [*source.shape[:dim], ctx.ceil_div(length, block), block, *source.shape[dim + 1 :]]
+        shape = [*source.shape[:dim], ctx.result.shape[dim], block, *source.shape[dim + 1 :]]
 
         def element() -> Scalar:
             place = [ctx.position(d) for d in range(5)]

@@ -54,7 +54,7 @@ class Variant:
     block_size: tuple[int, int] | None = None
     # If one of PyTorch's own GPU kernels could compute it: whether it is causal.
     stock_is_causal: bool | None = None
-    # If the score may apply masks: the captures that may be added as one.
+    # If the compiler is to find what can be skipped: the captures that the score may add as masks.
     masks: tuple[int, ...] | None = None
     # Whether a row with only scores of -inf gives NaN, as a softmax does, rather than zeros.
     empty_is_nan: bool = False
@@ -122,7 +122,8 @@ def _fake_backward(q: Tensor, k: Tensor, v: Tensor, captures: Any, *rest: Any) -
 
 
 def _fake_map(mask: Tensor, queries: Any, keys: Any, block: int) -> Tensor:
-    counts = [(length + block - 1) // block for length in (queries, keys)]
+    # With a spare row and column no size is 1, which would take a compile of its own.
+    counts = [(length + block - 1) // block + 1 for length in (queries, keys)]
     return mask.new_empty((*mask.shape[:2], *counts), dtype=torch.int8)
 
 
