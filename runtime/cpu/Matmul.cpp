@@ -5,6 +5,7 @@
 #include "runtime/cpu/Threads.h"
 
 #include <algorithm>
+#include <numeric>
 
 using namespace shiplap::runtime;
 using namespace shiplap::runtime::cpu;
@@ -31,6 +32,7 @@ public:
 
   void run(const shiplap_run_state &state) const override {
     constexpr double kParallelWork = 1 << 17, kLargeProduct = 1 << 24;
+    constexpr int64_t kLeastRows = 32;
     double work = double(matmul.m) * double(matmul.n) * double(matmul.k + 1);
     int64_t batch = matmul.batch;
     int threads =
@@ -42,20 +44,34 @@ public:
                         : batch - batch % threads;
     parallelFor(threads, whole, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item)
-        runItem(item, state.buffers, 1);
+        runRows(item, 0, matmul.m, state.buffers, 1);
     });
-    for (int64_t item = whole; item < batch; ++item)
-      runItem(item, state.buffers, threads);
+    int64_t rest = batch - whole;
+    int64_t blocks = std::min(matmul.m / kLeastRows,
+                              threads / std::gcd<int64_t>(rest, threads));
+    // The library can cut one product, or a flat one, in both directions.
+    if (rest == 1 || (work >= kLargeProduct && rest * blocks < threads)) {
+      for (int64_t item = whole; item < batch; ++item)
+        runRows(item, 0, matmul.m, state.buffers, threads);
+      return;
+    }
+    blocks = std::max<int64_t>(blocks, 1);
+    parallelFor(threads, rest * blocks, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task)
+        runRows(whole + task / blocks, matmul.m * (task % blocks) / blocks,
+                matmul.m * (task % blocks + 1) / blocks, state.buffers, 1);
+    });
   }
 
 private:
-  void runItem(int64_t item, void *const *buffers, int threads) const {
+  void runRows(int64_t item, int64_t first, int64_t end, void *const *buffers,
+               int threads) const {
     auto locate = [&](const Matrix &matrix) {
       return reinterpret_cast<T *>(matrix.address.in(buffers)) +
              item * matrix.batchStride;
     };
     Gemm<T, Result> gemm{
-        matmul.m,
+        end - first,
         matmul.n,
         matmul.k,
         {locate(matmul.lhs), matmul.lhs.columnMajor, matmul.lhs.leading},
@@ -65,6 +81,8 @@ private:
         matmul.result.leading,
         matmul.alpha,
         matmul.bias ? 1 : matmul.beta};
+    gemm.lhs.data = gemm.lhs.at(first, 0);
+    gemm.result += first * gemm.resultLeading;
     const T *bias =
         matmul.bias ? reinterpret_cast<T *>(matmul.bias->in(buffers)) : nullptr;
     std::vector<T> zeros;

@@ -72,6 +72,17 @@ def test_groups_of_rows_with_idle_experts(dtype, tolerance, transposed, device):
         compare(compiled, x, weights.to(device, dtype).detach(), ends, tolerance)
 
 
+@pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 2**-8), (torch.float32, 2e-6)])
+def test_fewer_experts_than_threads(dtype, tolerance, device):
+    x, weights = (torch.randn(shape).to(device, dtype) for shape in ((150, 72), (4, 136, 72)))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        compare(shiplap.compile(grouped), x, weights.mT, [0, 131, 131, 150], tolerance)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_more_groups_than_a_warp_has_lanes(device):
     ends = torch.randint(60, (70,)).sort().values.tolist()
     x, weights = (torch.randn(shape).to(device).bfloat16() for shape in ((60, 8), (70, 8, 8)))

@@ -58,6 +58,17 @@ def test_several_tiles_on_several_threads(device, dtype, flips):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("flips", ["NTN", "TNN"])
+def test_fewer_products_than_threads(device, flips):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        shapes = [(3, 133, 20, 30), (2, 40, 70, 50)]
+        check(device, torch.float32, shapes, flips, batched=True, bias=True)
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("bias", [False, True])
 def test_more_batches_than_a_grid_has_room_for(device, bias):
     check(device, torch.float32, [(2 * 65535 + 3, 2, 3, 2)], "NTN", batched=True, bias=bias)
