@@ -26,7 +26,8 @@ static constexpr size_t kMaxMembers = 24;
 static constexpr size_t kMaxSiblings = 8;
 /// The running sums that the threads of one row can hold in registers.
 static constexpr int64_t kMaxColumnSums = 16384;
-/// Columns that are fewer, or no multiple of this step, make poor vectors.
+/// Columns that are fewer make poor vectors. On a GPU, so do those that are no
+/// multiple of this step.
 static constexpr int64_t kLeastColumns = 32, kColumnStep = 8;
 
 namespace {
@@ -292,6 +293,7 @@ static bool reducesRows(const FusionGroup &group) {
 
 /// The length of the rows, if it reduces across them and they suit vectors.
 static std::optional<int64_t> countColumns(const FusionGroup &group) {
+  int64_t step = isForGpu(group.anchor->getParentOp()) ? kColumnStep : 1;
   if (group.reduced.empty() ||
       group.reduced.back() + 1 != std::ssize(group.reduced))
     return std::nullopt;
@@ -299,7 +301,7 @@ static std::optional<int64_t> countColumns(const FusionGroup &group) {
       product(ArrayRef(group.domain).drop_front(group.reduced.size()))
           .getConstant()
           .value_or(0);
-  return columns >= kLeastColumns && columns % kColumnStep == 0
+  return columns >= kLeastColumns && columns % step == 0
              ? std::optional(columns)
              : std::nullopt;
 }

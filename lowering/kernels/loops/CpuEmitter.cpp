@@ -6,8 +6,6 @@
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
-#include <numeric>
-
 using namespace mlir;
 using namespace shiplap::emit;
 
@@ -171,12 +169,13 @@ void CpuEmitter::clearColumnSums() {
       continue;
     Type type = nest.nodes[store.value].type;
     int64_t length = *nest.getRowLength().getConstant();
-    int64_t lanes = std::gcd(length, entry.target.lanes);
+    unsigned lanes = entry.target.lanes;
     emitFor(int64(builder, 0), length, lanes, [&](Expr first) {
       entry.getEmitter(lanes).store(
           entry.getMemory(store.buffer, type),
           LaneValue::consecutive(currentTask * length + first),
-          {constant(builder, type, 0)});
+          {constant(builder, type, 0)},
+          length % lanes ? getFirstLanes(length - first, lanes) : LaneValue());
     });
   }
 }
