@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import threading
 import types
 import weakref
@@ -162,8 +163,15 @@ _progress_of_dynamo = dynamo.AroundCompiles(
 def _tracing(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
     """All that a call needs only while Dynamo compiles a frame, so a warm call pays for none."""
     _progress_of_dynamo.install()
-    with context, stock_calls(), dynamo.like_eager(), symbolic(_running.arguments):
-        yield
+    # Tracing makes many objects that last, so Python would search its whole heap again and again.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with context, stock_calls(), dynamo.like_eager(), symbolic(_running.arguments):
+            yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 class Captured:
