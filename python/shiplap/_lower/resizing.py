@@ -27,9 +27,9 @@ _MOST_UNROLLED = 8
 
 
 class _Taps(NamedTuple):
-    """Which elements along a dimension each of `count` new ones reads."""
+    """Which elements along a dimension each of `length` new ones reads."""
 
-    count: Size
+    length: Size
     most: Size  # that one reads, from its first on
     first: Callable[[Scalar], Scalar]
     weight: Callable[[Scalar, Scalar], Scalar]  # for the new position and the one that it reads
@@ -43,16 +43,16 @@ class _Resizing(Protocol):
 def _apply(ctx: Context, source: Value, dim: int, taps: _Taps) -> Value:
     """An element that has no weight is left out, even if it is not finite."""
     wide, last = compute_dtype(source.dtype), size_of(source.shape[dim] - 1)
-    shape = [*source.shape[:dim], taps.count, *source.shape[dim + 1 :]]
+    shape = [*source.shape[:dim], taps.length, *source.shape[dim + 1 :]]
     if 0 in source.shape:
         return ctx.full(shape, 0, wide)
-    firsts = ctx.map(lambda: taps.first(ctx.position(0)), dtype=torch.int32, shape=[taps.count])
+    firsts = ctx.map(lambda: taps.first(ctx.position(0)), dtype=torch.int32, shape=[taps.length])
 
     def weigh() -> Scalar:
         read = ctx.load(firsts, [ctx.position(1)]).to(torch.int64) + ctx.position(0)
         return (read <= last).select(taps.weight(ctx.position(1), read).to(wide), 0)
 
-    weights = ctx.map(weigh, dtype=wide, shape=[taps.most, taps.count])
+    weights = ctx.map(weigh, dtype=wide, shape=[taps.most, taps.length])
 
     def term(tap: Scalar, place: list[Scalar]) -> Scalar:
         weight = ctx.load(weights, [tap, place[dim]])

@@ -53,7 +53,7 @@ def create_block_mask(
     partial = (counts > 0) & ~full
     lists = *_listed(partial), *_listed(full), *_listed(partial.mT), *_listed(full.mT)
     mask = BlockMask((Q_LEN, KV_LEN), *lists, (height, width), mask_mod)  # type: ignore[call-arg]
-    mask._made_from = dynamo.number_of_trace(), mask_mod, lists_of(mask)  # type: ignore[attr-defined]
+    mask.shiplap_source = dynamo.number_of_trace(), mask_mod, lists_of(mask)  # type: ignore[attr-defined]
     return mask
 
 
@@ -67,7 +67,7 @@ def follows_from_function(mask: BlockMask) -> bool:
 
     Attention then needs none of its lists, which take a look at every pair.
     """
-    trace, function, lists = getattr(mask, "_made_from", (None, None, ()))
+    trace, function, lists = getattr(mask, "shiplap_source", (None, None, ()))
     if trace != dynamo.number_of_trace() or function is not mask.mask_mod:
         return False
     is_same = all([made is now for made, now in zip(lists, lists_of(mask))])  # noqa: C419
