@@ -39,11 +39,13 @@ class Result:
         peers = (seconds for system, seconds in self.seconds.items() if system != "Shiplap")
         return min(peers) / self.seconds["Shiplap"]
 
-    def row(self) -> list[str]:
+    def row(self, systems: Sequence[str]) -> list[str]:
         draw = self.draw
         work = "with backward" if draw.backward else "forward"
         setting = f"{draw.precision}, {work}, {draw.threads} thread{'s' * (draw.threads > 1)}"
-        times = (f"{1e3 * seconds:,.3f} ms" for seconds in self.seconds.values())
+        times = (
+            f"{1e3 * self.seconds[s]:,.3f} ms" if s in self.seconds else "Fails" for s in systems
+        )
         ratio = f"{self.ratio:.2f}x" + ("" if self.is_right else ", WRONG")
         return [f"`{self.name}`", ", ".join(map(str, draw.sizes)), setting, *times, ratio]
 
@@ -78,8 +80,13 @@ def run_job(name: str, seed: int, options: argparse.Namespace) -> Result:
     torch.set_num_threads(draw.threads)
     contest, runs, outcomes = JOBS[name](draw), {}, {}
     for system in options.systems:
-        runs[system] = contest.enter(system)
-        outcomes[system] = [x.detach() for x in contest.outcome(runs[system]())]
+        run = contest.enter(system)
+        try:
+            outcomes[system] = [x.detach() for x in contest.outcome(run())]
+            runs[system] = run
+        except torch._dynamo.exc.TorchDynamoException:
+            if system != "Inductor":
+                raise
 
     # The right result is eager's in float32. Shiplap may be off by about as much as eager is.
     exact = JOBS[name](Draw(seed, name, precision="float32", **fixed))
@@ -93,12 +100,12 @@ def run_job(name: str, seed: int, options: argparse.Namespace) -> Result:
 
 def print_summary(results: list[Result], systems: Sequence[str]) -> None:
     results = sorted(results, key=lambda result: (result.is_right, result.ratio))
-    print_table(("Job", "Sizes", "Setting", *systems, "Ratio"), [r.row() for r in results])
+    print_table(("Job", "Sizes", "Setting", *systems, "Ratio"), [r.row(systems) for r in results])
     mean = statistics.geometric_mean(result.ratio for result in results)
     slow = sum(result.ratio < BAR for result in results)
     print(f"\nThe geometric mean of {len(results)} jobs is {mean:.2f}x. Under {BAR}x: {slow}.")
-    tiny = [result.seconds for result in results if result.seconds["Eager"] < TINY_SECONDS]
-    if tiny and "Inductor" in systems:
+    times = (result.seconds for result in results)
+    if tiny := [each for each in times if each["Eager"] < TINY_SECONDS and "Inductor" in each]:
         mean = statistics.geometric_mean(each["Inductor"] / each["Shiplap"] for each in tiny)
         print(f"That of the {len(tiny)} tiny ones, against Inductor alone, is {mean:.2f}x.")
 
@@ -141,7 +148,7 @@ def main() -> None:
     for seed in range(options.seed, options.seed + options.seeds):
         for name in options.jobs:
             results.append(run_job(name, seed, options))
-            print(*results[-1].row(), sep="  ", file=sys.stderr, flush=True)
+            print(*results[-1].row(options.systems), sep="  ", file=sys.stderr, flush=True)
     print_summary(results, options.systems)
     if not all(result.is_right for result in results):
         raise SystemExit("Some results are wrong")

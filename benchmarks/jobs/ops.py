@@ -200,10 +200,4 @@ def grouped_matmul(draw: Draw) -> Contest:
     experts, k, n = draw.size(4, 64), draw.size(64, 512, 8), draw.size(64, 512, 8)
     x, weights = draw.tensor(draw.size(256, 4096), k), draw.tensor(experts, k, n)
     ends = torch.randint(experts, (len(x),)).bincount(minlength=experts).cumsum(0).int()
-    # Inductor takes only bfloat16, so it gets eager's op for the rest.
-    peers = {} if x.dtype == torch.bfloat16 else {"Inductor": multiply_groups}
-    return call(draw, multiply_groups, x, weights, ends, **peers)
-
-
-def multiply_groups(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    return F.grouped_mm(x, weights, offs=ends)
+    return call(draw, lambda x, w, ends: F.grouped_mm(x, w, offs=ends), x, weights, ends)
