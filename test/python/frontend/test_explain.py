@@ -82,7 +82,9 @@ def test_attention_is_priced_by_its_score_function_its_mask_and_its_length():
             mask = (
                 None if documents is None else create_block_mask(same, 1, 1, length, length, "cpu")
             )
-            return flex_attention(q, q, q, score, mask)
+            return flex_attention(
+                q, q, q, score, mask
+            ), None if mask is None else mask.kv_num_blocks
 
         return shiplap.explain(attend, torch.randn(1, 2, length, 64))
 
