@@ -245,7 +245,8 @@ class TrainingStep:
             self._announcer.warn_once(
                 obstacle.op,
                 f"this TrainingStep leaves its backward pass to autograd because of {obstacle}. "
-                f"The result is the same, but the batch runs whole{where}, and with no CUDA graph",
+                f"The result is the same, but the batch runs whole{where}, and with no CUDA graph. "
+                "To avoid that, move the cause out of the model and the loss",
                 obstacle,
             )
         runner.run_after_autograd(gradients, terms)

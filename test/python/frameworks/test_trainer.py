@@ -112,42 +112,65 @@ def test_lora_saving_resuming_and_a_leftover_compile(tmp_path):
     )
 
 
-def fine_tuners(rank, size, folder):
-    launched(rank, size)
+def subclass_of(name, folder):
+    """A stock subclass of Trainer, and the arguments that follow its model."""
     import datasets
-    import shiplap.huggingface
     import tokenizers
     import transformers
     import trl
 
-    class Ours(trl.SFTTrainer, shiplap.huggingface.Trainer):
-        pass
-
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(50)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="0", eos_token="1"
     )
-    rows = [row["input_ids"][: 12 - n % 5].tolist() for n, row in enumerate(texts(8))]
     options = {"use_cpu": True, "bf16": False, "logging_steps": 1, "disable_tqdm": True}
     options.update(max_steps=2, per_device_train_batch_size=2, learning_rate=0.01)
-    settings, logs = trl.SFTConfig(folder, save_strategy="no", **options), []
+    options.update(output_dir=folder, save_strategy="no")
+    if name == "Seq2SeqTrainer":
+        settings = transformers.Seq2SeqTrainingArguments(**options)
+        return transformers.Seq2SeqTrainer, {"args": settings, "train_dataset": texts(8)}
+    rows = [row["input_ids"][: 12 - n % 5].tolist() for n, row in enumerate(texts(8))]
+    columns, more = {"input_ids": rows}, {"args": trl.SFTConfig(**options)}
+    if name == "DPOTrainer":
+        parts = {"prompt": slice(3), "chosen": slice(3, 6), "rejected": slice(6, None)}
+        spell = lambda row: "".join(f"{n} " for n in row)
+        columns = {key: [spell(row[part]) for row in rows] for key, part in parts.items()}
+        more = {"args": trl.DPOConfig(**options), "ref_model": llama()}
+    data = datasets.Dataset.from_dict(columns)
+    return getattr(trl, name), {"train_dataset": data, "processing_class": tokenizer, **more}
+
+
+def train_subclass(rank, size, name, folder):
+    launched(rank, size)
+    import shiplap.huggingface
+
+    logs = []
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        for kind in trl.SFTTrainer, Ours:
-            data = datasets.Dataset.from_dict({"input_ids": rows})
-            trainer = kind(llama(), settings, train_dataset=data, processing_class=tokenizer)
+        for mixed_in in (), (shiplap.huggingface.Trainer,):
+            stock, arguments = subclass_of(name, folder)
+            trainer = type(name, (stock, *mixed_in), {})(llama(), **arguments)
             trainer.train()
             steps = trainer.state.log_history[:2]
-            logs.append([log[name] for log in steps for name in ("loss", "grad_norm", "entropy")])
+            logs.append([log[key] for log in steps for key in ("loss", "grad_norm")])
     assert isinstance(trainer.model_wrapped, shiplap.DistributedDataParallel)
     assert logs[1] == pytest.approx(logs[0], rel=1e-4)
     assert_identical(trainer.model.parameters())
     return [str(w.message) for w in said if w.category.__module__.startswith("shiplap")]
 
 
-def test_trl_matches_and_gives_one_warning_with_the_cause(tmp_path):
-    (said,) = sum(ranks.run(fine_tuners, 2, str(tmp_path)), [])
-    assert "could not capture `" in said and "trl's own code" in said
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SFTTrainer",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("DPOTrainer", "Seq2SeqTrainer")),
+    ],
+)
+def test_a_subclass_matches_and_warns_at_most_once_for_each_model(name, tmp_path):
+    said = sum(ranks.run(train_subclass, 2, name, str(tmp_path)), [])
+    assert len(said) == {"SFTTrainer": 1, "DPOTrainer": 2, "Seq2SeqTrainer": 0}[name], said
+    assert all("could not capture `" in each and "trl's own code" in each for each in said), said
 
 
 def accelerators(rank, size):
