@@ -47,8 +47,13 @@ def SplitRows : GraphPass<"lap-split-rows"> {
   let description = [{
     This keeps a language model's logits from ever being whole. It applies where
     every tensor of that width is read only by ops that work row by row or sum
-    over the rows, which the two matmuls of the gradient do. There are up to 16
-    chunks, and no work is repeated. Sums over chunks are in at least 32 bits.
+    over the rows, which the two matmuls of the gradient do. A second head that
+    those ops read is split with the first. There are up to 16 chunks, and sums
+    over them are in at least 32 bits.
+
+    An op may need a result of all the rows, as the gradient of a preference
+    loss does. Only then is work repeated: it gets its chunks computed again.
+    Where logits stay whole, a remark says why.
   }];
   let options = [Option<"leastRows", "least-rows", "int64_t", "0",
     "The fewest rows in a chunk: by default 512 on a CPU, and 2048 on a GPU">];

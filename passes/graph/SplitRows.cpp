@@ -14,11 +14,6 @@ using namespace mlir;
 using namespace shiplap;
 using namespace shiplap::lap;
 
-/// A vocabulary is this wide, and this many times as wide as its model. A
-/// feed-forward layer seldom is.
-static constexpr int64_t kLeastSplitColumns = 4096, kLeastWidening = 6;
-/// A fixed number of rows is split if it takes this much memory.
-static constexpr int64_t kLeastBytes = 64 << 20;
 static constexpr int64_t kMostChunks = 16, kRowStep = 64;
 /// Each chunk passes over the weights and their gradient. With this many rows,
 /// that takes less time than the arithmetic.
@@ -37,8 +32,9 @@ public:
 
 private:
   SmallVector<Value> getPartsRead(Operation *op);
-  Value buildRows(Operation *op);
+  Operation *buildRows(Operation *op);
   Value buildSum(Operation *op);
+  Value buildWhole(Value whole);
 
   const RowRegion &region;
   IRRewriter rewriter;
@@ -57,22 +53,25 @@ SmallVector<Value> Splitter::getPartsRead(Operation *op) {
   return reads;
 }
 
-Value Splitter::buildRows(Operation *op) {
-  return cast<Splittable>(op)
-      .buildPart(rewriter, region.splits.at(op), getPartsRead(op))
-      ->getResult(0);
+Operation *Splitter::buildRows(Operation *op) {
+  return cast<Splittable>(op).buildPart(rewriter, region.splits.at(op),
+                                        getPartsRead(op));
 }
 
-/// The sum over this chunk and those before it, in at least 32 bits.
+/// The sum over this chunk and those before it, in at least 32 bits, or their
+/// maximum or the like.
 Value Splitter::buildSum(Operation *op) {
   Value whole = op->getResult(0);
   Value earlier = parts[whole].empty() ? Value() : parts[whole].back();
   Location loc = op->getLoc();
   auto matmul = dyn_cast<MatmulOp>(op);
   if (!matmul) {
-    Value own = buildRows(op);
+    Value own = buildRows(op)->getResult(0);
     auto add = [&](OpBuilder &inner, ValueRange terms) {
-      return arith::AddFOp::create(inner, loc, terms[0], terms[1]);
+      Value total = cast<linalg::GenericOp>(op).getRegionOutputArgs()[0];
+      Operation *combiner = inner.clone(**total.user_begin());
+      combiner->setOperands(terms.take_front(2));
+      return combiner->getResult(0);
     };
     return earlier ? buildPointwise(rewriter, loc, own.getType(),
                                     {earlier, own}, add)
@@ -89,17 +88,30 @@ Value Splitter::buildSum(Operation *op) {
 
 void Splitter::addChunk() {
   for (Operation *op : region.members) {
-    Value whole = op->getResult(0);
-    Value part = region.getCut(whole) ? buildRows(op) : buildSum(op);
-    parts[whole].push_back(part);
+    if (!region.getCut(op->getResult(0))) {
+      Value sum = buildSum(op);
+      parts[op->getResult(0)].push_back(sum);
+      continue;
+    }
+    for (auto [whole, part] :
+         llvm::zip(op->getResults(), buildRows(op)->getResults()))
+      parts[whole].push_back(part);
   }
 }
 
 /// The whole, from the parts of consecutive chunks.
 static Value buildJoin(OpBuilder &builder, ArrayRef<Value> parts, Value whole,
                        const Cut &cut) {
+  // No algebra shows that the chunks of a slice add up to it.
+  auto join = [&](ArrayRef<Value> pieces, unsigned dim) {
+    Value joined = buildConcat(builder, whole.getLoc(), pieces, dim);
+    Size size = cut.extent * cut.inner;
+    return getSizes(joined)[dim] == size
+               ? joined
+               : buildSlice(builder, joined, dim, {0, size});
+  };
   if (cut.outer == 1)
-    return buildConcat(builder, whole.getLoc(), parts, cut.dim);
+    return join(parts, cut.dim);
   SmallVector<Value> runs;
   for (Value part : parts) {
     Sizes sizes = getSizes(part);
@@ -107,9 +119,21 @@ static Value buildJoin(OpBuilder &builder, ArrayRef<Value> parts, Value whole,
     sizes.insert(sizes.begin() + cut.dim, cut.outer);
     runs.push_back(buildReshape(builder, part, sizes));
   }
-  return buildReshape(builder,
-                      buildConcat(builder, whole.getLoc(), runs, cut.dim + 1),
-                      getSizes(whole));
+  return buildReshape(builder, join(runs, cut.dim + 1), getSizes(whole));
+}
+
+Value Splitter::buildWhole(Value whole) {
+  if (std::optional<Cut> cut = region.getCut(whole))
+    return buildJoin(rewriter, parts[whole], whole, *cut);
+  Value sum = parts[whole].back();
+  auto narrow = [&](OpBuilder &inner, ValueRange elements) {
+    return arith::TruncFOp::create(inner, whole.getLoc(),
+                                   getElementTypeOrSelf(whole), elements[0]);
+  };
+  return sum.getType() == whole.getType()
+             ? sum
+             : buildPointwise(rewriter, whole.getLoc(), whole.getType(), sum,
+                              narrow);
 }
 
 void Splitter::finish() {
@@ -118,42 +142,61 @@ void Splitter::finish() {
     op->moveAfter(last);
   rewriter.setInsertionPointAfter(last);
   for (Operation *op : llvm::reverse(region.members)) {
-    Value whole = op->getResult(0), joined = parts[whole].back();
-    auto narrow = [&](OpBuilder &inner, ValueRange elements) {
-      return arith::TruncFOp::create(inner, op->getLoc(),
-                                     getElementTypeOrSelf(whole), elements[0]);
-    };
-    if (std::optional<Cut> cut = region.getCut(whole))
-      joined = buildJoin(rewriter, parts[whole], whole, *cut);
-    else if (joined.getType() != whole.getType())
-      joined = buildPointwise(rewriter, op->getLoc(), whole.getType(), joined,
-                              narrow);
-    rewriter.replaceOp(op, joined);
+    if (region.derived.contains(op))
+      for (Value whole : op->getResults())
+        if (!whole.use_empty())
+          rewriter.replaceAllUsesWith(whole, buildWhole(whole));
+    if (op->use_empty())
+      op->erase();
   }
 }
 
-/// With a symbolic number of rows, the last chunks may be empty.
-static SmallVector<Interval> cut(const Size &rows, int64_t least) {
-  Size step = (rows.ceilDiv(kMostChunks * kRowStep) * kRowStep).max(least);
+/// With a symbolic size, the last chunks may be empty.
+static SmallVector<Interval> findChunks(const Cut &rows, int64_t leastRows) {
+  Size others = rows.outer * rows.inner, extent = rows.extent;
+  int64_t unit = others == 1 ? kRowStep : 1;
+  Size step = (extent.ceilDiv(kMostChunks * unit) * unit)
+                  .max(Size(leastRows).ceilDiv(others.max(1)));
   SmallVector<Interval> chunks;
-  for (Size begin; begin != rows;) {
+  for (Size begin; begin != extent;) {
     int64_t count = std::ssize(chunks) + 1;
-    Size end = count == kMostChunks ? rows : (step * count).min(rows);
+    Size end = count == kMostChunks ? extent : (step * count).min(extent);
     chunks.push_back({begin, end - begin});
     begin = end;
   }
   return chunks;
 }
 
-static bool isWide(MatmulOp op) {
-  if (op.getType().getRank() != 2 || op.getAccumulate())
-    return false;
-  std::optional<int64_t> rows = getSizes(op)[0].getConstant();
-  int64_t columns = getSizes(op)[1].getConstant().value_or(0);
-  int64_t depth = getSizes(op.getLhs())[1].getConstant().value_or(columns);
-  return columns >= kLeastSplitColumns && columns / kLeastWidening >= depth &&
-         (!rows ||
-          *rows >= kLeastBytes / columns / getElementBytes(op.getType()));
+/// The rows may be several dimensions of a reshape, as a batch and its tokens
+/// are. Then a chunk takes some of the longest, and all of the others.
+static std::optional<Cut> cutAsReshaped(MatmulOp matmul, Operation *obstacle,
+                                        Axis &axis) {
+  auto reshape = dyn_cast_if_present<ReshapeOp>(obstacle);
+  Sizes sizes = reshape ? getSizes(reshape) : Sizes();
+  if (sizes.size() < 3)
+    return std::nullopt;
+  ArrayRef<Size> rows = ArrayRef(sizes).drop_back();
+  if (product(rows) != getSizes(matmul)[0])
+    return std::nullopt;
+  ArrayRef<int64_t> typical = getTypicalSymbols(matmul);
+  size_t longest = 0;
+  for (auto [dim, size] : llvm::enumerate(rows))
+    if (size.evaluate(typical) >= rows[longest].evaluate(typical))
+      longest = dim;
+  axis.extent = rows[longest];
+  Cut cut(axis, 0);
+  cut.outer = product(rows.take_front(longest));
+  cut.inner = product(rows.drop_front(longest + 1));
+  return cut;
+}
+
+static void remarkOnWholeLogits(MatmulOp matmul, Operation *obstacle) {
+  if (isa<func::ReturnOp>(obstacle))
+    emitRemark(matmul.getLoc(), "the graph returns or saves them");
+  else if (isa<SavedOp>(obstacle))
+    emitRemark(matmul.getLoc(), "they are saved for the backward pass");
+  else
+    emitRemark(obstacle->getLoc(), "this op needs more than a row at a time");
 }
 
 namespace {
@@ -164,30 +207,62 @@ struct SplitRows : shiplap::impl::SplitRowsBase<SplitRows> {
     func::FuncOp function = getOperation();
     if (failed(normaliseInput(function)))
       return signalPassFailure();
-    int64_t least = leastRows > 0        ? leastRows
-                    : isForGpu(function) ? kGpuRows
-                                         : kCpuRows;
-    llvm::SetVector<Operation *> pending;
     SmallVector<MatmulOp> matmuls(function.getOps<MatmulOp>());
     for (MatmulOp op : llvm::reverse(matmuls))
-      if (isWide(op))
+      if (isWideMatmul(op))
         pending.insert(op);
-    while (!pending.empty()) {
-      auto matmul = cast<MatmulOp>(pending.pop_back_val());
-      SmallVector<Interval> chunks = cut(getSizes(matmul)[0], least);
-      Axis axis{getSizes(matmul)[0]};
-      std::optional<RowRegion> region = RowRegion::find(matmul, axis);
-      if (!region || chunks.size() < 2)
-        continue;
-      pending.set_subtract(region->members);
-      Splitter splitter(*region);
-      for (const Interval &rows : chunks) {
-        axis.own = {rows};
-        splitter.addChunk();
-      }
-      splitter.finish();
-      eraseDeadOps(function.front());
-    }
+    while (!pending.empty())
+      split(cast<MatmulOp>(pending.pop_back_val()));
+    eraseDeadOps(function.front());
   }
+
+  void split(MatmulOp matmul) {
+    Axis axis{getSizes(matmul)[0]};
+    Cut rows(axis, 0);
+    RowRegion region(matmul, rows);
+    if (std::optional<Cut> other =
+            cutAsReshaped(matmul, region.obstacle, axis)) {
+      region = RowRegion(matmul, rows = *other);
+      // A wide hidden layer comes many times, and would be slow to compile.
+      if (!region.isHead() && !region.hasOneSource())
+        return;
+    }
+    SmallVector<Interval> chunks =
+        findChunks(rows, leastRows > 0              ? leastRows
+                         : isForGpu(getOperation()) ? kGpuRows
+                                                    : kCpuRows);
+    if (chunks.size() < 2)
+      return;
+    Operation *obstacle = region.obstacle;
+    if (!obstacle && !region.lateMembers.empty()) {
+      if (region.isHead() && !isRepeated(matmul)) {
+        pending.insert_range(region.separateLateMembers());
+        pending.insert(matmul);
+        return;
+      }
+      obstacle = region.lateMembers.front();
+    }
+    pending.set_subtract(region.members);
+    if (obstacle) {
+      if (region.isHead())
+        remarkOnWholeLogits(matmul, obstacle);
+      return;
+    }
+    Splitter splitter(region);
+    for (const Interval &own : chunks) {
+      axis.own = {own};
+      splitter.addChunk();
+    }
+    splitter.finish();
+  }
+
+  /// Whether it is a copy of a copy. The logits are computed three times at
+  /// most.
+  static bool isRepeated(MatmulOp matmul) {
+    auto saved = matmul.getLhs().getDefiningOp<SavedOp>();
+    return saved && saved.getSource().getDefiningOp<SavedOp>();
+  }
+
+  llvm::SetVector<Operation *> pending;
 };
 } // namespace

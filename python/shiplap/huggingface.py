@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import accelerate
@@ -53,8 +54,22 @@ class Accelerator(accelerate.Accelerator):
         return wrapper
 
 
+class _OnlyTheLoss:
+    """A forward hook. The logits that a graph does not return need never be whole."""
+
+    is_on = False
+
+    def __call__(self, module: nn.Module, args: Any, outputs: Any) -> Any:
+        if self.is_on and isinstance(outputs, dict) and "loss" in outputs:
+            return {"loss": outputs["loss"]}
+        return outputs[:1] if self.is_on and isinstance(outputs, tuple) else outputs
+
+
 class Trainer(transformers.Trainer):
     """Its accelerator is Shiplap's."""
+
+    _hooks: contextlib.ExitStack | None = None  # while it trains
+    _only_the_loss: _OnlyTheLoss | None = None
 
     def create_accelerator_and_postprocess(self) -> None:
         if self.args.n_gpu > 1:
@@ -70,4 +85,27 @@ class Trainer(transformers.Trainer):
         # An evaluation leaves a compiled model here, which training would take for the wrapper.
         if not isinstance(self.model_wrapped, DistributedDataParallel):
             self.model_wrapped = self.model  # type: ignore[assignment]
-        return super().train(*args, **kwargs)
+        try:
+            with contextlib.ExitStack() as self._hooks:
+                return super().train(*args, **kwargs)
+        finally:
+            self._hooks = self._only_the_loss = None
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        compute: Any = super().compute_loss
+        # Another class's method may read the logits.
+        is_stock = compute.__func__ is transformers.Trainer.compute_loss
+        reads_logits = return_outputs or self.label_smoother or self.compute_loss_func
+        if reads_logits or not (is_stock and self._hooks):
+            return compute(model, inputs, return_outputs, *args, **kwargs)
+        if not self._only_the_loss:
+            self._only_the_loss = _OnlyTheLoss()
+            plain = model.module if isinstance(model, DistributedDataParallel) else model
+            self._hooks.enter_context(plain.register_forward_hook(self._only_the_loss))
+        self._only_the_loss.is_on = True
+        try:
+            return compute(model, inputs, return_outputs, *args, **kwargs)
+        finally:
+            self._only_the_loss.is_on = False

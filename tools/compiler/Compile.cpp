@@ -134,17 +134,20 @@ static int compile(ModuleOp module, const Options &options) {
       failed(readChoices(module.getContext(), options, trials)))
     return 1;
 
-  llvm::json::Array warnings;
+  llvm::json::Array warnings, wholeLogits;
   ScopedDiagnosticHandler keep(module.getContext(), [&](Diagnostic &said) {
-    if (said.getSeverity() == DiagnosticSeverity::Warning)
-      warnings.push_back(llvm::json::Object{
-          {"text", llvm::json::fixUTF8(said.str())},
-          {"op", lap::getOriginName(said.getLocation())},
-          {"module",
-           llvm::json::fixUTF8(lap::getOriginModule(said.getLocation()))},
-          {"source",
-           llvm::json::fixUTF8(lap::getOriginLine(said.getLocation()))}});
-    return failure(); // It is printed too.
+    // Only -lap-split-rows makes remarks.
+    bool isRemark = said.getSeverity() == DiagnosticSeverity::Remark;
+    if (isRemark || said.getSeverity() == DiagnosticSeverity::Warning)
+      (isRemark ? wholeLogits : warnings)
+          .push_back(llvm::json::Object{
+              {"text", llvm::json::fixUTF8(said.str())},
+              {"op", lap::getOriginName(said.getLocation())},
+              {"module",
+               llvm::json::fixUTF8(lap::getOriginModule(said.getLocation()))},
+              {"source",
+               llvm::json::fixUTF8(lap::getOriginLine(said.getLocation()))}});
+    return success(isRemark); // The others are printed too.
   });
   std::string scheduled;
   llvm::json::Object notes;
@@ -180,6 +183,7 @@ static int compile(ModuleOp module, const Options &options) {
     report["memory"] = PackedMemory(plan).describe();
   report["trials"] = std::move(trials.descriptions);
   report["warnings"] = std::move(warnings);
+  report["whole_logits"] = std::move(wholeLogits);
   report["stage"] = std::move(notes);
   report["ir"] = std::move(scheduled);
   std::string json;

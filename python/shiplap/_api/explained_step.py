@@ -21,7 +21,7 @@ from .._step.variants import StepGraph
 from .masks import skipped_by_masks
 from .prediction import Prediction, costs_of_ring
 from .pricing import Pricer
-from .report import Bucket, Kernel, Report
+from .report import Bucket, Kernel, Report, find_whole_logits
 
 
 def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
@@ -61,8 +61,8 @@ def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
             if sent["parameters"]:
                 buckets.append(Bucket(sent["label"], sent["parameters"], sent["bytes"], beside))
     ir = "\n// -----\n\n".join(program.report["ir"] for program in dict.fromkeys(programs))
-    main = stages.main
-    return Report(main.target, ir, kernels, buckets, main.fallbacks, [], forecast, _peak=peak)
+    main, logits = stages.main, find_whole_logits(programs)
+    return Report(main.target, ir, kernels, buckets, main.fallbacks, [], forecast, [], logits, peak)
 
 
 def _runs_of(stages: Stages) -> list[Program]:

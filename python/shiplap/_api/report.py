@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from .. import _runtime
 from .._compile.breaks import plainly
 from .._distributed.plan import GROUP
+from .._ir import Location
 from .._lower.boundary import Fallback
 from .._programs.program import Program
 from .._step.peak import Peak, spell_bytes
@@ -90,6 +91,7 @@ class Report:
     graph_breaks: list[Fallback]
     _step: Forecast = field(compare=False)
     unfused: list[Fallback] = field(default_factory=list)  # softmaxes between matmuls
+    whole_logits: list[Fallback] = field(default_factory=list)  # heads that are not in chunks
     _peak: Peak | None = None
 
     @property
@@ -148,6 +150,7 @@ class Report:
             list(dict.fromkeys([*inside, *outside])),
             list(dict.fromkeys(breaks)),
             step,
+            whole_logits=find_whole_logits(programs),
         )
 
     def __repr__(self) -> str:
@@ -181,12 +184,14 @@ class Report:
         ]
         breaks = [(_short(f.source), plainly(f.reason)) for f in self.graph_breaks]
         unfused = list(dict.fromkeys((_short(f.source), f.reason) for f in self.unfused))
+        logits = [(f.op, _short(f.source), f.reason) for f in self.whole_logits]
         sections = [
             f"Shiplap for {self.target}: {', '.join(counts)}. The kernels' modelled time is "
             f"{1e3 * sum(kernel.seconds for kernel in self.kernels):,.2f} ms",
             _table(("Fallback", "Source", "Reason"), fallbacks),
             _table(("Graph break", "Reason"), breaks),
             _table(("Unfused softmax", "Reason"), unfused),
+            _table(("Logits held whole", "Source", "Reason"), logits),
             _table(("Sent after its graph", "Reason"), late if self.buckets else []),
             _table(("Chosen on this GPU", "Choice"), _choices(self.kernels)),
             _table(("Memory at the peak", "Size"), self._peak.rows() if self._peak else []),
@@ -198,6 +203,15 @@ class Report:
             ),
         ]
         return "\n\n".join(filter(None, sections))
+
+
+def find_whole_logits(programs: Iterable[Program]) -> list[Fallback]:
+    def read(remark: dict[str, str]) -> Fallback:
+        file, _, line = remark["source"].rpartition(":")
+        return Fallback(remark["op"], remark["text"], Location("", file, int(line or 0)))
+
+    remarks = (remark for program in programs for remark in program.report["whole_logits"])
+    return list(dict.fromkeys(map(read, remarks)))
 
 
 def _family(kernel: Kernel) -> str:

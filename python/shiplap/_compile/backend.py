@@ -107,7 +107,6 @@ class Backend:
             return self.run_in_pytorch(graph, fallback)
         in_order = one_stream.join(modules)
         for module in modules:
-            loss_head.rewrite(module, self.is_data_parallel)
             cross_entropy.rewrite(module)
             grouped.rewrite(module)
             bilinear.rewrite(module)
@@ -183,6 +182,7 @@ class Backend:
 
         def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
             _rewritten(joint)
+            loss_head.rewrite(joint, options["num_fwd_outputs"], self.is_data_parallel)
             if not self.runs_backward_at_once:
                 saved_inputs.protect(joint, exposed)
             forward, backward = aot.min_cut(joint, joint_inputs, self.is_for_gpu(inputs), **options)
@@ -195,7 +195,7 @@ class Backend:
             inputs,
             decompositions(),
             partition=partition,
-            rewrite_inference=_rewritten,
+            rewrite_inference=_for_inference,
             dense_outputs=_has_dense_outputs(graph),
         )
         return halves, donated
@@ -223,9 +223,13 @@ class Backend:
 def _rewritten(graph: fx.GraphModule) -> fx.GraphModule:
     equal_layers.stamp(graph)
     graph.graph.eliminate_dead_code()
-    loss_head.mark_saved(graph)
     padded_sums.rewrite(graph)
     random.share_seeds(graph)
+    return graph
+
+
+def _for_inference(graph: fx.GraphModule) -> fx.GraphModule:
+    loss_head.rewrite(_rewritten(graph), len(output_nodes(graph)), is_data_parallel=False)
     return graph
 
 

@@ -18,7 +18,7 @@ from .._torch import attention, frames, patches
 from . import between_graphs
 from .attention import block_masks, routing
 from .attention_functions import flex_attention
-from .rewrites import loss_head
+from .rewrites import cross_entropy
 from .varlen import varlen_attn
 
 _STOCK_CODE = stock.flex_attention.__code__
@@ -63,7 +63,7 @@ def _substitute() -> None:
         (torch.backends.mha.get_fastpath_enabled, _has_no_fast_path),
         (
             getattr(torch.nn.functional, "linear_cross_entropy", None),
-            loss_head.linear_cross_entropy,
+            cross_entropy.linear_cross_entropy,
         ),
     ):
         if function:

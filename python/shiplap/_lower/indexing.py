@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 
 from .._ir import Size, Value
@@ -46,6 +47,14 @@ def _embedding_backward(
     return ctx.scatter(zeros, grad, [ids, grad.rank - 1], accumulate=True)
 
 
+def _spelled_like(ctx: Context, index: Value, table: Value, dim: int) -> Value:
+    """Passes can follow a dimension from one to the other only if its sizes are spelled alike."""
+    is_same = lambda d: d != dim and ctx.knows(sympy.Eq(index.shape[d], table.shape[d]))
+    return ctx.conform(
+        index, [(table if is_same(d) else index).shape[d] for d in range(index.rank)]
+    )
+
+
 @lowers(aten.gather.default)
 def _gather(ctx: Context, source: Value, dim: int, index: Value, **_: Any) -> Value:
     if 0 in index.shape:
@@ -58,7 +67,8 @@ def _gather(ctx: Context, source: Value, dim: int, index: Value, **_: Any) -> Va
             source, [i if d == dim else ctx.builder.index(d) for d in range(index.rank)]
         )
 
-    return ctx.reshape(ctx.map(body, index, dtype=source.dtype), ctx.result.shape)
+    gathered = ctx.map(body, _spelled_like(ctx, index, source, dim), dtype=source.dtype)
+    return ctx.reshape(ctx.conform(gathered, index.shape), ctx.result.shape)
 
 
 @lowers(aten.index_select.default)
@@ -142,6 +152,7 @@ def _scatter_along(
     if 0 in index.shape:
         return base
     table, index = _at_least_1d(ctx, base), _at_least_1d(ctx, index)
+    index = _spelled_like(ctx, index, table, axis(table, dim))
     if isinstance(source, Value):
         updates = ctx.conform(_at_least_1d(ctx, source), index.shape)
     else:

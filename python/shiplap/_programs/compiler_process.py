@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import re
 import shlex
@@ -78,7 +79,8 @@ class Compiled:
             status, diagnostics = _wait_for(command)
             if status != 0:
                 raise CompileError(f"cannot update a cached module's source lines: {diagnostics}")
-            for entry in (*self.report["commands"], *self.report["warnings"]):
+            lists = (self.report[name] for name in ("commands", "warnings", "whole_logits"))
+            for entry in itertools.chain(*lists):
                 source = entry["source"].encode()
                 entry["source"] = moves.get(source, source).decode()
             return Compiled(new.read_bytes(), zlib.compress(json.dumps(self.report).encode(), 1))

@@ -260,6 +260,18 @@ def must_save(node: fx.Node) -> None:
     node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
 
 
+def must_recompute(node: fx.Node) -> None:
+    """As if a checkpoint were around it."""
+    node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE
+    node.meta.setdefault("ac_graph_id", 0)
+
+
+def origin_of(node: fx.Node) -> dict[str, Any]:
+    """The part of its `meta` that gives its source line and its module."""
+    keys = "stack_trace", "nn_module_stack", "fwd_nn_module_stack"
+    return {key: node.meta[key] for key in keys if key in node.meta}
+
+
 def is_recomputed(node: fx.Node) -> bool:
     """Whether a checkpoint says so."""
     policy = torch.utils.checkpoint.CheckpointPolicy

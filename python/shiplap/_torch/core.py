@@ -103,11 +103,6 @@ def expression_of(value: Any) -> Any:
     return expression if expression.free_symbols else value.node.pytype(expression)
 
 
-def fix_size(size: Any) -> None:
-    """Makes a symbolic number a constant, and adds a guard on its value."""
-    int(size)
-
-
 def hint_of(value: Any) -> Any:
     """What a symbolic number was while tracing, or a guess if data gives it. It adds no guard."""
     if not isinstance(value, SYMBOLIC):

@@ -112,6 +112,27 @@ def test_lora_saving_resuming_and_a_leftover_compile(tmp_path):
     )
 
 
+def train_with_a_vocabulary(rank, size, folder):
+    launched(rank, size)
+    import shiplap.huggingface
+    import transformers
+
+    model, saved = llama(), []
+    model.resize_token_embeddings(4100, mean_resizing=False)
+    settings = transformers.TrainingArguments(folder, use_cpu=True, max_steps=1, save_strategy="no")
+    trainer = shiplap.huggingface.Trainer(model, settings, train_dataset=texts(8))
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(t.shape) or t, lambda t: t
+    ):
+        trainer.train()
+    assert {shape.numel() for shape in saved if 4100 in shape} == {4100 * 32}
+    assert not model._forward_hooks
+
+
+def test_training_keeps_no_logits(tmp_path):
+    ranks.run(train_with_a_vocabulary, 1, tmp_path)
+
+
 def subclass_of(name, folder):
     """A stock subclass of Trainer, and the arguments that follow its model."""
     import datasets

@@ -1,5 +1,6 @@
 """A linear layer and its cross-entropy, computed some tokens at a time."""
 
+import re
 import types
 
 import pytest
@@ -57,11 +58,104 @@ def test_it_is_exact_and_repeats_no_matmul(loss, bias):
         check(model, *batch(*sizes), compiled=compiled, tolerance=2e-5)
     assert shiplap.stats().compiles == compiles
 
-    report = shiplap.explain(model, *batch(4, 512))
-    tokens = 4 * (511 if loss is shifted else 512)
+    report = shiplap.explain(model, *batch(4, 1024))
+    tokens = 4 * 1024
     assert sum(k.flops for k in matmuls(report, "forward")) == 6 * tokens * WIDTH * CLASSES
     assert not matmuls(report, "backward")
     assert max(k.bytes for k in report.kernels) < 0.6 * 4 * tokens * CLASSES
+
+
+def flat(linear, x, labels):
+    return linear(x).flatten(0, 1), labels.flatten()
+
+
+def z_loss_and_accuracy(linear, x, labels):
+    logits, labels = flat(linear, x, labels)
+    right = (logits.argmax(1) == labels).float().mean() + logits.detach().abs().max()
+    return F.cross_entropy(logits, labels) + 0.1 * logits.logsumexp(1).square().mean() + right
+
+
+def weighted_tokens(linear, x, labels):
+    losses = F.cross_entropy(*flat(linear, x, labels), reduction="none")
+    return (losses * (labels.flatten() % 5)).mean()
+
+
+def weighted_classes(linear, x, labels):
+    return F.cross_entropy(*flat(linear, x, labels), weight=linear.bias.detach().abs())
+
+
+def sliced_vocabulary(linear, x, labels):
+    return F.cross_entropy(linear(x)[..., :4000].flatten(0, 1), labels.flatten().clamp(max=3999))
+
+
+def distilled(linear, x, labels):
+    teacher = F.linear(x.detach().sin(), linear.weight.detach().flip(1)).softmax(-1)
+    return F.kl_div(linear(x).log_softmax(-1), teacher, reduction="sum") / labels.numel()
+
+
+def preferred(linear, x, labels):
+    chosen = linear(x).log_softmax(-1).gather(2, labels.clamp(min=0)[..., None]).mean((1, 2))
+    return -F.logsigmoid(chosen[0] - chosen[1:]).mean()
+
+
+def each_token(linear, x, labels):
+    return F.cross_entropy(linear(x).div(2).flatten(0, 1), labels.flatten(), reduction="none")
+
+
+class Clamped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1e-3, 1e-3)
+
+
+def with_a_clamped_gradient(linear, x, labels):
+    logits, labels = flat(linear, x, labels)
+    return F.cross_entropy(Clamped.apply(logits), labels)
+
+
+@pytest.mark.parametrize(
+    "loss, products",
+    [
+        (z_loss_and_accuracy, 3),
+        (preferred, 4),
+        (distilled, 4),
+        (with_a_clamped_gradient, 4),
+        *(
+            pytest.param(loss, 3, marks=pytest.mark.slow)
+            for loss in (weighted_tokens, weighted_classes, sliced_vocabulary)
+        ),
+        pytest.param(each_token, 4, marks=pytest.mark.slow),
+    ],
+)
+def test_whatever_works_row_by_row_stays_in_chunks(loss, products):
+    model, (x, labels) = Head(loss, bias=True), batch(3, 500)
+    check(model, x, labels, tolerance=5e-5)
+    report = shiplap.explain(model, x, labels)
+    flops = sum(k.flops for k in report.kernels if k.name == "matmul")
+    assert flops == 2 * products * 4 * 512 * WIDTH * CLASSES
+    assert not report.whole_logits
+    assert max(k.bytes for k in report.kernels if k.name == "matmul") < 0.3 * 4 * 4 * 512 * CLASSES
+
+
+def test_explain_says_why_logits_are_whole():
+    mixed = lambda linear, x, labels: linear(x).flatten(0, 1).cumsum(0).sin().mean()
+    report = shiplap.explain(Head(mixed), *batch(2, 600))
+    assert re.search(
+        r"Logits held whole.*\n.*\ncumsum +test_loss_head.py:\d+ +this op", str(report)
+    )
+    (returned,) = shiplap.explain(Head(lambda f, x, _: f(x)), *batch(2, 600)).whole_logits
+    assert "returns" in returned.reason
+
+
+def test_a_wide_hidden_layer_is_no_head():
+    hidden = nn.Sequential(nn.Linear(WIDTH, CLASSES), nn.GELU(), nn.Linear(CLASSES, WIDTH))
+    report = shiplap.explain(hidden, batch(2, 600)[0])
+    assert (len(matmuls(report, "forward")), len(matmuls(report, "backward"))) == (2, 4)
+    assert not report.whole_logits
 
 
 def test_frozen_weights_ignored_labels_evaluation_and_bad_labels():

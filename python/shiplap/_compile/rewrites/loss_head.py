@@ -1,36 +1,35 @@
-"""A language model's last linear layer and its cross-entropy, with their gradients in forward.
+"""Keeps a language model's logits from being saved for the backward pass.
 
-The logits then live within one function, where `-lap-split-rows` can compute them a chunk of tokens
-at a time. Backward only scales the gradients by that of the loss, so no matmul is repeated.
+`-lap-split-rows` computes them a chunk of tokens at a time, if they live within one function. So
+where a scalar loss is all that sends them a gradient, their part of the backward pass moves into
+the forward pass. The rest of it then only scales the results, and no matmul is repeated. Otherwise
+the backward pass computes them again.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import fx
-from torch.nn import functional
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..._lower.registry import LOWERINGS
 from ..._lower.scalar import compute_dtype
-from ..._torch import aot, core, dynamo
-from . import cross_entropy
+from ..._torch import aot, core
+from .linearity import is_linear
+
+aten = torch.ops.aten
 
 # Those of `-lap-split-rows`. Logits that it would leave whole are better saved.
-_LEAST_CLASSES, _LEAST_WIDENING, _LEAST_BYTES = 4096, 6, 64 << 20
+_LEAST_CLASSES, _LEAST_WIDENING, _LEAST_BYTES, _NARROWING = 4096, 6, 64 << 20, 16
 _FEW_TOKENS = 1024
-# Small probabilities stay normal numbers in float16, as under a loss scaler.
+# The largest gradient of a row's loss is scaled to this, so that small probabilities stay normal
+# numbers in float16, as under a loss scaler.
 _FLOAT16_GAIN = 256.0
-
-_RESHAPES = {"view", "reshape", "flatten", "contiguous"}
-_CASTS = {"float", "double", "half", "bfloat16", "to", "type", "type_as"}
-_SCALINGS = {"mul": "mul", "div": "div", "truediv": "div"}
-
-# A function of each logit: a name, and the number that it takes.
-Step = tuple[str, Any]
+_MATMULS = aten.mm.default, aten.addmm.default, aten.bmm.default
 
 _LIBRARY = torch.library.Library("shiplap_loss", "DEF")
 # It gives the loss, and so makes the gradients part of what forward computes.
@@ -40,250 +39,251 @@ _AFTER = torch.ops.shiplap_loss.after.default
 LOWERINGS[_AFTER] = lambda ctx, loss, gradients: loss
 
 
-def rewrite(module: fx.GraphModule, is_data_parallel: bool) -> None:
-    """A pass over Dynamo's graph. The ops that it replaces are left for tracing to drop."""
-    for target in (functional.cross_entropy, cross_entropy.smoothed):
-        for node in module.graph.find_nodes(op="call_function", target=target):
-            _join(node, is_data_parallel)
-
-
-def linear_cross_entropy(
-    input: torch.Tensor, linear_weight: torch.Tensor, target: torch.Tensor, **given: Any
-) -> torch.Tensor:
-    """What Dynamo traces for PyTorch's, whose `options` only say how it should split the work."""
-    bias = given.pop("linear_bias", None)
-    given.pop("options", None)
-    if given.get("ignore_index") is None:
-        given["ignore_index"] = -100
-    flat = None if bias is None else bias.flatten()
-    logits = functional.linear(input, linear_weight.flatten(0, -2), flat)
-    logits = logits.reshape(*input.shape[:-1], *linear_weight.shape[:-1])
-    return functional.cross_entropy(logits, target, **given)
-
-
-def mark_saved(joint: fx.GraphModule) -> None:
-    """The partitioner might otherwise save the logits, and move the gradients to backward."""
-    for node in joint.graph.find_nodes(op="call_function", target=_AFTER):
-        for gradient in node.all_input_nodes[1:]:
-            aot.must_save(gradient)
-
-
-def _name_of(node: fx.Node) -> str:
-    is_torchs = getattr(node.target, "__module__", "").startswith(("torch", "_operator"))
-    name = getattr(node.target, "__name__", "") if is_torchs else ""
-    return str(node.target) if node.op == "call_method" else name
-
-
-def _is_number(value: Any) -> bool:
-    value = dynamo.example_of(value) if isinstance(value, fx.Node) else value
-    return isinstance(value, int | float | torch.SymInt | torch.SymFloat)
-
-
-def _has_one_reader(node: fx.Node) -> bool:
-    """Others may ask for its sizes."""
-    return sum(_name_of(user) not in ("size", "numel") for user in node.users) == 1
-
-
-def _swaps_last_two(node: fx.Node) -> bool:
-    dims = [dim % 3 for dim in core.leaves(node.args[1:]) if isinstance(dim, int)]
-    name = _name_of(node)
-    return (name, sorted(dims)) == ("transpose", [1, 2]) or (name, dims) == ("permute", [0, 2, 1])
-
-
-def _as_step(node: fx.Node) -> tuple[Any, Step] | None:
-    """The tensor of which `node` is an elementwise function, and that function."""
-    name, args = _name_of(node), list[Any](node.args)
-    if node.kwargs or not args:
-        return None
-    if name in ("tanh", "sigmoid"):
-        return args[0], (name, None)
-    if name == "mul" and _is_number(args[0]):
-        args.reverse()
-    return (
-        (args[0], (_SCALINGS[name], args[1])) if name in _SCALINGS and _is_number(args[1]) else None
-    )
-
-
-def _find_head(logits: fx.Node) -> tuple[fx.Node, list[Any], list[Step]] | None:
-    """The linear layer, the indices that slice its tokens, and the steps after it."""
-    node, slices, steps = logits, list[Any](), list[Step]()
-    example = dynamo.example_of(logits)
-    if example.dim() == 3 and _swaps_last_two(logits) and _has_one_reader(logits):
-        node = logits.all_input_nodes[0]
-    elif example.dim() != 2:
-        return None
-    classes = example.shape[1]
-    while _has_one_reader(node):
-        name, fake = _name_of(node), dynamo.example_of(node)
-        if not (torch.is_tensor(fake) and fake.is_floating_point() and fake.dim()):
-            break
-        if str(fake.shape[-1]) != str(classes) or fake.device != example.device:
-            break
-        if name in ("linear", "matmul"):
-            return node, slices[::-1], steps[::-1]
-        source: Any = node.args[0] if node.args else None
-        if step := _as_step(node):
-            source = step[0]
-            steps.append(step[1])
-        elif name == "getitem" and all(
-            index is ... or isinstance(index, slice)
-            for index in (node.args[1] if isinstance(node.args[1], tuple) else node.args[1:])
+def rewrite(joint: fx.GraphModule, outputs: int, is_data_parallel: bool) -> None:
+    """The joint graph's first `outputs` results are those of the forward pass. An inference
+    graph has no others."""
+    seen = set[fx.Node]()
+    for matmul in list(filter(_is_wide_matmul, joint.graph.nodes)):
+        if matmul in seen or not matmul.users:
+            continue
+        head = _Head(joint, matmul)
+        seen |= head.wide
+        if not head.can_be_split():
+            continue
+        head.equate_rows()
+        if head.backward.isdisjoint(head.exits) or (
+            is_data_parallel and head.hides_an_all_reduce()
         ):
-            slices.append(node.args[1])
-        elif not (name in _CASTS or (name in _RESHAPES and not slices)):
-            break
-        if not isinstance(source, fx.Node):
-            break
-        node = source
-    return None
+            continue
+        if not head.take_gradients_in_forward(outputs):
+            for node in head.wide - head.backward:
+                aot.must_recompute(node)
+    joint.graph.eliminate_dead_code()
 
 
-def _join(loss: fx.Node, is_data_parallel: bool) -> None:
-    given = cross_entropy.bind(*loss.args, **loss.kwargs)
-    found = _find_head(given["input"])
-    if found is None or found[0].kwargs:
-        return
-    linear, slices, steps = found
-    x, weight, bias = list[Any]([*linear.args, None])[:3]
-    fakes: Any = fx.node.map_arg((x, weight, bias, given["target"]), dynamo.example_of)
-    logits, result = dynamo.example_of(linear), dynamo.example_of(loss)
-    if not (
-        _is_worth_it(logits, *fakes, given)  # type: ignore[call-arg,misc]
-        and logits.requires_grad == result.requires_grad
-    ):
-        return
-    # A tied weight's all-reduce comes last, and hides behind its matmul if that stays in backward.
-    # With few tokens that matters more than their logits do. A guard watches for more.
-    tokens = logits.numel() // logits.shape[-1]
-    is_tied = len(weight.users) > 1
-    if (
-        is_data_parallel
-        and is_tied
-        and core.hint_of(tokens) <= _FEW_TOKENS
-        and tokens <= _FEW_TOKENS
-    ):
-        return
-    for size in fakes[1].shape:  # A weight that is an argument may have symbolic sizes.
-        core.fix_size(size)
-    # The operands may be written, and autocast may end, before the loss is taken.
-    with loss.graph.inserting_before(linear):
-        operands = loss.graph.call_function(_operands, (x, weight, bias, _name_of(linear)))
-    operands.meta = {key: value for key, value in linear.meta.items() if key != "example_value"}
-    settings = {name: given[name] for name in ("ignore_index", "reduction", "label_smoothing")}
-    loss.target, loss.args = _head_loss, (operands, given["target"], slices, steps)
-    loss.kwargs = {"dtype": logits.dtype, "result": result.dtype, **settings}
-
-
-def _is_worth_it(
-    logits: torch.Tensor, x: Any, weight: Any, bias: Any, target: Any, given: dict[str, Any]
-) -> bool:
-    classes, width = core.hint_of(logits.shape[-1]), core.hint_of(x.shape[-1])
-    count = logits.numel()
+def _is_wide_matmul(node: fx.Node) -> bool:
+    if node.target not in _MATMULS[:2]:
+        return False
+    logits, depth = core.fake_of(node), core.fake_of(list[Any](node.args)[-1]).shape[0]
+    rows, classes = logits.shape
     return (
-        all(given[name] is None for name in ("weight", "size_average", "reduce"))
-        and given["reduction"] in ("mean", "sum")
-        and all(cross_entropy.is_plain(tensor) for tensor in (x, weight, bias, target))
-        and (weight.dim(), target.dtype) == (2, torch.int64)
-        and (bias is None or str(bias.shape) == str(logits.shape[-1:]))
-        and classes >= max(_LEAST_CLASSES, _LEAST_WIDENING * width)
-        and (not isinstance(count, int) or count * logits.itemsize >= _LEAST_BYTES)
+        core.hint_of(classes) >= max(_LEAST_CLASSES, _LEAST_WIDENING * core.hint_of(depth))
+        and (isinstance(classes, int) or str(rows) != str(classes))
+        and (_varies(rows) or core.hint_of(logits.numel()) * logits.itemsize >= _LEAST_BYTES)
     )
 
 
-def _operands(x: torch.Tensor, weight: torch.Tensor, bias: Any, kind: str) -> tuple[Any, ...]:
-    weight = weight if kind == "linear" else weight.T
-    return x.clone(), weight.clone(), None if bias is None else bias.clone()
+def _varies(size: Any) -> bool:
+    return bool(getattr(core.expression_of(size), "free_symbols", None))
 
 
-def _head_loss(
-    operands: tuple[Any, ...],
-    target: torch.Tensor,
-    slices: Sequence[Any],
-    steps: Sequence[Step],
-    *,
-    dtype: torch.dtype,
-    result: torch.dtype,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-) -> torch.Tensor:
-    x, weight, bias = operands
-    for index in slices:
-        x = x[index]
-    x = x.reshape(-1, x.shape[-1])
-    # The two lengths may be equal by a guard alone, and kernels are not fused across such sizes.
-    target = target.flatten().expand(x.shape[0])
-    counted = target != ignore_index
-    if not torch.is_grad_enabled():
-        x, weight, bias = (None if t is None else t.detach() for t in (x, weight, bias))
-    with core.without_autocast():
-        options = dtype, steps, label_smoothing, reduction == "mean"
-        loss = _HeadLoss.apply(x, weight, bias, torch.where(counted, target, 0), counted, options)
-    return loss.to(result)
+def _tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in core.leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
 
 
-def _apply(steps: Sequence[Step], z: torch.Tensor) -> tuple[torch.Tensor, Any]:
-    """The steps' result, and its derivative."""
-    slope: Any = 1.0
-    for name, number in steps:
-        if name == "tanh":
-            z = z.tanh()
-            slope = (1 - z * z) * slope
-        elif name == "sigmoid":
-            z = z.sigmoid()
-            slope = z * (1 - z) * slope
-        else:
-            scale = operator.mul if name == "mul" else operator.truediv
-            z, slope = scale(z, number), scale(slope, number)
-    return z, slope
+def _is_scalar(node: Any) -> bool:
+    fake = node.meta.get("val") if isinstance(node, fx.Node) else None
+    return isinstance(fake, torch.Tensor) and fake.is_floating_point() and str(fake.numel()) == "1"
 
 
-class _HeadLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: Any,
-        target: torch.Tensor,
-        counted: torch.Tensor,
-        options: tuple[Any, ...],
-    ) -> torch.Tensor:
-        dtype, steps, smoothing, is_mean = options
-        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
-        x, weight, wide = x.to(dtype), weight.to(dtype), compute_dtype(dtype)
-        logits = functional.linear(x, weight, None if bias is None else bias.to(dtype))
-        z, slope = _apply(steps, logits.to(wide))
-        is_target = cross_entropy.is_target(target, z.shape[1])
-        shifted = z - z.amax(1, keepdim=True)
-        powers = shifted.exp()
-        total = powers.sum(1, keepdim=True)
-        wanted = torch.where(is_target, shifted, 0).sum(1, keepdim=True)
-        grad = powers * total.reciprocal()
-        grad = torch.where(is_target, grad - (1 - smoothing), grad)
-        if smoothing != 0:
-            wanted = (1 - smoothing) * wanted + smoothing * shifted.mean(1, keepdim=True)
-            grad = grad - smoothing / z.shape[1]
-        loss = torch.where(counted, (total.log() - wanted).squeeze(1), 0).sum()
+def _descendants(graph: fx.Graph, sources: Iterable[fx.Node]) -> set[fx.Node]:
+    """With the sources. A size does not depend on its tensor's elements."""
+    found = set(sources)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes) and _tensors_of(node):
+            found.add(node)
+    return found
 
-        gain = _FLOAT16_GAIN if dtype == torch.float16 else 1.0
-        grad = torch.where(counted.unsqueeze(1), grad * (slope * gain), 0)
-        narrow = grad.to(dtype)
-        makers = lambda: narrow @ weight, lambda: narrow.T @ x, lambda: grad.sum(0)
-        gradients = [
-            make().to(wide) if n else None for make, n in zip(makers, ctx.needs_input_grad)
+
+class _Head:
+    """wide: the tensors around the logits that are about as large, in both passes.
+    exits: the other nodes that read those.
+    """
+
+    def __init__(self, joint: fx.GraphModule, matmul: fx.Node) -> None:
+        self._graph, self._matmul = joint.graph, matmul
+        self._nodes: list[fx.Node] = list(joint.graph.nodes)
+        marked = aot.backward_nodes(joint)
+        is_late = lambda node: node.op == "output" or (node in marked and node.op != "placeholder")
+        first = next(at for at, node in enumerate(self._nodes) if is_late(node))
+        self._boundary, self.backward = self._nodes[first], set(self._nodes[first:])
+        self.wide, left = {matmul}, [matmul]
+        while left:
+            node = left.pop()
+            inputs = [] if node.target in _MATMULS else node.all_input_nodes
+            for other in {*node.users, *inputs} - self.wide:
+                is_head = other in inputs and _is_wide_matmul(other)
+                if is_head or (other.target not in _MATMULS and self._is_wide(other)):
+                    self.wide.add(other)
+                    left.append(other)
+        readers = {user for node in self.wide for user in node.users} - self.wide
+        self.exits = [
+            n for n in self._nodes if n in readers and (n.op == "output" or _tensors_of(n))
         ]
-        count = counted.sum() if is_mean else torch.ones((), device=x.device)
-        # With every label ignored, the mean is NaN but its gradients are zero.
-        ctx.save_for_backward(count.clamp(min=1).to(wide) * gain, *gradients)
-        return _AFTER(loss / count, [each for each in gradients if each is not None])
 
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        divisor, *gradients = ctx.saved_tensors
-        scale = grad / divisor
-        scaled = (
-            None if gradient is None else (gradient * scale).to(dtype)
-            for gradient, dtype in zip(gradients, ctx.dtypes)
+    def _is_wide(self, node: fx.Node) -> bool:
+        whole = core.fake_of(self._matmul)
+        return node.op == "call_function" and any(
+            _NARROWING * core.hint_of(fake.numel()) >= core.hint_of(whole.numel())
+            and (_varies(fake.numel()) or not _varies(whole.shape[0]))
+            for fake in _tensors_of(node)
         )
-        return *scaled, None, None, None
+
+    def can_be_split(self) -> bool:
+        """Not if they are returned, or a hidden layer that a second matmul reads."""
+        is_hidden = any(n.target in _MATMULS and n not in self.backward for n in self.exits)
+        is_needed_whole = any(n.op == "output" or _has_effect(n) for n in (*self.wide, *self.exits))
+        return not (self._matmul in self.backward or is_hidden or is_needed_whole)
+
+    def equate_rows(self) -> None:
+        """An index may be shorter than what it gathers from, so labels keep sizes of their own.
+        Chunks need to know that those are the logits'."""
+        for node in (*self.wide, *self.exits):
+            if node.target is aten.gather.default and node.args[0] in self.wide:
+                source, dim, index = list[Any](fx.node.map_arg(node.args[:3], core.fake_of))
+                for at, (ours, theirs) in enumerate(zip(source.shape, index.shape)):
+                    if at != dim % source.dim() and core.hint_of(ours) == core.hint_of(theirs):
+                        guard_or_false(ours == theirs)
+
+    def hides_an_all_reduce(self) -> bool:
+        """A tied weight's all-reduce comes last, and hides behind its matmul if that stays in
+        backward. With few tokens that matters more than their logits do. A guard sees more."""
+        weight: Any = self._matmul.args[-1]
+        while len(weight.all_input_nodes) == 1:
+            weight = weight.all_input_nodes[0]
+        is_tied = sum(user not in self.backward for user in weight.users) > 1
+        tokens = core.fake_of(self._matmul).shape[0]
+        return (
+            is_tied
+            and core.hint_of(tokens) <= _FEW_TOKENS
+            and guard_or_false(tokens <= _FEW_TOKENS)
+        )
+
+    def _find_source(self, exits: list[fx.Node], gradients: set[fx.Node]) -> fx.Node | None:
+        """The earliest scalar to which all these are proportional."""
+        frontier, source = gradients.intersection(exits), None
+        for node in reversed(self._nodes):
+            if node not in frontier:
+                continue
+            if len(frontier) == 1 and _is_scalar(node) and node not in exits:
+                source = node
+            is_another_layer = node.target in _MATMULS and node not in exits
+            if is_another_layer or not is_linear(node, gradients):
+                break
+            frontier = (frontier - {node}) | gradients.intersection(node.all_input_nodes)
+        return source
+
+    def take_gradients_in_forward(self, outputs: int) -> bool:
+        """False if that cannot be done."""
+        graph = self._graph
+        exits = [node for node in self.exits if node in self.backward]
+        gradients = _descendants(graph, filter(aot.is_tangent, graph.find_nodes(op="placeholder")))
+        from_logits = _descendants(graph, self.wide - self.backward)
+        results = list[Any](graph.output_node().args[0])  # type: ignore[arg-type]
+        losses = (
+            r for r in results[:outputs] if _is_scalar(r) and r in from_logits - self.backward
+        )
+        source, loss = self._find_source(exits, gradients), next(losses, None)
+        if not source or not loss or not all(torch.is_tensor(n.meta["val"]) for n in exits):
+            return False
+        moved = self._ancestors(exits, source)
+        # These bring the gradient to the wide tensors.
+        inside = _descendants(graph, self.wide & gradients)
+        entries = [
+            n for n in (source, *moved) if n in gradients - inside and n.users.keys() & inside
+        ]
+        is_half = core.fake_of(self._matmul).dtype == torch.float16
+        if any(map(_has_effect, moved)) or (is_half and from_logits.intersection(entries)):
+            return False
+
+        with graph.inserting_before(self._boundary):
+            copier = _Copier(graph, source)
+            copier.copy(node for node in moved if node not in inside)
+            gain = copier.amplify(entries) if is_half else None
+            copier.copy(node for node in moved if node in inside)
+            saved = {n: copier.widened(n) if n in gradients else copier.copies[n] for n in exits}
+        for node, kept in saved.items():
+            with graph.inserting_before(node):
+                if node in gradients:
+                    kept = _scaled(graph, kept, source, gain, core.fake_of(node).dtype)
+            node.replace_all_uses_with(kept)
+        graph.eliminate_dead_code()
+        needed = [n for n in saved.values() if not n.users.keys() <= set(copier.copies.values())]
+        with graph.inserting_after(max([loss, *needed])):
+            anchored = _call(graph, _AFTER, loss, needed)
+        for node in needed:
+            aot.must_save(node)
+        graph.output_node().replace_input_with(loss, anchored)
+        return True
+
+    def _ancestors(self, exits: list[fx.Node], source: fx.Node) -> list[fx.Node]:
+        """In order: they, and all of the backward pass that they need after `source`."""
+        found = set(exits)
+        for node in reversed(self._nodes):
+            if node in found:
+                found |= self.backward.intersection(node.all_input_nodes) - {source}
+        return [node for node in self._nodes if node in found]
+
+
+def _has_effect(node: fx.Node) -> bool:
+    return core.is_ordered(node.target) or core.is_random(core.wrapped_op(node))
+
+
+def _call(graph: fx.Graph, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    node = graph.call_function(target, args, kwargs)
+    first = node.all_input_nodes[0]
+    with core.fake_of(first).fake_mode:
+        fake = target(*fx.node.map_arg(args, core.fake_of), **kwargs)
+    node.meta = {**aot.origin_of(first), "val": fake}
+    return node
+
+
+def _cast(graph: fx.Graph, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    is_right = core.fake_of(node).dtype == dtype
+    return node if is_right else _call(graph, aten._to_copy.default, node, dtype=dtype)
+
+
+def _scaled(
+    graph: fx.Graph, kept: fx.Node, source: fx.Node, gain: fx.Node | None, dtype: torch.dtype
+) -> fx.Node:
+    scale = _cast(graph, _call(graph, aten.view.default, source, []), core.fake_of(kept).dtype)
+    scale = _call(graph, aten.div.Tensor, scale, gain) if gain else scale
+    return _cast(graph, _call(graph, aten.mul.Tensor, kept, scale), dtype)
+
+
+class _Copier:
+    """Copies nodes of the backward pass into the forward pass, with 1 in the place of `source`."""
+
+    def __init__(self, graph: fx.Graph, source: fx.Node) -> None:
+        self._graph, fake = graph, core.fake_of(source)
+        options = {"dtype": fake.dtype, "device": fake.device}
+        one = graph.call_function(aten.full.default, (list(fake.shape), 1), options)
+        with fake.fake_mode:
+            one.meta["val"] = torch.ones_like(fake)
+        self.copies = {source: one}
+
+    def copy(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            copy = self._graph.node_copy(node, lambda old: self.copies.get(old, old))
+            copy.meta = {**aot.origin_of(node), "val": node.meta.get("val")}
+            self.copies[node] = copy
+
+    def amplify(self, entries: Collection[fx.Node]) -> fx.Node:
+        """Multiplies the copies of these by one factor, and gives that."""
+        call, graph = functools.partial(_call, self._graph), self._graph
+        wide = {node: _cast(graph, self.copies[node], torch.float32) for node in entries}
+        peaks = [call(aten.amax.default, call(aten.abs.default, node)) for node in wide.values()]
+        peak = functools.reduce(functools.partial(call, aten.maximum.default), peaks)
+        peak = call(aten.clamp.default, peak, 1e-30)
+        gain = call(aten.mul.Tensor, call(aten.reciprocal.default, peak), _FLOAT16_GAIN)
+        for node, own in wide.items():
+            amplified = call(aten.mul.Tensor, own, gain)
+            self.copies[node] = _cast(graph, amplified, core.fake_of(node).dtype)
+        return gain
+
+    def widened(self, node: fx.Node) -> fx.Node:
+        """Its copy in at least 32 bits, since a sum over many rows could overflow 16."""
+        copy, dtype = self.copies[node], compute_dtype(core.fake_of(node).dtype)
+        if node.target is aten.sum.dim_IntList:
+            return _call(self._graph, node.target, *copy.args, dtype=dtype)
+        return _cast(self._graph, copy, dtype)
