@@ -95,6 +95,9 @@ static Exprs expand(Operation *op, const Exprs &operands,
     if (isa<math::TanhOp>(op))
       return {tanhOnGpu(x)};
   }
+  if (isa<math::ExpOp>(op) && target.lanes == 16 && x.getLanes() == 16 &&
+      x.getWidth() == 32)
+    return {expWithAvx512(x)};
   if (auto *function = unary.lookup(op->getName().getStringRef()))
     return {function(x)};
   if (isa<math::SinOp, math::CosOp, math::TanOp, math::SincosOp>(op)) {

@@ -2,6 +2,7 @@
 #include "lowering/codegen/MathFunctions.h"
 #include "lowering/codegen/Polynomial.h"
 
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
 #include <numbers>
@@ -34,6 +35,7 @@ struct Exponential {
   /// n, shifted to where a float keeps its exponent.
   Expr exponent;
   Expr fraction;
+  Expr n;
 };
 
 /// x as 2^exponent (1 + fraction), with 1 + fraction within sqrt(2) of 1.
@@ -56,8 +58,8 @@ static Exponential splitExponential(Expr x, std::optional<Expr> low = {}) {
   Expr n = shifted - format.getRounder();
   double ln2 = format.round(kLn2);
   Expr r = fma(n, format.single ? ln2 - kLn2 : -kLn2Rest, fma(n, -ln2, x));
-  return {shifted.toBits() << format.mantissa,
-          expm1Reduced(low ? r + *low : r)};
+  return {shifted.toBits() << format.mantissa, expm1Reduced(low ? r + *low : r),
+          n};
 }
 
 /// 2^n, for a shifted n that gives a normal number.
@@ -88,6 +90,21 @@ static Expr clampForExp(Expr x) {
 }
 
 Expr exp(Expr x) { return joinExponential(splitExponential(clampForExp(x))); }
+
+Expr expWithAvx512(Expr x) {
+  mlir::OpBuilder &builder = x.getBuilder();
+  Exponential e = splitExponential(clampForExp(x));
+  // Scaling a zero spares an underflow, as above.
+  Expr mantissa =
+      select(e.n == getUnderflow(FloatFormat(x)), 0, e.fraction + 1);
+  constexpr int kCurrentRounding = 4;
+  auto scaled = mlir::LLVM::CallIntrinsicOp::create(
+      builder, builder.getUnknownLoc(), x.getType(),
+      builder.getStringAttr("llvm.x86.avx512.mask.scalef.ps.512"),
+      {mantissa, e.n, mantissa, constant(builder, builder.getI16Type(), -1),
+       constant(builder, builder.getI32Type(), kCurrentRounding)});
+  return {builder, scaled.getResult(0)};
+}
 
 Expr expOnGpu(Expr x) {
   x = clampForExp(x);

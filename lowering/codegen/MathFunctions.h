@@ -45,6 +45,8 @@ FloatPair addExactly(Expr a, Expr b);
 FloatPair multiplyExactly(Expr a, Expr b);
 
 Expr exp(Expr x);
+/// The same result for 16 lanes of f32, with one instruction for the scaling.
+Expr expWithAvx512(Expr x);
 /// exp by way of the GPU's own exp2, for f32.
 Expr expOnGpu(Expr x);
 Expr tanhOnGpu(Expr x);

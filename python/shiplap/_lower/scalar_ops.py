@@ -138,10 +138,28 @@ def _sigmoid(x: Scalar) -> Scalar:
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
+# Abramowitz and Stegun's formula 7.1.26, from its highest power down.
+_TAIL_STEP = 0.3275911 * math.sqrt(0.5)
+_TAIL_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
+
+
+def _normal_cdf(x: Scalar) -> Scalar:
+    """In float32 it is off by about as much as `1 + erf` would round, takes half of the work, and
+    shares its exponential with the density."""
+    if x.dtype == torch.float64:
+        return 0.5 * (1 + (x * math.sqrt(0.5)).math("erf"))
+    t = 1 / abs(x).math("fma", _TAIL_STEP, 1)
+    series = x.like(_TAIL_TERMS[0] / 2)
+    for term in _TAIL_TERMS[1:]:
+        series = series.math("fma", t, term / 2)
+    tail = series * t * (x * x * -0.5).math("exp")
+    return (x < 0).select(tail, 1 - tail)
+
+
 def _gelu(x: Scalar, approximate: str = "none") -> Scalar:
     if approximate == "tanh":
         return x * _sigmoid(x * (2 * _GELU_SCALE + 2 * _GELU_SCALE * _GELU_CUBIC * (x * x)))
-    return 0.5 * x * (1 + (x * math.sqrt(0.5)).math("erf"))
+    return x * _normal_cdf(x)
 
 
 def _gelu_backward(grad: Scalar, x: Scalar, approximate: str = "none") -> Scalar:
@@ -151,7 +169,7 @@ def _gelu_backward(grad: Scalar, x: Scalar, approximate: str = "none") -> Scalar
         slope = 2 * _GELU_SCALE + 6 * _GELU_SCALE * _GELU_CUBIC * square
         return grad * (gate + x * gate * (1 - gate) * slope)
     density = (square * -0.5).math("exp") * (1 / math.sqrt(2 * math.pi))
-    return grad * (0.5 * (1 + (x * math.sqrt(0.5)).math("erf")) + x * density)
+    return grad * (_normal_cdf(x) + x * density)
 
 
 def _silu_backward(grad: Scalar, x: Scalar) -> Scalar:
