@@ -222,6 +222,7 @@ static constexpr Rule kRules[] = {
     {kStageAttr, Function, is<DictionaryAttr>, "a dictionary"},
     {kBatchAttr, Argument, is<UnitAttr>, "without a value"},
     {kContextAttr, Function, is<StringAttr>, "the name of a group"},
+    {kBalanceAttr, Function, isNatural, "an integer that is not negative"},
     {kDrawnAttr, Argument, is<UnitAttr>, "without a value"},
     {kTermAttr, Argument | Result, is<UnitAttr>, "without a value"},
     {kTokensAttr, Inner, is<TokensAttr>, "#lap.tokens<...>"},

@@ -157,14 +157,19 @@ def Lap_TokensAttr : Lap_Attr<"Tokens", "tokens"> {
     is cut into two chunks for each of the N ranks, of whole blocks and as equal as
     those allow. Rank r has the chunks r and 2N - 1 - r, which balances a causal mask.
 
+    `shifts` has an entry for each rank but the first, and needs a constant rank. The
+    two borders between that rank and the one before it lie so many blocks later. That
+    changes no rank's number of tokens.
+
     ```mlir
     lap.tokens = #lap.tokens<"context", queries = <s0>, keys = <s0>, block = 64>
     ```
   }];
   let parameters = (ins "::mlir::StringAttr":$group, Lap_SizeAttr:$queries,
                         OptionalParameter<"SizeAttr">:$keys,
-                        OptionalParameter<"unsigned">:$block);
-  let assemblyFormat = "`<` $group `,` struct($queries, $keys, $block) `>`";
+                        OptionalParameter<"unsigned">:$block,
+                        OptionalParameter<"SizesAttr">:$shifts);
+  let assemblyFormat = "`<` $group `,` struct($queries, $keys, $block, $shifts) `>`";
 }
 
 def Lap_MessagesAttr : Lap_Attr<"Messages", "messages"> {

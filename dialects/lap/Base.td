@@ -33,7 +33,7 @@ def Lap_Dialect : Dialect {
     | `lap.groups = [#lap.group<...>]` | function | Its groups of ranks |
     | `lap.bucket_cap = 1048576` | function | The most bytes in a bucket |
     | `lap.microbatches = 4`, `lap.pass = 0`, `lap.batch` | function, argument | As `-lap-split-batch` describes |
-    | `lap.context = "group"`, `lap.drawn`, `lap.term` | function, argument, result | As `-lap-split-sequence` describes |
+    | `lap.context = "group"`, `lap.balance = 0`, `lap.drawn`, `lap.term` | function, argument, result | As `-lap-split-sequence` describes |
     | `lap.tokens = #lap.tokens<...>` | attention | Its sequence is spread over a group |
     | `lap.gathers = "alone"` | function | As `-lap-split-gathers` describes |
     | `lap.sharded = #lap.sharded<...>` | argument, result | Each rank keeps a share of it |

@@ -29,6 +29,7 @@ inline constexpr llvm::StringLiteral kGathersAttr = "lap.gathers";
 inline constexpr llvm::StringLiteral kStageAttr = "lap.stage";
 inline constexpr llvm::StringLiteral kBatchAttr = "lap.batch";
 inline constexpr llvm::StringLiteral kContextAttr = "lap.context";
+inline constexpr llvm::StringLiteral kBalanceAttr = "lap.balance";
 inline constexpr llvm::StringLiteral kDrawnAttr = "lap.drawn";
 inline constexpr llvm::StringLiteral kTermAttr = "lap.term";
 inline constexpr llvm::StringLiteral kTokensAttr = "lap.tokens";

@@ -256,6 +256,46 @@ Value shiplap::buildBlockMap(ImplicitLocOpBuilder &builder,
       });
 }
 
+BlockGrid::BlockGrid(lap::AttentionOpInterface op, Size keys)
+    : op(op), keys(std::move(keys)) {
+  Value map = op.getBlockMap();
+  if (map) {
+    height = op.getBlockSize()->front();
+    width = op.getBlockSize()->back();
+  }
+  for (unsigned dim : {0, 1}) {
+    bool isRead =
+        (map && lap::getSizes(map)[dim] != 1) ||
+        (!op.getTiles().empty() && !op.getTiles().getArgument(dim).use_empty());
+    extents.push_back(isRead ? lap::getSizes(op.getQuery())[dim] : Size(1));
+  }
+  extents.push_back(this->keys.ceilDiv(width));
+}
+
+Value BlockGrid::mayKeep(ScalarBuilder &builder, Value batch, Value head,
+                         Value firstQuery, Value lastQuery,
+                         Value column) const {
+  lap::AttentionOpInterface attention = op;
+  Value some = getInteger(builder, 1, builder.getI1Type());
+  if (Region &tiles = attention.getTiles(); !tiles.empty()) {
+    Index left = Index(builder, column) * width;
+    SmallVector<Value> arguments = {
+        batch, head, firstQuery, lastQuery, left, (left + width).min(keys) - 1};
+    llvm::append_range(arguments, attention.getCaptures());
+    IRMapping mapping;
+    mapping.map(tiles.getArguments(), arguments);
+    some = recompute(builder, tiles.front().getTerminator()->getOperand(0),
+                     mapping);
+  }
+  if (!attention.getBlockMap())
+    return some;
+  Index mark(
+      builder,
+      readElement(builder, attention.getBlockMap(),
+                  {batch, head, Index(builder, firstQuery) / height, column}));
+  return buildOr(builder, mark.is(2), buildAnd(builder, mark.is(1), some));
+}
+
 Value RowRange::meets(ScalarBuilder &builder, Value batch, Value head,
                       Value low, Value high) const {
   auto compare = [&](Test test, Value query, Value bounds) {

@@ -19,6 +19,25 @@ mlir::Value buildBlockMap(mlir::ImplicitLocOpBuilder &builder,
                           lap::AttentionOpInterface op,
                           llvm::ArrayRef<mlir::Value> others);
 
+/// The blocks of an op's map, or blocks of `kMapBlock` if it has none.
+struct BlockGrid {
+  /// `keys` is their whole length.
+  BlockGrid(lap::AttentionOpInterface op, Size keys);
+
+  /// Scalar code: whether the map and the tiles may keep a pair in that column
+  /// of blocks. The queries lie in one row of them.
+  mlir::Value mayKeep(mlir::ImplicitLocOpBuilder &builder, mlir::Value batch,
+                      mlir::Value head, mlir::Value firstQuery,
+                      mlir::Value lastQuery, mlir::Value column) const;
+
+  lap::AttentionOpInterface op;
+  Size keys;
+  int64_t height = kMapBlock, width = kMapBlock;
+  /// The batches and the heads, or 1 if the answer is the same for all; and the
+  /// columns.
+  Sizes extents;
+};
+
 /// Some consecutive queries of each batch and head, as two [B, H] of i32.
 struct RowRange {
   mlir::Value first, last;

@@ -202,11 +202,18 @@ static LogicalResult distribute(AttentionOpInterface op, TokensAttr tokens) {
   GroupAttr group = findGroupOfSequence(op, tokens.getGroup());
   if (!group)
     return failure();
+  if (SizesAttr shifts = tokens.getShifts();
+      shifts &&
+      !(tokens.getBlock() && group.getRank().getValue().isConstant() &&
+        group.getSize().getValue() == std::ssize(shifts.getValues()) + 1))
+    return op.emitError("shifts need a block, a constant rank, and an entry "
+                        "for each rank but the first");
   if (group.getSize().getValue() == 1) {
     op->removeAttr(kTokensAttr);
     return success();
   }
-  TokenShares queries(group, tokens.getQueries().getValue(), tokens.getBlock());
+  TokenShares queries(group, tokens.getQueries().getValue(), tokens.getBlock(),
+                      tokens.getShifts());
   ScalarBuilder builder(op.getLoc(), op);
   SmallVector<Value> results;
   if (!tokens.getKeys()) {
@@ -214,7 +221,8 @@ static LogicalResult distribute(AttentionOpInterface op, TokensAttr tokens) {
         buildAttentionPiece(builder, op, queries, {op.getKey(), op.getValue()})
             ->getResults();
   } else {
-    TokenShares keys(group, tokens.getKeys().getValue(), tokens.getBlock());
+    TokenShares keys(group, tokens.getKeys().getValue(), tokens.getBlock(),
+                     tokens.getShifts());
     Size length = getSizes(op.getKey())[2];
     for (OpOperand &own : op->getOpOperands().slice(1, 2))
       own.set(withLength(builder, own.get(), keys.getOwnCount()));

@@ -1,7 +1,6 @@
 #include "passes/distributed/KeyExchange.h"
 
 #include "passes/attention/BlockMaps.h"
-#include "passes/attention/Masks.h"
 
 #include "mlir/IR/TypeUtilities.h"
 
@@ -24,49 +23,26 @@ static std::pair<Index, Index> lookUpRange(ScalarBuilder &builder, Value table,
 }
 
 /// [rank, block of keys]: 1 if some query of that rank may keep one of them.
-Value KeyExchange::buildWantedBlocks(AttentionOpInterface op,
-                                     const TokenShares &queries,
-                                     int64_t width) {
-  Value map = op.getBlockMap(), table = queries.buildTable(builder);
-  Region &tiles = op.getTiles();
-  int64_t height = map ? op.getBlockSize()->front() : kMapBlock;
-  auto ifRead = [&](unsigned dim) {
-    bool isRead = (map && getSizes(map)[dim] != 1) ||
-                  (!tiles.empty() && !tiles.getArgument(dim).use_empty());
-    return isRead ? getSizes(op.getQuery())[dim] : Size(1);
-  };
+static Value buildWantedBlocks(ScalarBuilder &builder, const BlockGrid &grid,
+                               const TokenShares &queries) {
+  Value table = queries.buildTable(builder);
   Type i32 = builder.getI32Type();
   auto judge = [&](ScalarBuilder &inner, ValueRange at) {
     auto [begin, count] = lookUpRange(inner, table, at[0], at[3]);
-    Index top = (begin / height + at[4]) * height;
-    Index low = top.max(begin), end = (top + height).min(begin + count);
-    Value keeps = low.isBelow(end),
-          some = getInteger(inner, 1, keeps.getType());
-    low = low.min(queries.getLength() - 1);
-    if (!tiles.empty()) {
-      Index left = Index(inner, at[5]) * width;
-      SmallVector<Value> arguments = {
-          at[1], at[2],
-          low,   (end - 1).max(low),
-          left,  (left + width).min(keys.getLength()) - 1};
-      llvm::append_range(arguments, op.getCaptures());
-      IRMapping mapping;
-      mapping.map(tiles.getArguments(), arguments);
-      some = recompute(inner, tiles.front().getTerminator()->getOperand(0),
-                       mapping);
-    }
-    if (map) {
-      Index mark = lookUp(inner, map, {at[1], at[2], low / height, at[5]});
-      some = buildOr(inner, mark.is(2), buildAnd(inner, mark.is(1), some));
-    }
-    return arith::ExtUIOp::create(inner, i32, buildAnd(inner, keeps, some));
+    Index top = (begin / grid.height + at[4]) * grid.height;
+    Index low = top.max(begin), end = (top + grid.height).min(begin + count);
+    Index first = low.min(queries.getLength() - 1);
+    Value keeps =
+        grid.mayKeep(inner, at[1], at[2], first, (end - 1).max(first), at[5]);
+    return arith::ExtUIOp::create(inner, i32,
+                                  buildAnd(inner, low.isBelow(end), keeps));
   };
   Sizes sizes = {queries.getRanks(),
-                 ifRead(0),
-                 ifRead(1),
+                 grid.extents[0],
+                 grid.extents[1],
                  queries.getRangesOfRank(),
-                 queries.getLongestRange().ceilDiv(height) + 1,
-                 keys.getLength().ceilDiv(width)};
+                 queries.getLargestShare().ceilDiv(grid.height) + 1,
+                 grid.extents[2]};
   return reduce<arith::MaxSIOp>(
       builder, tabulate(builder, sizes, i32, {}, judge), 1, 0, /*count=*/4);
 }
@@ -93,11 +69,10 @@ Index KeyExchange::getCount(ScalarBuilder &inner, Index rank) const {
 KeyExchange::KeyExchange(ScalarBuilder &builder, AttentionOpInterface op,
                          const TokenShares &queries, const TokenShares &keys)
     : builder(builder), keys(keys),
-      parcels(
-          (keys.getLongestRange() * keys.getRangesOfRank()).ceilDiv(kParcel)),
+      parcels(keys.getLargestShare().ceilDiv(kParcel)),
       ranges(keys.buildTable(builder)) {
-  int64_t width = op.getBlockMap() ? op.getBlockSize()->back() : kMapBlock;
-  Value blocks = buildWantedBlocks(op, queries, width);
+  BlockGrid grid(op, keys.getLength());
+  Value blocks = buildWantedBlocks(builder, grid, queries);
   Type i32 = builder.getI32Type();
   Value each = tabulate(
       builder, {2, keys.getRanks(), parcels, kParcel}, i32, {},
@@ -106,9 +81,9 @@ KeyExchange::KeyExchange(ScalarBuilder &builder, AttentionOpInterface op,
         Value isOurs = Index(inner, at[0]).is(kOurs);
         Index owner = own.orElse(isOurs, other);
         Index local = Index(inner, at[2]) * kParcel + at[3];
-        Index isWanted = lookUp(
-            inner, blocks,
-            {other.orElse(isOurs, own), locate(inner, owner, local) / width});
+        Index isWanted = lookUp(inner, blocks,
+                                {other.orElse(isOurs, own),
+                                 locate(inner, owner, local) / grid.width});
         Value stays = buildOr(inner, other.is(own),
                               local.isAtLeast(getCount(inner, owner)));
         return Index(inner, getSize(inner, 0)).orElse(stays, isWanted).to(i32);

@@ -30,8 +30,6 @@ private:
   /// another's that this rank wants.
   enum Side { kOurs, kTheirs };
 
-  mlir::Value buildWantedBlocks(lap::AttentionOpInterface op,
-                                const TokenShares &queries, int64_t block);
   Index locate(ScalarBuilder &inner, Index rank, Index local) const;
   Index getCount(ScalarBuilder &inner, Index rank) const;
   Index findRow(ScalarBuilder &inner, Side side, Index rank, Index local) const;

@@ -81,6 +81,12 @@ def SplitSequence : DistributedPass<"lap-split-sequence"> {
     does a port with `lap.term`: the ranks' tensors there add up to the whole. An
     argument with `lap.drawn`, such as a seed, may differ between the ranks, so all
     take the first one's. The same goes for the results of a call that is not pure.
+
+    Where masks read the batch, it can choose the shares. With `lap.balance = 0` the
+    function becomes one that only computes the best shifts of `#lap.tokens`. If that
+    has a result, `lap.stage` gives a `block`. With `lap.balance` set to that block,
+    the function gains a symbol for each element of that result; `shifts` in
+    `lap.stage` counts them. Zeros are always valid.
   }];
 }
 

@@ -3,6 +3,7 @@
 #include "passes/attention/BlockMaps.h"
 #include "passes/attention/InlineMasks.h"
 #include "passes/attention/Passes.h"
+#include "passes/distributed/Balance.h"
 #include "passes/distributed/Partition.h"
 #include "passes/distributed/Passes.h"
 #include "passes/distributed/Routing.h"
@@ -32,14 +33,14 @@ namespace {
 /// A copy of a function, which computes one rank's tokens.
 class SequenceShare {
 public:
-  SequenceShare(func::FuncOp whole, GroupAttr group, bool routes);
+  SequenceShare(func::FuncOp whole, GroupAttr group, int64_t block,
+                SizesAttr shifts, bool routes);
 
   /// Whether it must be made again without `routes`.
   bool isWrong() const { return partition.hasLostPositions(); }
   OwningOpRef<func::FuncOp> finish();
 
 private:
-  void findAxes();
   const Axis *findAxis(const Size &length) const;
   void adviseAttention(AttentionOpInterface op);
   void adviseGradients(Operation *op);
@@ -50,9 +51,10 @@ private:
 
   OwningOpRef<func::FuncOp> function;
   GroupAttr group;
+  int64_t block;
+  SizesAttr shifts;
   Partition partition;
   Routing routing;
-  int64_t block = kMapBlock;
   /// One for each length that queries have.
   std::deque<Axis> axes;
   /// The gradients of which each rank has a term.
@@ -69,17 +71,25 @@ const Axis *SequenceShare::findAxis(const Size &length) const {
 }
 
 /// Shares are whole blocks of the masks, which then need no second look.
-void SequenceShare::findAxes() {
-  for (auto op : function->getOps<AttentionOpInterface>())
+static int64_t chooseBlock(func::FuncOp function) {
+  int64_t block = kMapBlock;
+  for (auto op : function.getOps<AttentionOpInterface>())
     if (std::optional<ArrayRef<int64_t>> sides = op.getBlockSize())
       for (int64_t side : *sides)
         if (side <= kLargestBlock && std::lcm(block, side) <= kLargestBlock)
           block = std::lcm(block, side);
-  for (auto op : function->getOps<AttentionOpInterface>())
+  return block;
+}
+
+/// Of the queries that are to be cut.
+static Sizes findLengths(func::FuncOp function) {
+  Sizes lengths;
+  for (auto op : function.getOps<AttentionOpInterface>())
     if (Size length = getSizes(op.getQuery())[2];
-        length.getConstant().value_or(2) > 1 && !findAxis(length) &&
-        !op->hasAttr(kTokensAttr))
-      axes.push_back(TokenShares(group, length, block).getOwn());
+        length.getConstant().value_or(2) > 1 &&
+        !llvm::is_contained(lengths, length) && !op->hasAttr(kTokensAttr))
+      lengths.push_back(length);
+  return lengths;
 }
 
 void SequenceShare::adviseAttention(AttentionOpInterface op) {
@@ -112,7 +122,7 @@ void SequenceShare::adviseAttention(AttentionOpInterface op) {
   MLIRContext *context = op.getContext();
   auto tokens = TokensAttr::get(
       context, group.getName(), SizeAttr::get(context, queries->extent),
-      keys ? SizeAttr::get(context, keys->extent) : nullptr, block);
+      keys ? SizeAttr::get(context, keys->extent) : nullptr, block, shifts);
   partition.impose(op, split, [=](OpBuilder &builder, ValueRange reads) {
     auto part =
         cast<AttentionOpInterface>(cloneAsPart(builder, op, split, reads));
@@ -173,12 +183,14 @@ void SequenceShare::noteMixers() {
       mixers.push_back(op->getLoc());
 }
 
-SequenceShare::SequenceShare(func::FuncOp whole, GroupAttr group, bool routes)
-    : function(whole.clone()), group(group),
+SequenceShare::SequenceShare(func::FuncOp whole, GroupAttr group, int64_t block,
+                             SizesAttr shifts, bool routes)
+    : function(whole.clone()), group(group), block(block), shifts(shifts),
       partition(*function, group.getRank().getValue(),
                 group.getSize().getValue(), Partition::Joins::AreMessages),
       routing(*function) {
-  findAxes();
+  for (const Size &length : findLengths(*function))
+    axes.push_back(TokenShares(group, length, block, shifts).getOwn());
   findSummedOps();
   for (BlockArgument argument : function->getArguments())
     if (function->removeArgAttr(argument.getArgNumber(), kTermAttr))
@@ -228,7 +240,7 @@ OwningOpRef<func::FuncOp> SequenceShare::finish() {
     emitWarning(loc, "mixes tokens, so every rank of the context group gathers "
                      "its operands and computes all of it");
   for (const Join &join : joins)
-    joinTokens(join, group, block);
+    joinTokens(join, group, block, shifts);
   for (OpOperand *term : terms)
     multiplyTerm(*term, *group.getSize().getValue().getConstant());
   for (unsigned result = 0; result < function->getNumResults(); ++result)
@@ -260,9 +272,31 @@ struct SplitSequence : shiplap::impl::SplitSequenceBase<SplitSequence> {
     // Both need the whole sequence. The second shows how captures are read.
     findAttentionMasks(function);
     simplifyAttention(function);
-    auto share = std::make_unique<SequenceShare>(function, group, true);
+    auto balance =
+        cast_if_present<IntegerAttr>(function->removeAttr(kBalanceAttr));
+    if (balance && !group.getRank().getValue().isConstant()) {
+      emitError(function.getLoc(), "lap.balance needs a constant rank");
+      return signalPassFailure();
+    }
+    int64_t block = chooseBlock(function);
+    SizesAttr shifts;
+    if (balance && !balance.getInt()) {
+      Sizes lengths = findLengths(function);
+      TokenShares shares(group, lengths.empty() ? 0 : lengths[0], block);
+      return planShifts(function, lengths.size() == 1 && shares.getRanks() > 1
+                                      ? &shares
+                                      : nullptr);
+    }
+    if (balance) {
+      block = balance.getInt();
+      shifts =
+          declareShifts(function, *group.getSize().getValue().getConstant());
+    }
+    auto share =
+        std::make_unique<SequenceShare>(function, group, block, shifts, true);
     if (share->isWrong())
-      share = std::make_unique<SequenceShare>(function, group, false);
+      share = std::make_unique<SequenceShare>(function, group, block, shifts,
+                                              false);
     replaceFunction(function, share->finish());
   }
 };

@@ -80,11 +80,13 @@ static Value buildGatherOfRanks(ScalarBuilder &builder, const Join &join,
   return buildReshape(builder, swapFirstTwo(builder, all), sizes);
 }
 
-void shiplap::joinTokens(const Join &join, GroupAttr group, int64_t block) {
+void shiplap::joinTokens(const Join &join, GroupAttr group, int64_t block,
+                         SizesAttr shifts) {
   ScalarBuilder builder(join.getOwn().getLoc(), join.placeholder);
   const std::optional<Cut> &cut = join.form.cut;
   join.getWhole().replaceAllUsesWith(
-      cut ? buildGatherOfRanks(builder, join, {group, cut->axis->extent, block})
+      cut ? buildGatherOfRanks(builder, join,
+                               {group, cut->axis->extent, block, shifts})
           : buildSumOfRanks(builder, join.getOwn(), group));
   join.placeholder->erase();
 }

@@ -9,7 +9,8 @@ namespace shiplap {
 
 /// Replaces the placeholder with a sum of terms, or a gather of shares that are
 /// cut in such blocks.
-void joinTokens(const Join &join, lap::GroupAttr group, int64_t block);
+void joinTokens(const Join &join, lap::GroupAttr group, int64_t block,
+                lap::SizesAttr shifts);
 
 /// Makes the readers of `tensor` read the first rank's.
 void takeFromFirstRank(mlir::Value tensor, lap::GroupAttr group);

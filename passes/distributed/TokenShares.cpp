@@ -12,13 +12,18 @@ Axis TokenShares::getAxis(const Size &rank) const {
     return (end - begin).max(0);
   };
   if (!block) {
-    Size chunk = getLongestRange(), begin = (chunk * rank).min(length);
+    Size chunk = getLargestShare(), begin = (chunk * rank).min(length);
     return {length,
             {{begin, between(begin, (chunk * (rank + 1)).min(length))}}};
   }
   int64_t chunks = 2 * getRanks();
-  auto countBlocks = [&](const Size &before) {
-    return (length.ceilDiv(block) * before).floorDiv(chunks);
+  auto countBlocks = [&](const Size &chunk) {
+    if (!shifts)
+      return getBorder(chunk);
+    int64_t number = *chunk.getConstant(),
+            border = std::min({number, chunks - number, getRanks() - 1});
+    return getBorder(chunk) +
+           (border ? shifts.getValues()[border - 1] : Size());
   };
   Size head = countBlocks(rank), tail = countBlocks(Size(chunks - 1) - rank);
   Size end = (countBlocks(Size(chunks) - rank) * block).min(length);
@@ -32,16 +37,16 @@ Size TokenShares::getOwnCount() const {
   return Cut(own, 0).getCount();
 }
 
-Size TokenShares::getLongestRange() const {
-  return block ? length.ceilDiv(2 * getRanks() * block) * block
+Size TokenShares::getLargestShare() const {
+  return block ? length.ceilDiv(2 * getRanks() * block) * block * 2
                : length.ceilDiv(getRanks());
 }
 
 bool TokenShares::isAlignedTo(int64_t size) const {
   if (!block)
-    return getLongestRange().isMultipleOf(size);
+    return getLargestShare().isMultipleOf(size);
   return block % size == 0 ||
-         length.isMultipleOf(2 * getRanks() * block * size);
+         (!shifts && length.isMultipleOf(2 * getRanks() * block * size));
 }
 
 Value TokenShares::buildTable(ScalarBuilder &builder) const {

@@ -9,22 +9,29 @@ namespace shiplap {
 
 class TokenShares {
 public:
-  /// The group's size is a constant. `block` may be 0.
-  TokenShares(lap::GroupAttr group, Size length, int64_t block)
-      : group(group), length(std::move(length)), block(block) {}
+  /// The group's size is a constant. `block` may be 0, and `shifts` null.
+  TokenShares(lap::GroupAttr group, Size length, int64_t block,
+              lap::SizesAttr shifts = {})
+      : group(group), length(std::move(length)), block(block), shifts(shifts) {}
 
   lap::GroupAttr getGroup() const { return group; }
   int64_t getRanks() const { return *group.getSize().getValue().getConstant(); }
   Size getRank() const { return group.getRank().getValue(); }
   const Size &getLength() const { return length; }
+  int64_t getBlock() const { return block; }
+  Size getBlocks() const { return length.ceilDiv(block); }
+  /// The blocks before that chunk, if nothing is shifted.
+  Size getBorder(const Size &chunk) const {
+    return (getBlocks() * chunk).floorDiv(2 * getRanks());
+  }
 
   /// One range or two, in rising order.
   lap::Axis getAxis(const Size &rank) const;
   lap::Axis getOwn() const { return getAxis(getRank()); }
   Size getOwnCount() const;
   int64_t getRangesOfRank() const { return block ? 2 : 1; }
-  /// No rank has a longer range.
-  Size getLongestRange() const;
+  /// No rank has more tokens.
+  Size getLargestShare() const;
   /// Whether no block of this size has tokens of two ranges.
   bool isAlignedTo(int64_t size) const;
 
@@ -35,6 +42,7 @@ private:
   lap::GroupAttr group;
   Size length;
   int64_t block;
+  lap::SizesAttr shifts;
 };
 
 /// The dimension of a capture that is only read at the query's position.

@@ -111,7 +111,7 @@ class Program:
         if rows := self._rows_of(compiled, evaluate):
             parts: Any = self._lowered.function.attributes["lap.microbatches"]
             symbols += microbatch_symbols(rows, parts)[-1]
-        return symbols
+        return symbols + [0] * compiled.report["stage"].get("shifts", 0)
 
     def _rows_of(self, compiled: Compiled, evaluate: Callable[[Any], int]) -> int:
         function = self._lowered.function

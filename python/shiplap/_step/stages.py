@@ -52,6 +52,7 @@ class Limits:
 
 class Stages:
     """main: runs the last microbatch, or the whole batch, and then the update.
+    balancer: says where a context group's shares lie, if masks read the batch.
     passes: each adds one microbatch's terms to sums that `main` takes as further arguments.
     gathers: makes the parameters whole, if `main` leaves that out and gives its shares instead.
     """
@@ -72,6 +73,11 @@ class Stages:
                 return stage(own)
             return limits.meet(number, lambda limit: stage({**own, "lap.memory_limit": limit}))
 
+        self.balancer: Program | None = None
+        if "lap.context" in attributes and limits is None:  # A limit is met for fixed shares.
+            balancer = stage({"lap.balance": 0, "lap.microbatches": None})
+            if block := balancer.report["stage"].get("block"):
+                self.balancer, attributes = balancer, {**attributes, "lap.balance": block}
         self.main = main = limited(None)
         self.notes: dict[str, Any] = self.main.report["stage"]
         self.passes = list(map(limited, range(self.notes.get("passes", 0))))
@@ -97,15 +103,18 @@ class Stages:
         """As `Module.run`. `start_gathers` gets the program, its inputs and its symbols."""
         rows = len(inputs[self.notes["batch"]]) if self.passes else 0
         *earlier, (_, last) = self.in_order(rows)
-        if self.passes:
-            inputs = inputs + self._zero_sums(len(inputs), [*symbols, *last])
-        for program, part in earlier:
+
+        def run_early(program: Program, values: list[int]) -> list[Any]:
             kept = program.report["stage"]["arguments"]
             own = arrivals and {new: arrivals[at] for new, at in enumerate(kept) if at in arrivals}
-            program.module.run(
-                [inputs[at] for at in kept], [*symbols, *part], arrivals=own, **options
-            )
-        symbols = [*symbols, *last]
+            return program.module.run([inputs[at] for at in kept], values, arrivals=own, **options)
+
+        shifts = run_early(self.balancer, list(symbols))[0].tolist() if self.balancer else []
+        if self.passes:
+            inputs = inputs + self._zero_sums(len(inputs), [*symbols, *last, *shifts])
+        for program, part in earlier:
+            run_early(program, [*symbols, *part, *shifts])
+        symbols = [*symbols, *last, *shifts]
         outputs = self.main.module.run(inputs, symbols, arrivals=arrivals, **options)
         if self.gathers and start_gathers:
             inputs = inputs + outputs[len(outputs) - self.notes["messages"] :]

@@ -106,3 +106,31 @@ func.func @dense_mask(%q: !heads, %documents: tensor<512xi32>) -> !heads
 func.func @no_group(%x: tensor<4xf32>) -> tensor<4xf32> attributes {lap.context = "c"} {
   return %x : tensor<4xf32>
 }
+
+// -----
+
+// CHECK-LABEL: func @plans(
+// CHECK-SAME: %arg0: tensor<1x1x4x4xi8>) -> tensor<2xi64>
+// CHECK-SAME: lap.stage = {arguments = array<i64: 1>, block = 128 : i64}
+// CHECK-NOT: lap.attention
+!heads = tensor<1x1x512x8xf32>
+!rows = tensor<1x1x512xf32>
+func.func @plans(%q: !heads, %map: tensor<1x1x4x4xi8>) -> !heads
+    attributes {lap.context = "c", lap.balance = 0, lap.groups = [#lap.group<"c", size = <2>, rank = <0>>]} {
+  %o, %m, %l = lap.attention %q, %q, %q scale 1.0 blocks %map of [128, 128]
+      : (!heads, !heads, !heads, tensor<1x1x4x4xi8>) -> (!heads, !rows, !rows)
+  return %o : !heads
+}
+
+// -----
+
+// CHECK-LABEL: func @follows(
+// CHECK-SAME: lap.stage = {shifts = 2 : i64}, lap.symbols = array<i64: 0, 0>
+// CHECK: #lap.tokens<"c", queries = <512>, keys = <512>, block = 128, shifts = <s0 - s1>>
+!heads = tensor<1x1x512x8xf32>
+!rows = tensor<1x1x512xf32>
+func.func @follows(%q: !heads) -> !heads
+    attributes {lap.context = "c", lap.balance = 128, lap.groups = [#lap.group<"c", size = <2>, rank = <0>>]} {
+  %o, %m, %l = lap.attention %q, %q, %q scale 1.0 : (!heads, !heads, !heads) -> (!heads, !rows, !rows)
+  return %o : !heads
+}

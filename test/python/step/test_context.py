@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from replicas import assert_identical
 from safetensors.torch import load_file, save_file
+from shiplap._runtime import Module
 from shiplap._support.errors import FallbackWarning
 from tool_runs import compile_folder, launch
 from torch import nn
@@ -44,9 +45,9 @@ class Block(nn.Module):
 class Model(nn.Module):
     """It has learned positions, a tied embedding, and labels that are shifted and ignored."""
 
-    def __init__(self, *kinds):
+    def __init__(self, *kinds, length=700):
         super().__init__()
-        self.embedding, self.positions = nn.Embedding(23, 32), nn.Parameter(torch.randn(700, 32))
+        self.embedding, self.positions = nn.Embedding(23, 32), nn.Parameter(torch.randn(length, 32))
         self.blocks = nn.ModuleList(map(Block, kinds))
 
     def forward(self, tokens, documents):
@@ -282,3 +283,28 @@ def train_experts(rank, size):
 
 def test_each_rank_sorts_its_own_tokens_for_the_experts():
     ranks.run(train_experts, 2)
+
+
+def balance(rank, size):
+    """Of twelve blocks of 128, the fixed chunks would give the middle rank most of the work."""
+    lengths = torch.tensor([128] * 3 + [512] + [128] * 5)
+    documents = torch.arange(len(lengths)).repeat_interleave(lengths)[None, :-5]
+    model = Model(packed, length=1536)
+    pair = Pair(model, sgd, context_group=dist.group.WORLD)
+    pair.loss_of = torch.compiler.set_stance("force_eager")(pair.loss_of)
+    with mock.patch.object(Module, "run", autospec=True, side_effect=Module.run) as spy:
+        pair.run(1, lambda *_: (torch.arange(1531)[None] % 23, documents))
+    later, earlier = torch.tensor(spy.call_args.args[2][-2 * (size - 1) :]).view(-1, 2).T
+    return (later - earlier).tolist()
+
+
+def test_the_borders_follow_the_documents():
+    first, *others = ranks.run(balance, 3)
+    assert others == [first] * 2
+    work = torch.tensor([1, 1, 1, 1, 2, 3, 4, 1, 1, 1, 1, 1])
+
+    def busiest(shifts):
+        a, b = shifts
+        return max(work[: 2 + a].sum() + work[10 + a :].sum(), work[4 + b : 8 + b].sum())
+
+    assert busiest([0, 0]) == 10 and busiest(first) <= 7
