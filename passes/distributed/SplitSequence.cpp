@@ -173,6 +173,25 @@ void SequenceShare::findSummedOps() {
     }
 }
 
+/// Before the first attention, only the gradient of a mixer meets a cut. The
+/// user knows the forward op, which has the same line.
+static Operation *findFirstMixer(Operation *mixer, const Cut &cut) {
+  std::string line = getOriginLine(mixer->getLoc());
+  for (Operation &op :
+       llvm::make_range(mixer->getBlock()->begin(), mixer->getIterator())) {
+    if (isa<ViewOpInterface, AttentionOpInterface, WaitOp, tensor::EmptyOp>(
+            op) ||
+        getOriginLine(op.getLoc()) != line)
+      continue;
+    for (auto [number, read] : llvm::enumerate(getReads(&op)))
+      for (auto [dim, size] : llvm::enumerate(getSizes(read)))
+        if (size == cut.axis->extent &&
+            !splitRead(&op, number, Cut(*cut.axis, dim)))
+          return &op;
+  }
+  return mixer;
+}
+
 /// One for each line of the program. A capture or a single token is no loss.
 void SequenceShare::noteMixers() {
   llvm::StringSet<> lines;
@@ -180,7 +199,7 @@ void SequenceShare::noteMixers() {
     if (!isa<func::ReturnOp, AttentionOpInterface>(op) &&
         !isGradientStart(op) && cut.extent != 1 &&
         lines.insert(getOriginLine(op->getLoc())).second)
-      mixers.push_back(op->getLoc());
+      mixers.push_back(findFirstMixer(op, cut)->getLoc());
 }
 
 SequenceShare::SequenceShare(func::FuncOp whole, GroupAttr group, int64_t block,

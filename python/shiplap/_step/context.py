@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -64,24 +65,40 @@ class ContextGroup:
             argument.attributes["lap.drawn"] = is_drawn or bool(slot.kind == "host" and host_draws)
 
     def check_batches(self, control: Control, digests: Sequence[int]) -> None:
-        """Each rank's `digest_of` its batch, or 0. All ranks raise the same error."""
+        """Each rank's `digest_of` its step. All ranks raise the same error."""
         for rank, leader in enumerate(self.leaders):
-            if digests[rank] != digests[leader] and digests[rank] and digests[leader]:
+            if digests[rank] != digests[leader] and digests[rank] % 2 == digests[leader] % 2:
                 raise DisagreementError(
                     f"{control.name([leader, rank])} are in one context group, but have different "
-                    "batches or other inputs. Give each of its ranks the same whole batch"
+                    "batches, numbers or modes. Give each of its ranks the same whole batch, and "
+                    "call model.train() on all of them"
                 )
 
+    @contextlib.contextmanager
+    def drawing_alike(self, device: torch.device) -> Iterator[None]:
+        """A collective of the group. Within it, PyTorch draws the first rank's numbers."""
+        cards = [device] if device.type == "cuda" else []
+        states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, cards)]
+        first = torch.cat(states).to(device)
+        dist.broadcast(first, group=self.group, group_src=0)
+        with torch.random.fork_rng(cards, enabled=self.group.rank() > 0):
+            of_host, *of_cards = (x.clone() for x in first.cpu().split(list(map(len, states))))
+            torch.set_rng_state(of_host)
+            for card, state in zip(cards, of_cards):
+                torch.cuda.set_rng_state(state, card)
+            yield
 
-def digest_of(values: Iterable[Any]) -> int:
-    """It is never 0."""
-    digest = 0
+
+def digest_of(graph: str | None, values: Iterable[Any]) -> int:
+    """It is odd if there is a graph. Of the other values, only tensors and numbers count."""
+    digest = zlib.crc32((graph or "").encode())
     for value in values:
         if isinstance(value, torch.Tensor):
             tensor = core.local_of(value).detach().cpu().contiguous()
             digest = zlib.crc32(
                 (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), digest
             )
-            value = value.shape, value.dtype
-        digest = zlib.crc32(repr(value).encode(), digest)
-    return digest + 1
+            digest = zlib.crc32(repr((value.shape, value.dtype)).encode(), digest)
+        elif isinstance(value, int | float):
+            digest = zlib.crc32(repr(value).encode(), digest)
+    return 2 * digest + (graph is not None)

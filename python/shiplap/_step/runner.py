@@ -170,7 +170,9 @@ class Runner:
         if self.context:
             buffers = set(map(id, self._model.buffers()))
             is_state = lambda value: isinstance(value, nn.Parameter) or id(value) in buffers
-            return digest_of(itertools.filterfalse(is_state, arguments)) if graph else 0
+            return digest_of(
+                graph and graph.fingerprint, itertools.filterfalse(is_state, arguments)
+            )
         if not (replays := self._current_replays()):
             return NO_OFFER
         key: Hashable = graph and graph.replay_key(arguments, self.optimizers.arguments.values())

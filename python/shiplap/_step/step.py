@@ -224,7 +224,10 @@ class TrainingStep:
         runner.signals.deliver()
         runner.gathers.finish()
         cause = "another rank" if terms else obstacle or _AUTOGRAD_SETTINGS
-        terms = terms or runner.agree(None)
+        modes = (module.training for module in self._model.modules())
+        terms = terms or runner.agree(
+            None, [*core.leaves((args, kwargs)), *modes] if runner.context else ()
+        )
         if runner.options.memory_limit:
             raise MemoryLimitError(
                 "memory_limit needs the loss and its gradients in one graph, but this step would "
@@ -236,7 +239,11 @@ class TrainingStep:
             self._announcer.covered.add(obstacle.source)
         if runner.averager:  # The warning below tells of a hook.
             runner.averager.is_worth_a_warning = lambda cause: compiles and cause != HAS_A_HOOK
-        with contextlib.nullcontext() if compiles else frames.without_compiling():
+        with contextlib.ExitStack() as stack:
+            if not compiles:
+                stack.enter_context(frames.without_compiling())
+            if runner.context:
+                stack.enter_context(runner.context.drawing_alike(runner.optimizers.device))
             result, gradients = plain.differentiate(
                 forward, runner.optimizers, self._model.parameters(), runner.averager
             )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
+import re
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -19,6 +21,7 @@ from .._distributed.plan import GROUP
 from .._distributed.plan_cache import stable_layout
 from .._ir import Raw
 from .._lower.boundary import Drawn, Fallback, Lowered, SymbolValues
+from .._programs.compiler_process import fingerprint
 from .._support.errors import ShiplapError
 from .context import ContextGroup
 from .function import Positions, StepFunction, Update
@@ -93,6 +96,14 @@ class StepGraph:
             raise ShiplapError("a TrainingStep cannot send or recv. Use shiplap.compile")
         self._symbols = self._symbols or lowered.symbols
         return lowered
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """The same on ranks that compute the same, whatever sizes they first saw."""
+        lowered = self._lower()
+        lowered.function.attributes.clear()
+        # The model's own collectives may be on another group on each rank.
+        return fingerprint(re.sub(r'\bgroup = "[^"]*"', "", lowered.function.text()))
 
     def propose(
         self, used: Collection[int], costs: Costs, may_reuse: bool = True

@@ -1,6 +1,7 @@
 """`TrainingStep` with a context group, beside one device that has the whole sequence."""
 
 import copy
+import functools
 import re
 import sys
 import warnings
@@ -150,7 +151,7 @@ def test_it_equals_one_device(size, kinds, options):
 
 
 def test_an_op_that_mixes_tokens_is_right_and_named_once():
-    said = sum(ranks.run(train, 2, [sdpa, forgetting]), [])
+    said = sum(ranks.run(train, 2, [forgetting, forgetting]), [])
     assert len(said) == 1 and "cumsum" in said[0] and "mixes tokens" in said[0]
 
 
@@ -160,7 +161,9 @@ def drop_out(rank, size):
     for own, group in ((copy.deepcopy(model), None), (model, dist.group.WORLD)):
         step = shiplap.TrainingStep(own, sgd(own), context_group=group)
         torch.manual_seed(rank if group else 0)
-        results.append([step(*batch_of(1)), own.state_dict()])
+        loss = step(*batch_of(1))
+        with torch.compiler.set_stance("force_eager"):
+            results.append([loss, step(*batch_of(2)), own.state_dict()])
     near(*results)
 
 
@@ -211,8 +214,18 @@ def refuse(rank, size):
     before = copy.deepcopy(model.state_dict())
     step = shiplap.TrainingStep(model, sgd(model), context_group=dist.group.WORLD)
     tokens, documents = batch_of(2)
-    with pytest.raises(RuntimeError, match="ranks 0 and 1 are in one context group, but have diff"):
+    differ = functools.partial(
+        pytest.raises, RuntimeError, match="ranks 0 and 1 are in one context"
+    )
+    with differ():
         step(tokens.roll(rank, 1), documents)
+    with differ(), torch.compiler.set_stance("force_eager"):
+        step(tokens.roll(rank, 1), documents)
+    scaled = lambda model, *batch: model(*batch) * (1.5 + rank)
+    with differ():
+        shiplap.TrainingStep(model, sgd(model), scaled, context_group=dist.group.WORLD)(
+            tokens, documents
+        )
     near(model.state_dict(), before, 0)
 
 

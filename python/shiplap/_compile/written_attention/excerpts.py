@@ -14,7 +14,8 @@ from torch import fx
 
 from ..._ir import Location, size_of
 from ..._lower.boundary import Fallback
-from ..._torch import attention, core, dynamo
+from ..._torch import attention, core, dtensor, dynamo
+from ..fallbacks import warn
 from ..trace_cache import key
 from . import tracing
 from .axes import Unfusable
@@ -48,10 +49,17 @@ def fuse(module: fx.GraphModule) -> list[Fallback]:
         return []
     graph, unfused = _Graph(module), []
     for end, (softmax, path) in graph.find_ends().items():
+        place = Location("", *core.source_line(softmax), core.module_of(softmax))
+        if dtensor.is_context_parallel():
+            warn(
+                f"the attention at {place} sees only this rank's keys, as it does in PyTorch: "
+                "context_parallel spreads only SDPA and flex_attention. Use one of those, or "
+                "TrainingStep's context_group",
+                Fallback("softmax", "", place),
+            )
         try:
             graph.fuse(end, softmax, path)
         except Unfusable as reason:
-            place = Location("", *core.source_line(softmax), core.module_of(softmax))
             unfused.append(Fallback("softmax", str(reason), place))
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
