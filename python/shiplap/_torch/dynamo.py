@@ -13,6 +13,7 @@ from torch import fx
 from torch._dynamo import config, eval_frame, exc, maybe_mark_dynamic, symbolic_convert, utils
 from torch._dynamo.callback import callback_handler
 from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
 from torch.fx.experimental import _config as fx_config
 
 from . import core, frames
@@ -183,8 +184,14 @@ def number_of_trace() -> str:
 
 def written_inputs(graph: fx.GraphModule) -> set[int]:
     """The positions of the inputs that the graph writes in place, as far as Dynamo has seen."""
-    examples = map(example_of, graph.graph.find_nodes(op="placeholder"))
-    return {i for i, x in enumerate(examples) if torch.is_tensor(x) and core.version_of(x)}
+    examples = enumerate(map(example_of, graph.graph.find_nodes(op="placeholder")))
+    versions = {i: (x, core.version_of(x)) for i, x in examples if torch.is_tensor(x)}
+    storage = lambda x: (
+        core.storage_of(x) if type(x) is FakeTensor and x.layout == torch.strided else None
+    )
+    # Only the first fake of a storage starts at version 0. `set_` puts the others on it.
+    with_a_first = {storage(x) for x, version in versions.values() if not version} - {None}
+    return {i for i, (x, version) in versions.items() if version > (storage(x) in with_a_first)}
 
 
 def mark_symbolic(tensor: torch.Tensor, dims: Iterable[int]) -> bool:

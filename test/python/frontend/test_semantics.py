@@ -239,3 +239,19 @@ def test_parameters_that_come_to_share_memory(writes):
         return seen
 
     torch.testing.assert_close(run(shiplap.compile), run(lambda model: model))
+
+
+@pytest.mark.parametrize("written", [None, 0, 1])
+def test_views_of_one_tensor_that_cross_a_graph_break(written):
+    def function(x):
+        parts = (x * 2).chunk(3, -1)
+        torch._dynamo.graph_break()
+        if written is not None:
+            parts[written].add_(1)
+        return parts[0] * parts[1] + parts[2]
+
+    x = torch.randn(4, 6)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        torch.testing.assert_close(shiplap.compile(function)(x), function(x))
+    assert written is not None or not any("shares its memory" in str(w.message) for w in said)
