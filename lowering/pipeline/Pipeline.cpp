@@ -140,8 +140,9 @@ struct Options : PassPipelineOptions<Options> {
 /// Adds the first `count` stages.
 static void buildConfigured(OpPassManager &module, const Options &options,
                             size_t count) {
-  module.addNestedPass<func::FuncOp>(createConfigure(
-      {options.latency, options.bandwidth, options.bucketCap, options.target, options.memoryLimit}));
+  module.addNestedPass<func::FuncOp>(
+      createConfigure({options.latency, options.bandwidth, options.bucketCap,
+                       options.target, options.memoryLimit}));
   std::vector<Stage> stages = getStages();
   for (const Stage &stage : ArrayRef(stages).take_front(count))
     stage.build(module);

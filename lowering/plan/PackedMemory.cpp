@@ -89,8 +89,8 @@ PackedMemory::PackedMemory(func::FuncOp plan) {
     if (auto call = dyn_cast<plan::CallOp>(op))
       calls = std::max(calls, countResultBytes(call));
     if (gpu && isa<plan::MatmulOp>(op))
-      scratches.push_back(
-          {runtime::getMatmulScratchBytes(gpu->capability), commands, commands});
+      scratches.push_back({runtime::getMatmulScratchBytes(gpu->capability),
+                           commands, commands});
     ++commands;
   }
 

@@ -119,8 +119,8 @@ Temporaries::Temporaries(func::FuncOp function, const Layouts &layouts,
   // Every rank's update must give the same bits, whatever each recomputes.
   Schedule schedule(function.front(), hasOrderedEffect);
   std::vector<bool> updates = findUpdates(schedule);
-  problem.end = static_cast<int>(
-      llvm::find_if(ops, llvm::IsaPred<FaultedOp>) - ops.begin());
+  problem.end = static_cast<int>(llvm::find_if(ops, llvm::IsaPred<FaultedOp>) -
+                                 ops.begin());
   for (int position = 0; position < std::ssize(ops); ++position) {
     Operation *op = ops[position];
     // A collective has its operands and its results from its start to its wait.

@@ -153,9 +153,8 @@ private:
       }
     }
 
-    size_t workspace = addBuffer(
-        pack(temporaries, donors,
-             getTemporaryAlignment(binding.module->isGpu)));
+    size_t workspace = addBuffer(pack(
+        temporaries, donors, getTemporaryAlignment(binding.module->isGpu)));
     for (size_t i = 0; i < temporaries.size(); ++i) {
       const Temporary &temporary = temporaries[i];
       *results[i] = {temporary.donor ? donorBuffers[*temporary.donor]
