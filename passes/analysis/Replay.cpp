@@ -5,63 +5,6 @@
 using namespace mlir;
 using namespace shiplap;
 
-/// Whether the op's results lie in the memory of its operands.
-static bool sharesMemory(Operation *op) {
-  if (auto wait = dyn_cast<lap::WaitOp>(op))
-    op = wait.getFuture().getDefiningOp();
-  return isFree(op) || isa<lap::AllReduceStartOp, lap::BroadcastStartOp>(op);
-}
-
-static int64_t findPeakBytes(func::FuncOp function, const CostModel &costs) {
-  // Walking backwards, a tensor comes alive at its last reader.
-  DenseSet<Value> live, inArguments;
-  int64_t bytes = 0, peak = 0;
-  for (OpOperand &result : function.front().getTerminator()->getOpOperands())
-    if (function.getResultAttr(result.getOperandNumber(), lap::kStorageAttr))
-      inArguments.insert(result.get());
-  for (Operation &op : llvm::reverse(function.front()))
-    if (sharesMemory(&op) && llvm::any_of(op.getResults(), [&](Value result) {
-          return inArguments.contains(result);
-        }))
-      inArguments.insert_range(op.getOperands());
-
-  auto getOwnBytes = [&](Value value) -> int64_t {
-    Operation *producer = value.getDefiningOp();
-    if (!producer || sharesMemory(producer) || inArguments.contains(value))
-      return 0;
-    // A collective's results are written from its start on.
-    if (isa<lap::StartOpInterface>(producer))
-      return costs.getBytes(getWait(producer)->getResults());
-    return isa<lap::WaitOp>(producer) ? 0 : costs.getBytes(value);
-  };
-  auto read = [&](ValueRange values) {
-    for (SmallVector<Value> left(values); !left.empty();) {
-      Value value = left.pop_back_val();
-      if (!live.insert(value).second)
-        continue;
-      bytes += getOwnBytes(value);
-      Operation *producer = value.getDefiningOp();
-      if (producer && (sharesMemory(producer) || isa<lap::WaitOp>(producer)))
-        llvm::append_range(left, producer->getOperands());
-    }
-  };
-  for (Operation &op : llvm::reverse(function.front())) {
-    read(op.getResults());
-    op.walk([&](Operation *reader) {
-      for (Value operand : reader->getOperands())
-        if (operand.getParentBlock() == op.getBlock())
-          read(operand);
-    });
-    // A collective reads its operands until its wait.
-    if (auto wait = dyn_cast<lap::WaitOp>(op))
-      read(wait.getFuture().getDefiningOp()->getOperands());
-    peak = std::max(peak, bytes);
-    for (Value result : op.getResults())
-      bytes -= getOwnBytes(result);
-  }
-  return peak + costs.getBytes(function.getArguments());
-}
-
 /// The first op from which on the function only waits for its gradients.
 static Operation *findClosingWaits(func::FuncOp function) {
   Operation *first = function.front().getTerminator();
@@ -134,5 +77,4 @@ void Replay::play(func::FuncOp function, const ScheduleSettings &settings,
   }
   if (putsOffWaits)
     noteArrivingResults(function, readyAt);
-  peakBytes = std::max(peakBytes, findPeakBytes(function, settings.costs));
 }

@@ -26,10 +26,6 @@ public:
   void finishStep() { timeline.waitUntil(gradientsArrival); }
 
   const Timeline &getTimeline() const { return timeline; }
-  /// The most that any one function has had alive: its arguments, and each
-  /// tensor from its producer to its last reader. It leaves out kernels'
-  /// scratch memory and the gaps between buffers.
-  int64_t getPeakBytes() const { return peakBytes; }
 
 private:
   void noteArrivingResults(mlir::func::FuncOp function,
@@ -39,7 +35,6 @@ private:
   double gradientsArrival = 0;
   /// By `lap.name`, when each argument that is being gathered is whole.
   llvm::StringMap<double> argumentArrivals;
-  int64_t peakBytes = 0;
 };
 
 } // namespace shiplap

@@ -28,8 +28,7 @@ static void noteReplay(func::FuncOp function, const Replay &replay) {
   function->setAttr(lap::kModelledAttr,
                     builder.getDictionaryAttr(
                         {entry("compute", nanoseconds(timeline.getCompute())),
-                         entry("finish", nanoseconds(timeline.getFinish())),
-                         entry("peak_bytes", replay.getPeakBytes())}));
+                         entry("finish", nanoseconds(timeline.getFinish()))}));
 }
 
 static void markOverlap(func::FuncOp function,

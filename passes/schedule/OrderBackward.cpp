@@ -232,12 +232,20 @@ void BackwardOrder::place() {
     trigger = std::max(trigger, getTrigger(*job));
     before[trigger + 1].push_back(job->start);
   }
+  // An op that needs only arguments and saved tensors waits until it is wanted.
+  // Its trigger lies in the forward pass.
+  std::vector<bool> canWait(schedule.size());
   for (int position = 0; position < schedule.size(); ++position) {
     Operation *op = schedule[position].op;
+    canWait[position] =
+        isa<lap::SavedOp>(op) ||
+        (triggers[position] != position &&
+         llvm::all_of(schedule[position].needs,
+                      [&](int need) -> bool { return canWait[need]; }));
     if (owners[position] == kChain || isFree(op))
       continue;
     const Job &job = jobs[owners[position]];
-    if (!job.piece && !job.held && triggers[position] != kAtOnce &&
+    if (!job.piece && !job.held && !canWait[position] &&
         triggers[position] < getTrigger(job) &&
         settings.costs.getBytes(op->getResults()) <=
             getBytesRead(position, /*chainOnly=*/false))

@@ -101,7 +101,6 @@ def MarkOverlap : SchedulePass<"lap-mark-overlap"> {
     and all ranks must compute the same bits.
 
     The result of the replay is left on the function as `lap.modelled`: the
-    nanoseconds of `compute`, the `finish` of the last op or collective, and the
-    `peak_bytes` of its arguments and live tensors.
+    nanoseconds of `compute`, and the `finish` of the last op or collective.
   }];
 }

@@ -63,3 +63,18 @@ func.func @work_during_a_wait_is_free(%x: !v) -> !v attributes {
   %r = lap.call 5 "aten.end"(%a, %u) : (!v, !v) -> !v
   return %r : !v
 }
+
+// Without %m in flight, it would fit as it is.
+// CHECK-LABEL: @a_message_in_flight_stays_alive
+// CHECK: "aten.small"
+// CHECK: "aten.cheap"
+func.func @a_message_in_flight_stays_alive(%x: !v) -> !v attributes {lap.memory_limit = 14500} {
+  %m = lap.call 0 "aten.message"(%x) : (!v) -> !v
+  %f = lap.all_reduce_start sum %m on "g" : (!v) -> !lap.future<!v>
+  %b = lap.call 1 "aten.cheap"(%x) {pure, lap.cost = 1.0} : (!v) -> !v
+  %big = lap.call 2 "aten.big"(%b) {lap.cost = 9.0} : (!v) -> !big
+  %s = lap.call 3 "aten.small"(%big) : (!big) -> !v
+  %c = lap.wait %f : !lap.future<!v>
+  %r = lap.call 4 "aten.end"(%b, %c, %s) : (!v, !v, !v) -> !v
+  return %r : !v
+}

@@ -86,3 +86,16 @@ func.func @beside_tensor_parallel(%dy: !act) -> (!act, !w {lap.gradient = "w"}) 
   %dx = lap.wait %f : !lap.future<!act>
   return %dx, %w : !act, !w
 }
+
+// CHECK-LABEL: @recomputation_stays_out_of_the_forward_pass
+// CHECK: "loss"
+// CHECK: "recompute"
+// CHECK-NEXT: "wgrad"
+func.func @recomputation_stays_out_of_the_forward_pass(%x: !act) -> (!act, !w {lap.gradient = "w"}) {
+  %h = lap.call 0 "layer"(%x) {pure} : (!act) -> !act
+  %dy = lap.call 0 "loss"(%h) {pure} : (!act) -> !act
+  %kept = lap.saved %h : !act
+  %g = lap.call 0 "recompute"(%kept) {pure} : (!act) -> !act
+  %w = lap.call 0 "wgrad"(%dy, %g) {pure} : (!act, !act) -> !w
+  return %dy, %w : !act, !w
+}

@@ -4,7 +4,7 @@
 !v = tensor<256xf32>
 
 // CHECK-LABEL: @low_latency
-// CHECK-SAME: lap.modelled = {compute = 3000000000 : i64, finish = 4000000000 : i64, peak_bytes = 4096 : i64}
+// CHECK-SAME: lap.modelled = {compute = 3000000000 : i64, finish = 4000000000 : i64}
 // CHECK: lap.parameters = ["a"]
 // CHECK: lap.parameters = ["b"]
 // CHECK: lap.parameters = ["c"]

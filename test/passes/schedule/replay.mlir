@@ -25,25 +25,3 @@ func.func @groups_share_the_link(%x: !v, %y: !v) -> (!v, !v)
   %b = lap.wait %g : !lap.future<!v>
   return %a, %b : !v, !v
 }
-
-// The argument, and two tensors of the chain at a time.
-// CHECK-LABEL: @a_tensor_dies_at_its_last_reader
-// CHECK-SAME: peak_bytes = 3000 :
-func.func @a_tensor_dies_at_its_last_reader(%x: !v) -> !v {
-  %a = lap.call 0 "a"(%x) : (!v) -> !v
-  %b = lap.call 0 "b"(%a) : (!v) -> !v
-  %c = lap.call 0 "c"(%b) : (!v) -> !v
-  %d = lap.call 0 "d"(%c) : (!v) -> !v
-  return %d : !v
-}
-
-// CHECK-LABEL: @a_message_in_flight_stays_alive
-// CHECK-SAME: peak_bytes = 4000 :
-func.func @a_message_in_flight_stays_alive(%x: !v) -> (!v, !v) {
-  %a = lap.call 0 "a"(%x) : (!v) -> !v
-  %f = lap.all_reduce_start sum %a on "g" : (!v) -> !lap.future<!v>
-  %b = lap.call 0 "b"(%x) : (!v) -> !v
-  %c = lap.call 0 "c"(%b) : (!v) -> !v
-  %r = lap.wait %f : !lap.future<!v>
-  return %c, %r : !v, !v
-}
