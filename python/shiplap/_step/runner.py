@@ -171,7 +171,7 @@ class Runner:
             buffers = set(map(id, self._model.buffers()))
             is_state = lambda value: isinstance(value, nn.Parameter) or id(value) in buffers
             return digest_of(
-                graph and graph.fingerprint, itertools.filterfalse(is_state, arguments)
+                graph.fingerprint if graph else None, itertools.filterfalse(is_state, arguments)
             )
         if not (replays := self._current_replays()):
             return NO_OFFER

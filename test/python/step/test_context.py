@@ -138,7 +138,7 @@ def train(rank, size, kinds, sharing=None, steps=3, **options):
 @pytest.mark.parametrize(
     ("size", "kinds", "options"),
     [
-        (2, [sdpa], {}),
+        (2, [sdpa], {"memory_limit": 1 << 30}),
         (3, [distances, packed], {}),
         (2, [dense_mask, written], {}),
         (4, [checkpointed], {"sharing": 2, "shard": True, "microbatches": 2, "max_grad_norm": 1}),
