@@ -64,7 +64,7 @@ def attention_cases(length: int = 2048) -> Iterator[Case]:
 
 
 def measure(run: Callable[[], Any]) -> tuple[float, float]:
-    """The seconds of a whole run, and of Shiplap's kernels in it."""
+    """The seconds of a whole run, and of the kernels and fallbacks in it."""
     run()
     wholes, kernels = [], []
     for _ in range(7):
@@ -73,8 +73,7 @@ def measure(run: Callable[[], Any]) -> tuple[float, float]:
         wholes.append(time.perf_counter() - begin)
         with shiplap.record() as recording:
             run()
-        own = (event for event in recording.events if event.kind != "call")
-        kernels.append(sum(event.end - event.begin for event in own) / 1e9)
+        kernels.append(sum(event.end - event.begin for event in recording.events) / 1e9)
     return statistics.median(wholes), statistics.median(kernels)
 
 
@@ -86,12 +85,20 @@ def main() -> None:
     rows = []
     for cases in (*map(model_cases, range(options.seeds)), attention_cases()):
         for name, explain, run in cases:
-            modelled = sum(kernel.seconds for kernel in explain().kernels)
+            modelled = explain().seconds
             whole, kernels = measure(run)
             times = (f"{1e3 * seconds:,.2f} ms" for seconds in (modelled, kernels, whole))
             rows.append([name, *times, f"{modelled / kernels:.2f}x", f"{modelled / whole:.2f}x"])
     print_table(
-        ["Case", "Modelled", "Its kernels", "The whole call", "Over kernels", "Over the call"], rows
+        [
+            "Case",
+            "Modelled",
+            "Its commands",
+            "The whole call",
+            "Over the commands",
+            "Over the call",
+        ],
+        rows,
     )
 
 

@@ -145,6 +145,14 @@ static json::Object describeCommand(Operation *op) {
     command["flops"] = dispatch.getFlops();
     command["seconds"] = dispatch.getSeconds().convertToDouble();
   }
+  if (isa<plan::CallOp>(op)) {
+    double bytes = 0;
+    for (Value operand : op->getOperands())
+      bytes += static_cast<double>(getBytes(operand));
+    command["bytes"] = plan::toCount(bytes);
+    command["flops"] = 0;
+    command["seconds"] = Machine::of(op->getParentOp()).getCallSeconds(bytes);
+  }
   if (command.get("seconds"))
     addPricing(command, op);
   return command;

@@ -12,8 +12,9 @@
 using namespace mlir;
 using namespace shiplap;
 
-/// Nothing is known of what a call does. It is priced as this many kernels.
-static constexpr double kKernelsInCall = 8;
+/// Nothing is known of what a call does. It is priced as this many kernels,
+/// which suits a CPU's convolutions, the commonest calls.
+static constexpr double kKernelsInCall = 12;
 /// No tensor counts for more, so that sums of bytes cannot overflow.
 static constexpr double kMaxBytes = 1e14;
 
@@ -166,6 +167,10 @@ double Machine::getSeconds(double bytes, double flops, double rate) const {
   return launch + std::max(bytes / bandwidth, flops / rate);
 }
 
+double Machine::getCallSeconds(double bytes) const {
+  return kKernelsInCall * getSeconds(bytes, 0, flops);
+}
+
 double CostModel::getFlops(Operation *op) const {
   if (isa<lap::MatmulOp, lap::GroupedMatmulOp>(op)) {
     Value lhs = op->getOperand(0), rhs = op->getOperand(1);
@@ -202,6 +207,7 @@ double CostModel::getSeconds(Operation *op) const {
       bytes += getBytes(broadcast ? broadcast.getSource() : input);
     }
   }
-  double seconds = machine.getSeconds(bytes, getFlops(op), machine.getRate(op));
-  return isa<lap::CallOp>(op) ? kKernelsInCall * seconds : seconds;
+  return isa<lap::CallOp>(op)
+             ? machine.getCallSeconds(bytes)
+             : machine.getSeconds(bytes, getFlops(op), machine.getRate(op));
 }

@@ -23,6 +23,8 @@ struct Machine {
   double getRate(mlir::Operation *op) const;
   /// One launch, in which memory and arithmetic overlap.
   double getSeconds(double bytes, double flops, double rate) const;
+  /// A call back to the host, whose tensors have so many bytes.
+  double getCallSeconds(double bytes) const;
 };
 
 /// Whether `op` runs nothing: a view, a size or the like.

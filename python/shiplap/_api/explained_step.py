@@ -52,8 +52,8 @@ def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
     buckets: list[Bucket] = []
     with torch.random.fork_rng([optimizers.device] if optimizers.device.type == "cuda" else []):
         skipped = skipped_by_masks(joint.module, forecast.arguments)
-    for program in programs:
-        pricer = Pricer(program, program.symbols_of(forecast.arguments), skipped)
+    pricers = [Pricer(each, each.symbols_of(forecast.arguments), skipped) for each in programs]
+    for program, pricer in zip(programs, pricers):
         own = [Kernel._of(pricer, command) for command in program.report["commands"]]
         kernels += filter(None, own)
         for sent in program.report["buckets"] if peers else ():
@@ -62,7 +62,10 @@ def explain_step(step: TrainingStep, args: Any, kwargs: Any) -> Report:
                 buckets.append(Bucket(sent["label"], sent["parameters"], sent["bytes"], beside))
     ir = "\n// -----\n\n".join(program.report["ir"] for program in dict.fromkeys(programs))
     main, logits = stages.main, find_whole_logits(programs)
-    return Report(main.target, ir, kernels, buckets, main.fallbacks, [], forecast, [], logits, peak)
+    report = Report(
+        main.target, ir, kernels, buckets, main.fallbacks, [], forecast, [], logits, peak
+    )
+    return dataclasses.replace(report, _call_seconds=sum(map(Pricer.price_calls, pricers)))
 
 
 def _runs_of(stages: Stages) -> list[Program]:

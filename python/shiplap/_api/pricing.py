@@ -59,6 +59,11 @@ class Pricer:
         )
         return {"variant": variant, "flops": round(kept * command["flops"]), "seconds": seconds}
 
+    def price_calls(self) -> float:
+        """The seconds of all the ops that PyTorch runs. Only their tensors' sizes are known."""
+        calls = (each for each in self.program.report["commands"] if each["kind"] == "call")
+        return sum(self.price(call)["seconds"] for call in calls)
+
     def _apply_mask(self, command: dict[str, Any]) -> tuple[str, float]:
         """The variant, and the share of the work that is left."""
         variant, said = command["variant"], _SKIPS.search(command["variant"])

@@ -93,6 +93,12 @@ class Report:
     unfused: list[Fallback] = field(default_factory=list)  # softmaxes between matmuls
     whole_logits: list[Fallback] = field(default_factory=list)  # heads that are not in chunks
     _peak: Peak | None = None
+    _call_seconds: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """The modelled time of the kernels and the fallbacks, with no communication."""
+        return sum(kernel.seconds for kernel in self.kernels) + self._call_seconds
 
     @property
     def peak_bytes(self) -> int:
@@ -126,10 +132,10 @@ class Report:
     ) -> Report:
         kernels: list[Kernel] = []
         starts: list[int] = []  # for each bucket, how many kernels have run when it starts
-        for program in programs:
+        pricers = [Pricer(program, program.symbols_of(), skipped) for program in programs]
+        for program, pricer in zip(programs, pricers):
             if program in step.started_by:
                 starts += [len(kernels)] * (step.started_before - len(starts))
-            pricer = Pricer(program, program.symbols_of(), skipped)
             for command in program.report["commands"]:
                 if kernel := Kernel._of(pricer, command):
                     kernels.append(kernel)
@@ -151,6 +157,7 @@ class Report:
             list(dict.fromkeys(breaks)),
             step,
             whole_logits=find_whole_logits(programs),
+            _call_seconds=sum(map(Pricer.price_calls, pricers)),
         )
 
     def __repr__(self) -> str:
@@ -186,8 +193,8 @@ class Report:
         unfused = list(dict.fromkeys((_short(f.source), f.reason) for f in self.unfused))
         logits = [(f.op, _short(f.source), f.reason) for f in self.whole_logits]
         sections = [
-            f"Shiplap for {self.target}: {', '.join(counts)}. The kernels' modelled time is "
-            f"{1e3 * sum(kernel.seconds for kernel in self.kernels):,.2f} ms",
+            f"Shiplap for {self.target}: {', '.join(counts)}. "
+            f"Modelled time: {1e3 * self.seconds:,.2f} ms",
             _table(("Fallback", "Source", "Reason"), fallbacks),
             _table(("Graph break", "Reason"), breaks),
             _table(("Unfused softmax", "Reason"), unfused),

@@ -32,6 +32,7 @@ def test_kernels_name_their_modules_and_problems_come_first():
 
     _, fallbacks, breaks, modules, *_ = str(report).split("\n\n")
     assert "pinv" in fallbacks and "branches on a tensor's value" in breaks
+    assert report.seconds > sum(kernel.seconds for kernel in report.kernels)  # with the fallback
     assert modules.splitlines()[2].startswith("layers.*.mlp")
 
 
