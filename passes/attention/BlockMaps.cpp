@@ -104,7 +104,7 @@ static std::optional<SetVector<Value>> findSides(Value condition) {
 }
 
 /// Two tables of i64, with an element for each block.
-static Interval findExtremes(ImplicitLocOpBuilder &builder,
+static TileBounds findExtremes(ImplicitLocOpBuilder &builder,
                              lap::AttentionOpInterface op, const Sizes &extents,
                              Value side) {
   Type i64 = builder.getI64Type();
@@ -198,7 +198,7 @@ Value shiplap::buildBlockMap(ImplicitLocOpBuilder &builder,
   // Apart, a mask of keys costs one pass over the keys.
   std::map<Reads, SmallVector<Value>> groups;
   SmallVector<Value> bounded;
-  llvm::MapVector<Value, Interval> extremes;
+  llvm::MapVector<Value, TileBounds> extremes;
   for (Value condition : others) {
     std::optional<SetVector<Value>> sides = findSides(condition);
     if (!sides) {
@@ -224,7 +224,7 @@ Value shiplap::buildBlockMap(ImplicitLocOpBuilder &builder,
   return tabulate(
       builder, sizes, i8, {}, [&](ScalarBuilder &inner, ValueRange at) {
         auto [some, all] = judgeBlock(inner, op, extents, at);
-        SmallVector<std::pair<Value, Interval>> varying;
+        SmallVector<std::pair<Value, TileBounds>> varying;
         for (auto [side, tables] : extremes) {
           auto read = [&, type = side.getType()](Value table) -> Value {
             Value extreme = readElement(inner, table, at);
@@ -235,7 +235,7 @@ Value shiplap::buildBlockMap(ImplicitLocOpBuilder &builder,
           varying.push_back({side, {read(tables.low), read(tables.high)}});
         }
         for (Value condition : bounded) {
-          Interval kept =
+          TileBounds kept =
               buildBounds(inner, condition,
                           mapPair(op, condition, at.take_front(2)), varying);
           some = buildAnd(inner, some, kept.high);

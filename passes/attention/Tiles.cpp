@@ -19,10 +19,10 @@ public:
   IntervalBuilder(const ImplicitLocOpBuilder &builder, IRMapping uniform)
       : builder(builder), uniform(std::move(uniform)) {}
 
-  void assume(Value value, Interval bounds) {
+  void assume(Value value, TileBounds bounds) {
     varying[value] = {widen(bounds.low), widen(bounds.high)};
   }
-  Interval find(Value value) {
+  TileBounds find(Value value) {
     for (Operation *op : getComputation(value))
       if (!varying.contains(op->getResult(0)))
         translate(*op);
@@ -38,7 +38,7 @@ private:
       builder.clone(op, uniform);
     } else if (op.getNumResults() == 1 && isBounded(op.getResult(0)) &&
                llvm::all_of(op.getOperands(), isBounded)) {
-      if (std::optional<Interval> result = bound(op))
+      if (std::optional<TileBounds> result = bound(op))
         varying[op.getResult(0)] = *result;
     }
   }
@@ -79,13 +79,13 @@ private:
     return make<arith::ExtSIOp>(builder.getI64Type(), value);
   }
 
-  Interval anything(Type type) {
+  TileBounds anything(Type type) {
     if (type.isInteger(1))
       return {boolean(false), boolean(true)};
     return {number(llvm::minIntN(getWidth(type))),
             number(llvm::maxIntN(getWidth(type)))};
   }
-  Interval get(Value value) {
+  TileBounds get(Value value) {
     if (Value same = uniform.lookupOrNull(value)) {
       same = widen(same);
       return {same, same};
@@ -93,25 +93,25 @@ private:
     auto found = varying.find(value);
     return found != varying.end() ? found->second : anything(value.getType());
   }
-  Interval choose(Value condition, Interval a, Interval b) {
+  TileBounds choose(Value condition, TileBounds a, TileBounds b) {
     return {make<arith::SelectOp>(condition, a.low, b.low),
             make<arith::SelectOp>(condition, a.high, b.high)};
   }
-  Interval negate(Interval a) { return {negate(a.high), negate(a.low)}; }
-  Value isWithin(Interval a, int64_t low, int64_t high) {
+  TileBounds negate(TileBounds a) { return {negate(a.high), negate(a.low)}; }
+  Value isWithin(TileBounds a, int64_t low, int64_t high) {
     return both(compare(IntegerTest::sge, a.low, number(low)),
                 compare(IntegerTest::sle, a.high, number(high)));
   }
-  Value fitsIn(Interval a, unsigned bits) {
+  Value fitsIn(TileBounds a, unsigned bits) {
     return isWithin(a, llvm::minIntN(bits), llvm::maxIntN(bits));
   }
   /// `a` if `valid` and a value of `type` can hold it; otherwise the mask's own
   /// arithmetic may have wrapped around.
-  Interval checked(Value valid, Interval a, Type type) {
+  TileBounds checked(Value valid, TileBounds a, Type type) {
     return choose(both(valid, fitsIn(a, getWidth(type))), a, anything(type));
   }
 
-  Interval multiply(Interval a, Interval b, Type type) {
+  TileBounds multiply(TileBounds a, TileBounds b, Type type) {
     Value p = make<arith::MulIOp>(a.low, b.low),
           q = make<arith::MulIOp>(a.low, b.high),
           r = make<arith::MulIOp>(a.high, b.low),
@@ -121,7 +121,7 @@ private:
         {least(least(p, q), least(r, s)), most(most(p, q), most(r, s))}, type);
   }
 
-  Interval boundComparison(IntegerTest predicate, Interval a, Interval b) {
+  TileBounds boundComparison(IntegerTest predicate, TileBounds a, TileBounds b) {
     switch (predicate) {
     case IntegerTest::eq:
       return {both(compare(IntegerTest::sge, a.low, b.high),
@@ -143,12 +143,12 @@ private:
     }
   }
 
-  std::optional<Interval> boundLogic(Operation &op, Interval a, Interval b) {
+  std::optional<TileBounds> boundLogic(Operation &op, TileBounds a, TileBounds b) {
     if (isa<arith::AndIOp>(op))
-      return Interval{both(a.low, b.low), both(a.high, b.high)};
+      return TileBounds{both(a.low, b.low), both(a.high, b.high)};
     if (isa<arith::OrIOp>(op))
-      return Interval{either(a.low, b.low), either(a.high, b.high)};
-    Interval differ = {
+      return TileBounds{either(a.low, b.low), either(a.high, b.high)};
+    TileBounds differ = {
         either(both(a.low, negate(b.high)), both(b.low, negate(a.high))),
         either(both(a.high, negate(b.low)), both(b.high, negate(a.low)))};
     if (isa<arith::XOrIOp>(op))
@@ -162,7 +162,7 @@ private:
   }
 
   /// Division, remainder and shifts, whose right side is one number in a tile.
-  std::optional<Interval> boundByUniform(Operation &op, Interval a, Value by) {
+  std::optional<TileBounds> boundByUniform(Operation &op, TileBounds a, Value by) {
     Type type = op.getResult(0).getType();
     if (isa<arith::ShLIOp, arith::ShRSIOp>(op)) {
       Value valid = isWithin({by, by}, 0, std::min(getWidth(type) - 1, 62U));
@@ -182,7 +182,7 @@ private:
                      {make<arith::FloorDivSIOp>(a.low, by),
                       make<arith::FloorDivSIOp>(a.high, by)},
                      type);
-    Interval quotient = {make<arith::DivSIOp>(a.low, by),
+    TileBounds quotient = {make<arith::DivSIOp>(a.low, by),
                          make<arith::DivSIOp>(a.high, by)};
     if (isa<arith::DivSIOp>(op))
       return checked(valid, quotient, type);
@@ -190,16 +190,16 @@ private:
       return std::nullopt;
     // The remainder rises with the dividend while the quotient stays the same.
     Value largest = make<arith::SubIOp>(by, number(1));
-    Interval any = {
+    TileBounds any = {
         most(least(a.low, number(0)), make<arith::SubIOp>(number(0), largest)),
         least(most(a.high, number(0)), largest)};
-    Interval rising = {make<arith::RemSIOp>(a.low, by),
+    TileBounds rising = {make<arith::RemSIOp>(a.low, by),
                        make<arith::RemSIOp>(a.high, by)};
     Value steady = compare(IntegerTest::eq, quotient.low, quotient.high);
     return checked(valid, choose(steady, rising, any), type);
   }
 
-  std::optional<Interval> boundBinary(Operation &op, Interval a, Interval b) {
+  std::optional<TileBounds> boundBinary(Operation &op, TileBounds a, TileBounds b) {
     Type type = op.getResult(0).getType();
     if (isBoolean(op.getOperand(0)))
       return boundLogic(op, a, b);
@@ -218,22 +218,22 @@ private:
     if (isa<arith::MulIOp>(op))
       return multiply(a, b, type);
     if (isa<arith::MinSIOp>(op))
-      return Interval{least(a.low, b.low), least(a.high, b.high)};
+      return TileBounds{least(a.low, b.low), least(a.high, b.high)};
     if (isa<arith::MaxSIOp>(op))
-      return Interval{most(a.low, b.low), most(a.high, b.high)};
+      return TileBounds{most(a.low, b.low), most(a.high, b.high)};
     if (uniform.contains(op.getOperand(1)))
       return boundByUniform(op, a, b.low);
     return std::nullopt;
   }
 
-  std::optional<Interval> boundUnary(Operation &op, Interval a) {
+  std::optional<TileBounds> boundUnary(Operation &op, TileBounds a) {
     Type type = op.getResult(0).getType();
     if (type.isInteger(1))
       return std::nullopt;
     if (isBoolean(op.getOperand(0))) {
       if (!isa<arith::ExtUIOp, arith::IndexCastUIOp>(op))
         return std::nullopt;
-      return Interval{make<arith::ExtUIOp>(builder.getI64Type(), a.low),
+      return TileBounds{make<arith::ExtUIOp>(builder.getI64Type(), a.low),
                       make<arith::ExtUIOp>(builder.getI64Type(), a.high)};
     }
     if (isa<arith::IndexCastOp, arith::ExtSIOp, arith::TruncIOp>(op))
@@ -249,8 +249,8 @@ private:
                    type);
   }
 
-  std::optional<Interval> bound(Operation &op) {
-    SmallVector<Interval> in;
+  std::optional<TileBounds> bound(Operation &op) {
+    SmallVector<TileBounds> in;
     for (Value operand : op.getOperands())
       in.push_back(get(operand));
     if (in.size() == 1)
@@ -259,14 +259,14 @@ private:
       return boundBinary(op, in[0], in[1]);
     if (!isa<arith::SelectOp>(op))
       return std::nullopt;
-    Interval hull = {least(in[1].low, in[2].low), most(in[1].high, in[2].high)};
+    TileBounds hull = {least(in[1].low, in[2].low), most(in[1].high, in[2].high)};
     return choose(in[0].low, in[1], choose(in[0].high, hull, in[2]));
   }
 
   ImplicitLocOpBuilder builder;
   /// The mask's values that depend on neither q nor k, and their copies.
   IRMapping uniform;
-  DenseMap<Value, Interval> varying;
+  DenseMap<Value, TileBounds> varying;
 };
 
 } // namespace
@@ -283,9 +283,9 @@ bool shiplap::hasTightBounds(Operation *op) {
              arith::ExtSIOp, arith::TruncIOp, math::AbsIOp>(op);
 }
 
-Interval shiplap::buildBounds(const ImplicitLocOpBuilder &builder, Value value,
+TileBounds shiplap::buildBounds(const ImplicitLocOpBuilder &builder, Value value,
                               const IRMapping &uniform,
-                              ArrayRef<std::pair<Value, Interval>> varying) {
+                              ArrayRef<std::pair<Value, TileBounds>> varying) {
   IntervalBuilder intervals(builder, uniform);
   for (auto [known, bounds] : varying)
     intervals.assume(known, bounds);
@@ -300,7 +300,7 @@ void shiplap::deriveTiles(lap::AttentionOpInterface op) {
   uniform.map(pair.take_front(2), tile.take_front(2));
   uniform.map(pair.drop_front(4), tile.drop_front(6));
   auto builder = ImplicitLocOpBuilder::atBlockEnd(op.getLoc(), tiles);
-  Interval kept = buildBounds(
+  TileBounds kept = buildBounds(
       builder, getYielded(op.getMask()), uniform,
       {{pair[2], {tile[2], tile[3]}}, {pair[3], {tile[4], tile[5]}}});
   lap::YieldOp::create(builder, ValueRange{kept.high, kept.low});

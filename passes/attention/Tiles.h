@@ -8,7 +8,7 @@ namespace shiplap {
 
 /// The least and greatest value over a tile. For an integer they are signed.
 /// For an i1 they are "true everywhere" and "maybe true somewhere".
-struct Interval {
+struct TileBounds {
   mlir::Value low, high;
 };
 
@@ -17,9 +17,9 @@ bool hasTightBounds(mlir::Operation *op);
 
 /// Code that bounds a value of a region over a tile. `uniform` has copies of
 /// the region's arguments that are the same in all of it.
-Interval buildBounds(const mlir::ImplicitLocOpBuilder &builder,
+TileBounds buildBounds(const mlir::ImplicitLocOpBuilder &builder,
                      mlir::Value value, const mlir::IRMapping &uniform,
-                     llvm::ArrayRef<std::pair<mlir::Value, Interval>> varying);
+                     llvm::ArrayRef<std::pair<mlir::Value, TileBounds>> varying);
 
 /// Fills the empty `tiles` region of `op` from its mask. The code is sound for
 /// all values, and unfolded: `fold` removes most of its checks.
