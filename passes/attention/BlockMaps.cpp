@@ -105,8 +105,8 @@ static std::optional<SetVector<Value>> findSides(Value condition) {
 
 /// Two tables of i64, with an element for each block.
 static TileBounds findExtremes(ImplicitLocOpBuilder &builder,
-                             lap::AttentionOpInterface op, const Sizes &extents,
-                             Value side) {
+                               lap::AttentionOpInterface op,
+                               const Sizes &extents, Value side) {
   Type i64 = builder.getI64Type();
   Value all = tabulateBlocks(
       builder, extents, getReads(side), i64,

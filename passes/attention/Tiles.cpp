@@ -121,7 +121,8 @@ private:
         {least(least(p, q), least(r, s)), most(most(p, q), most(r, s))}, type);
   }
 
-  TileBounds boundComparison(IntegerTest predicate, TileBounds a, TileBounds b) {
+  TileBounds boundComparison(IntegerTest predicate, TileBounds a,
+                             TileBounds b) {
     switch (predicate) {
     case IntegerTest::eq:
       return {both(compare(IntegerTest::sge, a.low, b.high),
@@ -143,7 +144,8 @@ private:
     }
   }
 
-  std::optional<TileBounds> boundLogic(Operation &op, TileBounds a, TileBounds b) {
+  std::optional<TileBounds> boundLogic(Operation &op, TileBounds a,
+                                       TileBounds b) {
     if (isa<arith::AndIOp>(op))
       return TileBounds{both(a.low, b.low), both(a.high, b.high)};
     if (isa<arith::OrIOp>(op))
@@ -162,7 +164,8 @@ private:
   }
 
   /// Division, remainder and shifts, whose right side is one number in a tile.
-  std::optional<TileBounds> boundByUniform(Operation &op, TileBounds a, Value by) {
+  std::optional<TileBounds> boundByUniform(Operation &op, TileBounds a,
+                                           Value by) {
     Type type = op.getResult(0).getType();
     if (isa<arith::ShLIOp, arith::ShRSIOp>(op)) {
       Value valid = isWithin({by, by}, 0, std::min(getWidth(type) - 1, 62U));
@@ -183,7 +186,7 @@ private:
                       make<arith::FloorDivSIOp>(a.high, by)},
                      type);
     TileBounds quotient = {make<arith::DivSIOp>(a.low, by),
-                         make<arith::DivSIOp>(a.high, by)};
+                           make<arith::DivSIOp>(a.high, by)};
     if (isa<arith::DivSIOp>(op))
       return checked(valid, quotient, type);
     if (!isa<arith::RemSIOp>(op))
@@ -194,12 +197,13 @@ private:
         most(least(a.low, number(0)), make<arith::SubIOp>(number(0), largest)),
         least(most(a.high, number(0)), largest)};
     TileBounds rising = {make<arith::RemSIOp>(a.low, by),
-                       make<arith::RemSIOp>(a.high, by)};
+                         make<arith::RemSIOp>(a.high, by)};
     Value steady = compare(IntegerTest::eq, quotient.low, quotient.high);
     return checked(valid, choose(steady, rising, any), type);
   }
 
-  std::optional<TileBounds> boundBinary(Operation &op, TileBounds a, TileBounds b) {
+  std::optional<TileBounds> boundBinary(Operation &op, TileBounds a,
+                                        TileBounds b) {
     Type type = op.getResult(0).getType();
     if (isBoolean(op.getOperand(0)))
       return boundLogic(op, a, b);
@@ -234,7 +238,7 @@ private:
       if (!isa<arith::ExtUIOp, arith::IndexCastUIOp>(op))
         return std::nullopt;
       return TileBounds{make<arith::ExtUIOp>(builder.getI64Type(), a.low),
-                      make<arith::ExtUIOp>(builder.getI64Type(), a.high)};
+                        make<arith::ExtUIOp>(builder.getI64Type(), a.high)};
     }
     if (isa<arith::IndexCastOp, arith::ExtSIOp, arith::TruncIOp>(op))
       return checked(boolean(true), a, type);
@@ -259,7 +263,8 @@ private:
       return boundBinary(op, in[0], in[1]);
     if (!isa<arith::SelectOp>(op))
       return std::nullopt;
-    TileBounds hull = {least(in[1].low, in[2].low), most(in[1].high, in[2].high)};
+    TileBounds hull = {least(in[1].low, in[2].low),
+                       most(in[1].high, in[2].high)};
     return choose(in[0].low, in[1], choose(in[0].high, hull, in[2]));
   }
 
@@ -283,9 +288,10 @@ bool shiplap::hasTightBounds(Operation *op) {
              arith::ExtSIOp, arith::TruncIOp, math::AbsIOp>(op);
 }
 
-TileBounds shiplap::buildBounds(const ImplicitLocOpBuilder &builder, Value value,
-                              const IRMapping &uniform,
-                              ArrayRef<std::pair<Value, TileBounds>> varying) {
+TileBounds
+shiplap::buildBounds(const ImplicitLocOpBuilder &builder, Value value,
+                     const IRMapping &uniform,
+                     ArrayRef<std::pair<Value, TileBounds>> varying) {
   IntervalBuilder intervals(builder, uniform);
   for (auto [known, bounds] : varying)
     intervals.assume(known, bounds);

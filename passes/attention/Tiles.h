@@ -17,9 +17,10 @@ bool hasTightBounds(mlir::Operation *op);
 
 /// Code that bounds a value of a region over a tile. `uniform` has copies of
 /// the region's arguments that are the same in all of it.
-TileBounds buildBounds(const mlir::ImplicitLocOpBuilder &builder,
-                     mlir::Value value, const mlir::IRMapping &uniform,
-                     llvm::ArrayRef<std::pair<mlir::Value, TileBounds>> varying);
+TileBounds
+buildBounds(const mlir::ImplicitLocOpBuilder &builder, mlir::Value value,
+            const mlir::IRMapping &uniform,
+            llvm::ArrayRef<std::pair<mlir::Value, TileBounds>> varying);
 
 /// Fills the empty `tiles` region of `op` from its mask. The code is sound for
 /// all values, and unfolded: `fold` removes most of its checks.
