@@ -74,12 +74,15 @@ class Owners:
         self._trainable: list[int] | None = None  # the `id` of each parameter, at the last trial
         self._is_collected = self._is_prepared = False
         self._depth = 0  # A subclass's call of `super().step()` runs the hooks again.
+        self._is_watched = False  # whether any rank has hooks of the user's
         self._hidden: dict[Any, Any] = {}
         self._hooks: list[Any] = []
         if optim.runs_hooks(optimizer):
             self._hooks = [
                 optimizer.register_step_pre_hook(self._before_step),
                 optimizer.register_step_post_hook(self._after_step),
+                optimizer.register_step_pre_hook(self._before_hooks),
+                optimizer.register_step_post_hook(self._after_hooks),
                 optimizer.register_state_dict_pre_hook(self._before_saving, prepend=True),
                 optimizer.register_load_state_dict_post_hook(self._after_loading),
             ]
@@ -93,13 +96,18 @@ class Owners:
 
     def prepare(self, optimizer: Optimizer) -> None:
         """A collective. Afterwards the state is collected. No parameter is written."""
-        self._depth, self._is_prepared = 0, True
+        self._depth, self._is_prepared, self._hidden = 0, True, {}
         if self._hooks:
             optim.make_innermost(optimizer, *self._hooks[:2])
+            optim.make_outermost(optimizer, *self._hooks[2:4])
+        is_watched = bool(self._hooks) and optim.count_step_hooks(optimizer) > 4
         trainable = [id(p) for p in parameters_of(optimizer) if p.requires_grad]
         control, news = self._peers.control, [trainable != self._trainable, not self._is_collected]
         with self._peers.label_errors("the optimizer's state"):
-            has_changed, is_scattered = control.maximum(news, agreement.BEFORE_AN_OPTIMIZER)
+            has_changed, is_scattered, *watched = control.maximum(
+                [*news, is_watched], agreement.BEFORE_AN_OPTIMIZER
+            )
+        self._is_watched = any(watched)
         if has_changed:
             self._assign(optimizer)
             self._trainable = trainable
@@ -208,14 +216,28 @@ class Owners:
         part = self._shares.part_of("state", whole).clone(memory_format=torch.contiguous_format)
         return self._shares.wrap(part, whole.shape)
 
+    def _before_hooks(self, *_: Any) -> None:
+        """The user's hooks see all gradients and parameters, in a call of `super().step()` too."""
+        if self._depth and self._is_watched:
+            self._reveal()
+
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        """An optimizer passes over a parameter that has no gradient."""
         if not self._depth and not (self._is_prepared and self._is_collected):
             self.prepare(optimizer)
         self._depth, self._is_prepared = self._depth + 1, False
-        if self._depth > 1:
-            return
-        self._hidden = {}
+        self._hide(optimizer)
+
+    def _after_step(self, *_: Any) -> None:
+        self._depth -= 1
+        if not self._depth or self._is_watched:
+            self._reveal()
+
+    def _after_hooks(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._depth:
+            self._hide(optimizer)
+
+    def _hide(self, optimizer: Optimizer) -> None:
+        """An optimizer passes over a parameter that has no gradient."""
         for parameter, owner in self._owners.items():
             if parameter.grad is None:
                 continue
@@ -225,10 +247,8 @@ class Owners:
                 optimizer.state[parameter] = {_OWNER: owner}
                 self._hidden[parameter], parameter.grad = parameter.grad, None
 
-    def _after_step(self, *_: Any) -> None:
-        self._depth -= 1
-        if self._depth:
-            return
+    def _reveal(self) -> None:
+        """A collective. Each rank gets its gradients back, and the owners' parameters."""
         while self._hidden:
             parameter, gradient = self._hidden.popitem()
             parameter.grad = gradient

@@ -71,6 +71,16 @@ def make_innermost(optimizer: Any, before: RemovableHandle, after: RemovableHand
     optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)
 
 
+def make_outermost(optimizer: Any, before: RemovableHandle, after: RemovableHandle) -> None:
+    """All the optimizer's other hooks of `step` then run between these two."""
+    optimizer._optimizer_step_pre_hooks.move_to_end(before.id, last=False)
+    optimizer._optimizer_step_post_hooks.move_to_end(after.id)
+
+
+def count_step_hooks(optimizer: Any) -> int:
+    return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+
+
 def has_state_dict_hook(optimizer: Any, hook: Callable[..., None]) -> bool:
     return hook in optimizer._optimizer_state_dict_post_hooks.values()
 

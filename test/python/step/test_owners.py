@@ -167,6 +167,7 @@ def elements_of(optimizer):
 
 def own(rank, size, kinds):
     shares = []
+    optim.AdamW([torch.zeros(1)])  # From now on, its `step` runs the hooks for a subclass too.
     for kind in kinds:
         make = lambda model, kind=kind: [kind(model.parameters(), 0.01)]
         with warnings.catch_warnings(record=True) as said:

@@ -124,7 +124,7 @@ def clip(rank, size):
 
 def test_clip_with_a_differentiable_gather():
     (said,) = sum(ranks.run(clip, 2), [])
-    assert "all_gather runs between two graphs" in said
+    assert re.search(r"graph break at \S*test_real_jobs.py", said)
 
 
 class DiffusionTransformer(nn.Module):
