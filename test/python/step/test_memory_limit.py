@@ -170,6 +170,11 @@ def test_a_step_that_is_not_one_graph_refuses_a_limit():
     torch.testing.assert_close(pair.model.state_dict(), pair.reference.state_dict())
 
 
+def test_an_export_refuses_a_limit(tmp_path):
+    with pytest.raises(ValueError, match="must have no memory_limit"):
+        shiplap.export(pair_of(memory_limit=1e9).step, tmp_path, *rows_of(0))
+
+
 @pytest.mark.parametrize("limit", [0, -5, 0.5, 1, math.nan, math.inf, "8GB", True])
 def test_a_limit_is_a_number_of_bytes(limit):
     with pytest.raises((TypeError, ValueError), match="memory_limit must be a number of bytes"):

@@ -55,6 +55,11 @@ def _of_step(step: TrainingStep, args: Any, kwargs: Any) -> tuple[str, Tensors, 
     options, optimizers = step._runner.options, step._runner.optimizers
     if options.microbatches > 1:
         raise ValueError("an exported step runs its batch whole, so it must have microbatches=1")
+    if options.memory_limit:
+        raise ValueError(
+            "an exported step serves any sizes, so it must have no memory_limit. Give the limit to "
+            "shiplap-opt, as in --lap-schedule=memory-limit=1000000"
+        )
     step.finish()
     optimizers.refresh()
     if optimizers.must_be_called():
