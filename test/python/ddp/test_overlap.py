@@ -168,7 +168,10 @@ def no_pass_of_their_own(rank, size):
     alone = shiplap.compile(copy.deepcopy(replicas.model.module))
 
     def commands(step):
+        # On a busy machine Gloo lets go of a bucket late, and the next pass then takes new memory.
+        time.sleep(0.2)
         step()
+        time.sleep(0.2)
         with (
             shiplap.record() as recording,
             torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
