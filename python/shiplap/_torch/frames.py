@@ -25,8 +25,8 @@ from . import core
 RECOMPILE_LIMIT = 64
 CODE_NAME = "shiplap_model_"  # and a number, for each function that `capture` copies
 LIMIT_REACHED = exc.FailOnRecompileLimitHit  # where a graph break is an error
-# Why Dynamo could not capture all of a function.
-BREAKS: weakref.WeakKeyDictionary[types.CodeType, str] = weakref.WeakKeyDictionary()
+# Why Dynamo could not capture all of a function. Its own code objects may have no hash.
+BREAKS = utils.ExactWeakKeyDictionary()
 
 _ISOLATES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 _SERIALS = itertools.count()
