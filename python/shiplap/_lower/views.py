@@ -24,6 +24,9 @@ prims = torch.ops.prims
 @lowers(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.reshape)
 @lowers(aten.squeeze, aten.unsqueeze, prims.squeeze, prims.split_dim, prims.collapse_view)
 def _reshape(ctx: Context, source: Value, *_: Any) -> Value:
+    counts = [sympy.sympify(product(shape)) for shape in (source.shape, ctx.result.shape)]
+    if counts[0].free_symbols != counts[1].free_symbols:  # Only a guard shows them to be equal.
+        source = ctx.conform(ctx.reshape(source, [size_of(counts[0])]), [size_of(counts[1])])
     return ctx.reshape(source, ctx.result.shape)
 
 
