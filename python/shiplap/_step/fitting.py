@@ -15,6 +15,7 @@ from .function import Update
 from .optimizers import Optimizers
 from .options import Options
 from .peak import Peak, Resident, spell_bytes, state_beside_runs
+from .rules import FOREIGN
 from .stages import Limits
 from .variants import StepGraph, Variant
 
@@ -83,7 +84,7 @@ class Fitter:
             raise MemoryLimitError(
                 f"memory_limit is {limit} bytes ({spell_bytes(limit)}), but the least that this "
                 f"step can keep to with this batch is {peak.total} bytes. It would then hold:\n"
-                f"{peak}\n{self._advise(peak, update)}",
+                f"{peak}\n{self._warn_of_state()}{self._advise(peak, update)}",
                 peak.total,
             )
         return variant, peak
@@ -99,6 +100,13 @@ class Fitter:
             f"{self._advise(peak, update, f'{first}, which recomputes activations to fit')}\n"
             f"PyTorch said: {cause}"
         )
+
+    def _warn_of_state(self) -> str:
+        groups = self._optimizers.group_of
+        is_unknown = any(group.rule is FOREIGN for group in groups)
+        if not is_unknown or all(optimizer.state for optimizer in self._optimizers.all):
+            return ""
+        return "The optimizer has yet to make its state, and later steps need that much more. "
 
     def _advise(self, peak: Peak, update: Update, *first: str) -> str:
         ways = list(first)

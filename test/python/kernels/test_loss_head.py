@@ -141,6 +141,31 @@ def test_whatever_works_row_by_row_stays_in_chunks(loss, products):
     assert max(k.bytes for k in report.kernels if k.name == "matmul") < 0.3 * 4 * 4 * 512 * CLASSES
 
 
+@pytest.mark.parametrize(
+    "head",
+    [lambda x, w: F.linear(x[:, 1:], w.detach()), lambda x, w: torch.einsum("btd,vd->btv", x, w)],
+    ids=["frozen", "einsum"],
+)
+def test_a_head_that_pytorch_batches_stays_in_chunks(head):
+    def loss(linear, x, labels):
+        logits = head(x, linear.weight)
+        return F.cross_entropy(logits.flatten(0, 1), labels[:, : logits.shape[1]].flatten())
+
+    model, (x, labels) = Head(loss), batch(3, 500)
+    check(model, x, labels, tolerance=5e-5)
+    kernels = shiplap.explain(model, x, labels).kernels
+    assert max(k.bytes for k in kernels if k.name == "matmul") < 0.3 * 4 * 4 * 512 * CLASSES
+
+
+def test_a_view_whose_sizes_only_a_guard_relates():
+    losses = lambda *args: F.cross_entropy(*flat(*args), reduction="none")
+    check(
+        Head(lambda f, x, y: losses(f, x, y).view_as(y).sum(1).square().mean()),
+        *batch(3, 50),
+        tolerance=5e-5,
+    )
+
+
 def test_explain_says_why_logits_are_whole():
     mixed = lambda linear, x, labels: linear(x).flatten(0, 1).cumsum(0).sin().mean()
     report = shiplap.explain(Head(mixed), *batch(2, 600))

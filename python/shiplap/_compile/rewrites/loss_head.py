@@ -30,6 +30,7 @@ _FEW_TOKENS = 1024
 # numbers in float16, as under a loss scaler.
 _FLOAT16_GAIN = 256.0
 _MATMULS = aten.mm.default, aten.addmm.default, aten.bmm.default
+_VIEWS = aten.view.default, aten._unsafe_view.default
 
 _LIBRARY = torch.library.Library("shiplap_loss", "DEF")
 # It gives the loss, and so makes the gradients part of what forward computes.
@@ -42,6 +43,8 @@ LOWERINGS[_AFTER] = lambda ctx, loss, gradients: loss
 def rewrite(joint: fx.GraphModule, outputs: int, is_data_parallel: bool) -> None:
     """The joint graph's first `outputs` results are those of the forward pass. An inference
     graph has no others."""
+    for node in joint.graph.find_nodes(op="call_function", target=aten.bmm.default):
+        _fold_batch(node)
     seen = set[fx.Node]()
     for matmul in list(filter(_is_wide_matmul, joint.graph.nodes)):
         if matmul in seen or not matmul.users:
@@ -59,6 +62,39 @@ def rewrite(joint: fx.GraphModule, outputs: int, is_data_parallel: bool) -> None
             for node in head.wide - head.backward:
                 aot.must_recompute(node)
     joint.graph.eliminate_dead_code()
+
+
+def _fold_batch(node: fx.Node) -> None:
+    """PyTorch makes a batch of products of an einsum, and of a frozen head on a slice."""
+    graph, (lhs, rhs) = node.graph, list[Any](node.args)
+    weight, (batch, rows, depth) = core.fake_of(rhs), core.fake_of(lhs).shape
+    hints = [core.hint_of(size) for size in (batch, rows, depth, weight.shape[2])]
+    # Its sizes come from that view. One that was read off the logits would keep them alive.
+    is_shared = str(weight.stride(0)) == "0" and lhs.target in _VIEWS
+    is_fixed = isinstance(depth, int) and isinstance(weight.shape[2], int)
+    if (
+        max(hints[1:]) < _LEAST_CLASSES
+        or 0 in hints
+        or not (str(batch) == "1" or (is_shared and is_fixed))
+    ):
+        return
+
+    def call(*args: Any, **kwargs: Any) -> fx.Node:
+        new = _call(graph, *args, **kwargs)
+        new.meta = {**node.meta, "val": new.meta["val"]}
+        return new
+
+    with graph.inserting_before(node):
+        matrix = call(aten.select.int, rhs, 0, 0)
+        if str(batch) == "1":
+            product = call(aten.mm.default, call(aten.squeeze.dim, lhs, 0), matrix)
+            folded = call(aten.unsqueeze.default, product, 0)
+        else:
+            dense = call(aten.clone.default, lhs, memory_format=torch.contiguous_format)
+            product = call(aten.mm.default, call(aten.view.default, dense, [-1, depth]), matrix)
+            folded = call(aten.view.default, product, [*lhs.args[1][:2], weight.shape[2]])
+    node.replace_all_uses_with(folded)
+    graph.erase_node(node)
 
 
 def _is_wide_matmul(node: fx.Node) -> bool:
