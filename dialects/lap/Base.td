@@ -35,6 +35,7 @@ def Lap_Dialect : Dialect {
     | `lap.microbatches = 4`, `lap.pass = 0`, `lap.batch` | function, argument | As `-lap-split-batch` describes |
     | `lap.context = "group"`, `lap.balance = 0`, `lap.drawn`, `lap.term` | function, argument, result | As `-lap-split-sequence` describes |
     | `lap.tokens = #lap.tokens<...>` | attention | Its sequence is spread over a group |
+    | `lap.memory_limit = 1073741824` | function | As `-lap-fit-memory` describes |
     | `lap.gathers = "alone"` | function | As `-lap-split-gathers` describes |
     | `lap.sharded = #lap.sharded<...>` | argument, result | Each rank keeps a share of it |
     | `lap.name = "x"` | argument, result | Its name in the module's signature. No two arguments share one |
