@@ -193,14 +193,16 @@ def test_what_is_left_to_pytorch_is_right(dtype, width, mask_dtype, scale, is_wh
     dense.check(shiplap.compile(attend), plain, *dense.inputs(device, 1, 1, 32, width, dtype=dtype))
 
 
-def test_keys_that_a_model_repeats_are_not_copied():
+def test_keys_that_a_model_repeats_are_not_copied(device):
     def attend(q, k, v):
         repeat = lambda x: x[:, :, None].expand(2, 2, 3, 40, 8).reshape(2, 6, 40, 8)
         keys, values = repeat(k * 1), repeat(doubled := v * 2)
         doubled.zero_()
         return torch.nn.functional.scaled_dot_product_attention(q, keys, values, is_causal=True)
 
-    inputs = [torch.randn(2, heads, 40, 8, requires_grad=True) for heads in (6, 2, 2)]
+    inputs = [
+        torch.randn(2, heads, 40, 8, device=device, requires_grad=True) for heads in (6, 2, 2)
+    ]
     results = [f(*inputs) for f in (shiplap.compile(attend, strict=True), attend)]
     ours, eager = ((y, *torch.autograd.grad(y.sin().sum(), inputs)) for y in results)
     torch.testing.assert_close(ours, eager)
