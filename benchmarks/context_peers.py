@@ -70,7 +70,7 @@ def gather_keys(model: nn.Module, ends: Sequence[int], make: Callable[..., Kerne
 
     def attend(q: Tensor, k: Tensor, v: Tensor, _: Any) -> Tensor:
         both = torch.stack([k, v]).movedim(3, 0).contiguous()
-        k, v = collectives.all_gather_tensor_autograd(both, 0, group)[order].movedim(0, 3)
+        k, v = collectives.all_gather_single_autograd(both, 0, group)[order].movedim(0, 3)
         pieces = zip(kernels, q.chunk(2, 2), ranges)
         return torch.cat([f(x, k[:, :, : r.stop], v[:, :, : r.stop]) for f, x, r in pieces], 2)
 
