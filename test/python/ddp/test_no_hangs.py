@@ -256,12 +256,16 @@ def long_run(rank, size):
         heap = libc.mallinfo2()
         return resident, heap.mapped + heap.in_use, len(gc.get_objects())
 
-    # PyTorch's flight recorder grows until it holds 2,000 collectives.
-    before, after = memory_after(2000), memory_after(1000)
+    before, after = memory_after(1000), memory_after(1000)
     resident, allocated, objects = (a - b for a, b in zip(after, before))
     # The gradients of the thousand steps take 270 MB.
     assert resident < 2 << 20 and allocated < 64 << 10 and objects < 100, (before, after)
 
 
-def test_memory_does_not_grow():
+def test_memory_does_not_grow(monkeypatch):
+    # PyTorch's flight recorder replaces thousands of small blocks, which swings the heap by tens
+    # of kilobytes. A process reads its size once.
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+    ranks.stop()
     ranks.run(long_run, 2)
+    ranks.stop()
