@@ -1,4 +1,5 @@
 // How attention is split by batch.
+#include "dialects/lap/Captures.h"
 #include "dialects/lap/Splittable.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -48,10 +49,8 @@ static std::optional<Split> splitByBatch(AttentionOpInterface op,
     return std::nullopt;
   Split split{{}, {batch, batch, batch}, batch};
   unsigned count = op.getCaptures().size();
-  split.reads.assign(op->getNumOperands() - count - bool(op.getBlockMap()) -
-                         bool(op.getSeed()),
-                     batch);
-  size_t first = split.reads.size();
+  unsigned first = countOperandsBeforeCaptures(op);
+  split.reads.assign(first, batch);
   for (unsigned capture = 0; capture < count; ++capture) {
     std::optional<unsigned> dim = findCapturedDim(op, capture, 0);
     bool follows = dim && getSizes(op.getCaptures()[capture])[*dim] ==

@@ -1,5 +1,6 @@
 #include "lowering/pipeline/Trials.h"
 
+#include "dialects/lap/Captures.h"
 #include "runtime/format/KernelAbi.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -195,8 +196,7 @@ json::Object Program::describeGroupedMatmul() {
 static OwningOpRef<Operation *> buildPlain(Operation *op,
                                            SmallVectorImpl<unsigned> &indices) {
   auto attention = cast<lap::AttentionOpInterface>(op);
-  unsigned first = op->getNumOperands() - attention.getCaptures().size() -
-                   bool(attention.getBlockMap()) - bool(attention.getSeed());
+  unsigned first = lap::countOperandsBeforeCaptures(attention);
   unsigned last = op->getNumOperands() - bool(attention.getSeed());
   indices.resize(op->getNumOperands() + 3);
   indices.erase(indices.begin() + first, indices.begin() + last);

@@ -172,7 +172,20 @@ static Counts countKept(ImplicitLocOpBuilder &builder,
   return {reduce<arith::AddIOp>(builder, blocks, 4, 0), all};
 }
 
-/// Whether the `tiles` region finds some pair of a block kept, and all.
+/// Whether the `tiles` region finds some pair of a tile kept, and all. `tile`
+/// has its arguments before the captures.
+static std::array<Value, 2> judgeTile(ScalarBuilder &builder,
+                                      lap::AttentionOpInterface op,
+                                      ValueRange tile) {
+  Block &tiles = op.getTiles().front();
+  IRMapping mapping;
+  mapping.map(tiles.getArguments(), tile);
+  mapping.map(tiles.getArguments().drop_front(tile.size()), op.getCaptures());
+  Operation *yield = tiles.getTerminator();
+  return {recompute(builder, yield->getOperand(0), mapping),
+          recompute(builder, yield->getOperand(1), mapping)};
+}
+
 static std::array<Value, 2> judgeBlock(ScalarBuilder &builder,
                                        lap::AttentionOpInterface op,
                                        const Sizes &extents, ValueRange at) {
@@ -181,13 +194,7 @@ static std::array<Value, 2> judgeBlock(ScalarBuilder &builder,
     for (int64_t offset : {int64_t{0}, kMapBlock - 1})
       arguments.push_back(
           locate(builder, at[dim], getSize(builder, offset), extents[dim]));
-  llvm::append_range(arguments, op.getCaptures());
-  Block &tiles = op.getTiles().front();
-  IRMapping mapping;
-  mapping.map(tiles.getArguments(), arguments);
-  Operation *yield = tiles.getTerminator();
-  return {recompute(builder, yield->getOperand(0), mapping),
-          recompute(builder, yield->getOperand(1), mapping)};
+  return judgeTile(builder, op, arguments);
 }
 
 Value shiplap::buildBlockMap(ImplicitLocOpBuilder &builder,
@@ -277,15 +284,11 @@ Value BlockGrid::mayKeep(ScalarBuilder &builder, Value batch, Value head,
                          Value column) const {
   lap::AttentionOpInterface attention = op;
   Value some = getInteger(builder, 1, builder.getI1Type());
-  if (Region &tiles = attention.getTiles(); !tiles.empty()) {
+  if (!attention.getTiles().empty()) {
     Index left = Index(builder, column) * width;
-    SmallVector<Value> arguments = {
-        batch, head, firstQuery, lastQuery, left, (left + width).min(keys) - 1};
-    llvm::append_range(arguments, attention.getCaptures());
-    IRMapping mapping;
-    mapping.map(tiles.getArguments(), arguments);
-    some = recompute(builder, tiles.front().getTerminator()->getOperand(0),
-                     mapping);
+    some = judgeTile(builder, attention,
+                     {batch, head, firstQuery, lastQuery, left,
+                      (left + width).min(keys) - 1})[0];
   }
   if (!attention.getBlockMap())
     return some;

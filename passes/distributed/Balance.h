@@ -14,8 +14,8 @@ namespace shiplap {
 lap::SizesAttr declareShifts(mlir::func::FuncOp function, int64_t ranks);
 
 /// Leaves a function whose one result has the best values of those symbols. If
-/// no mask reads the batch, it has no result. `shares` is null if there are
-/// several lengths.
+/// no attention has a block map, it has no result. `shares` is null if there
+/// are several lengths.
 void planShifts(mlir::func::FuncOp function, const TokenShares *shares);
 
 } // namespace shiplap

@@ -1,3 +1,4 @@
+#include "dialects/lap/Captures.h"
 #include "dialects/lap/Origin.h"
 #include "passes/analysis/GradientSync.h"
 #include "passes/attention/BlockMaps.h"
@@ -101,8 +102,7 @@ void SequenceShare::adviseAttention(AttentionOpInterface op) {
       (given && splitRead(op, 0, *given)))
     return;
   Form rows = Cut(*queries, 2), columns = keys ? Form(Cut(*keys, 2)) : Form();
-  unsigned first = op->getNumOperands() - op.getCaptures().size() -
-                   bool(op.getBlockMap()) - bool(op.getSeed());
+  unsigned first = countOperandsBeforeCaptures(op);
   Split split{SmallVector<Form, 3>(first, rows), {rows, rows, rows}};
   split.reads[1] = split.reads[2] = columns;
   for (auto [number, capture] : llvm::enumerate(op.getCaptures())) {
