@@ -58,6 +58,8 @@ void shiplap::buildBucketPlanning(OpPassManager &function) {
   // Now each op is one launch, which the cost model can price. The order
   // decides when gradients are ready, and that decides the buckets.
   function.addPass(createOrderBackward());
+  // Buckets get the time on the link that the keys leave.
+  function.addPass(createFetchEarly());
   function.addPass(createPlanBuckets());
 }
 

@@ -1,5 +1,6 @@
 #include "passes/distributed/AttentionPiece.h"
 
+#include "passes/attention/Masks.h"
 #include "passes/attention/Regions.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -10,6 +11,8 @@ using namespace shiplap::lap;
 
 /// A position and an offset up to this add up within 32 bits.
 static constexpr int64_t kLongestSequence = int64_t{1} << 29;
+/// A score this far below its row's maximum has no weight in f32.
+static constexpr float kWeightless = 88;
 
 namespace {
 class PieceBuilder {
@@ -238,4 +241,33 @@ Operation *shiplap::buildAttentionPiece(ScalarBuilder &builder,
                                         const TokenShares &queries,
                                         const PieceKeys &keys) {
   return PieceBuilder(builder, op, queries, keys).build();
+}
+
+void shiplap::dropOutweighedPairs(AttentionOp piece,
+                                  ArrayRef<Operation *> earlier) {
+  // Only a CPU's kernels skip such tiles, and only a bias by the key makes them
+  // common. The new score would also hide masks that are yet to be found.
+  Region &score = piece.getScore();
+  if (!getTargetName(piece->getParentOp()).starts_with("cpu") ||
+      score.empty() || !dependsOn(getYielded(score), kKey) ||
+      piece->hasAttr(kFindMasksAttr))
+    return;
+  Operation *yield = score.front().getTerminator();
+  ScalarBuilder inner(piece.getLoc(), yield);
+  auto number = [&](float value) -> Value {
+    return arith::ConstantOp::create(inner, inner.getF32FloatAttr(value));
+  };
+  Value most;
+  for (Operation *other : earlier) {
+    appendCapture(piece, cast<AttentionOp>(other).getRowMax());
+    Value own = readElement(inner, score.getArguments().back(),
+                            score.getArguments().slice(kBatch, 3));
+    most = most ? arith::MaximumFOp::create(inner, most, own) : own;
+  }
+  Value isWeightless = arith::CmpFOp::create(
+      inner, arith::CmpFPredicate::OLT, getYielded(score),
+      arith::SubFOp::create(inner, most, number(kWeightless)));
+  yield->setOperand(0, arith::SelectOp::create(inner, isWeightless,
+                                               number(-INFINITY),
+                                               getYielded(score)));
 }

@@ -23,6 +23,11 @@ mlir::Operation *buildAttentionPiece(ScalarBuilder &builder,
                                      const TokenShares &queries,
                                      const PieceKeys &keys);
 
+/// Lets `piece` skip the tiles that weigh nothing beside the maxima of
+/// `earlier` pieces, as one op over all the keys would.
+void dropOutweighedPairs(lap::AttentionOp piece,
+                         llvm::ArrayRef<mlir::Operation *> earlier);
+
 } // namespace shiplap
 
 #endif // SHIPLAP_PASSES_DISTRIBUTED_ATTENTIONPIECE_H

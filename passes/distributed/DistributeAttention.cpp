@@ -30,7 +30,7 @@ public:
 
 private:
   void startFetch();
-  void addOwnPiece(unsigned range);
+  Operation *buildOwnPiece(unsigned range);
   Operation *buildRemotePiece();
   Value addUp(unsigned result);
 
@@ -40,7 +40,7 @@ private:
   KeyExchange exchange;
   /// Of keys and of values, or of their gradients.
   SmallVector<Value> futures;
-  /// One for each range of this rank's keys, and last one for the others'.
+  /// One for each range of this rank's keys, and one for the others'.
   SmallVector<Operation *> pieces;
 };
 } // namespace
@@ -51,14 +51,13 @@ void Distributor::startFetch() {
 }
 
 /// Each range is an op of its own, so that its keys have consecutive positions.
-void Distributor::addOwnPiece(unsigned range) {
+Operation *Distributor::buildOwnPiece(unsigned range) {
   Axis axis = keys.getOwn();
   Interval local{range ? axis.own[0].count : Size(), axis.own[range].count};
-  pieces.push_back(
-      buildAttentionPiece(builder, op, queries,
-                          {buildSlice(builder, op.getKey(), 2, local),
-                           buildSlice(builder, op.getValue(), 2, local),
-                           axis.own[range].begin, &keys}));
+  return buildAttentionPiece(builder, op, queries,
+                             {buildSlice(builder, op.getKey(), 2, local),
+                              buildSlice(builder, op.getValue(), 2, local),
+                              axis.own[range].begin, &keys});
 }
 
 Operation *Distributor::buildRemotePiece() {
@@ -81,10 +80,14 @@ static void noteUnsent(ArrayRef<Value> futures, Operation *remote,
 
 SmallVector<Value> Distributor::buildForward() {
   startFetch();
-  for (unsigned range = 0; range < keys.getRangesOfRank(); ++range)
-    addOwnPiece(range);
+  // Under a causal mask, each query then meets its own key first.
+  for (unsigned range = keys.getRangesOfRank(); range-- > 0;)
+    pieces.push_back(buildOwnPiece(range));
   pieces.push_back(buildRemotePiece());
   noteUnsent(futures, pieces.back(), keys);
+  for (size_t piece = 1; piece < pieces.size(); ++piece)
+    dropOutweighedPairs(cast<AttentionOp>(pieces[piece]),
+                        ArrayRef(pieces).take_front(piece));
 
   auto collect = [&](unsigned result) {
     return llvm::map_to_vector(pieces, [&](Operation *piece) -> Value {
@@ -163,18 +166,18 @@ Value Distributor::addUp(unsigned result) {
 
 /// Keys are fetched again, since saving them would undo the gain in memory.
 /// They come in beside one own piece, and their gradients leave beside the
-/// other.
+/// other. They get the first range, which has more tiles under a causal mask,
+/// since only the fetch can start earlier.
 SmallVector<Value> Distributor::buildBackward() {
   startFetch();
-  unsigned last = keys.getRangesOfRank() - 1;
-  if (last)
-    addOwnPiece(0);
+  if (keys.getRangesOfRank() > 1)
+    pieces.push_back(buildOwnPiece(1));
   Operation *remote = buildRemotePiece();
   noteUnsent(futures, remote, keys);
   futures = {exchange.startReturn(remote->getResult(1), "gradients of keys"),
              exchange.startReturn(remote->getResult(2), "gradients of values")};
   noteUnsent(futures, remote, keys);
-  addOwnPiece(last);
+  pieces.insert(pieces.begin(), buildOwnPiece(0));
 
   SmallVector<Value> results(op->getNumResults());
   for (unsigned result : {1, 2}) {

@@ -101,6 +101,9 @@ def DistributeAttention : DistributedPass<"lap-distribute-attention"> {
     keys that have arrived, and the results are merged in `f32`. Backward fetches
     the keys again beside one range, and sends their gradients home beside the other.
 
+    On a CPU, a score function that reads the key gives -inf wherever the maxima of
+    the earlier ops leave a pair no weight. The kernel then skips those tiles' values.
+
     `lap.skipped` on a start is the share of its rows that will not travel, as far
     as the mask shows that without data.
   }];

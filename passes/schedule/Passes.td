@@ -60,6 +60,18 @@ def OrderBackward : SchedulePass<"lap-order-backward"> {
   }];
 }
 
+def FetchEarly : SchedulePass<"lap-fetch-early"> {
+  let summary = "Starts an exchange of attention's keys as early as the link needs";
+  let description = [{
+    If the tiles beside an exchange are too few to hide it, its starts move up
+    until enough ops run beside them. They pass no other collective of the model
+    and no op that computes the keys, so mostly it is backward's fetch that moves.
+
+    The messages then hold their memory for longer. So a function with
+    `lap.memory_limit` stays as it is.
+  }];
+}
+
 def PlanBuckets : SchedulePass<"lap-plan-buckets"> {
   let summary = "Groups the gradients' all-reduces into buckets";
   let description = [{

@@ -29,6 +29,35 @@ func.func @forward(%q: !q, %k: !k, %seed: tensor<i64>) -> !q
 
 // -----
 
+// A bias by the key can leave far tiles with no weight. Each op learns that from
+// the maxima of those before it.
+// CHECK-LABEL: func @outweighed(
+// CHECK: %{{.*}}, %[[FIRST:.*]], %{{.*}} = lap.attention
+// CHECK-NOT: arith.cmpf
+// CHECK: %{{.*}}, %[[SECOND:.*]], %{{.*}} = lap.attention {{.*}} captures(%[[FIRST]])
+// CHECK: arith.cmpf olt
+// CHECK: lap.attention {{.*}} captures(%[[FIRST]], %[[SECOND]])
+// CHECK: %[[IS_LOW:.*]] = arith.cmpf olt, %[[SCORE:[^,]*]],
+// CHECK: arith.select %[[IS_LOW]], %{{.*}}, %[[SCORE]]
+!x = tensor<1x1x256x8xf32>
+!rows = tensor<1x1x256xf32>
+func.func @outweighed(%x: !x) -> !x
+    attributes {lap.groups = [#lap.group<"c", size = <2>, rank = <1>>]} {
+  %o, %m, %l = lap.attention %x, %x, %x scale 1.0
+      {lap.tokens = #lap.tokens<"c", queries = <512>, keys = <512>, block = 64>}
+      : (!x, !x, !x) -> (!x, !rows, !rows)
+  score {
+  ^bb0(%s: f32, %b: index, %h: index, %i: index, %j: index):
+    %key = arith.index_cast %j : index to i32
+    %bias = arith.sitofp %key : i32 to f32
+    %sum = arith.addf %s, %bias : f32
+    lap.yield %sum : f32
+  }
+  return %o : !x
+}
+
+// -----
+
 // Both gradients are ready at once. The small one fits only the gap beside
 // the other ranks' keys. The large one would delay their gradients, so it leaves last.
 // ORDER-LABEL: func @backward(
