@@ -76,7 +76,7 @@ static int runSteps(const Program &program, int64_t first) {
           !signal.empty() && runner.canStop())
         refuse(signal);
       int64_t step = first + done;
-      runner.run(*program.bind(step));
+      runner.run(step);
       bool saves = ++done == steps || options.varies(options.output);
       if (saves || (!runner.isSharded() && checkpoint->isDue()))
         runner.takeCopy();

@@ -129,16 +129,21 @@ std::unique_ptr<Batch> Program::bind(int64_t step) const {
   return batch;
 }
 
-bool Program::mayHaveState(int64_t step) const try {
-  auto isState = [&](const auto &entry) {
-    return stateNames.contains(entry.first);
-  };
-  return std::ranges::any_of(options.listInputs(step), [&](auto &path) {
-    return !std::filesystem::is_regular_file(path) ||
-           std::ranges::any_of(TensorFile(path).getTensors(), isState);
-  });
-} catch (const std::runtime_error &) {
-  return true; // The step itself reports it.
+std::unique_ptr<Batch> Program::readAhead(int64_t step) const try {
+  // A pipe's writer may be waiting for the steps before.
+  for (const std::string &path : options.listInputs(step))
+    if (!std::filesystem::is_regular_file(path))
+      return nullptr;
+  std::unique_ptr<Batch> batch = bind(step);
+  for (TensorFile &file : batch->files) {
+    for (const auto &[name, tensor] : file.getTensors())
+      if (stateNames.contains(name))
+        return nullptr;
+    file.load();
+  }
+  return batch;
+} catch (const std::exception &) {
+  return nullptr; // The step itself reports it.
 }
 
 void Program::checkBinding(const shiplap_binding &binding) const {

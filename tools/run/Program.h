@@ -19,7 +19,7 @@ using TensorFiles = std::deque<TensorFile>;
 /// The inputs of one step, which the module has accepted.
 struct Batch {
   int64_t step;
-  /// The step's own, whose data is not loaded yet.
+  /// The step's own. Their data may not be loaded yet.
   TensorFiles files;
   /// For each input: its tensor, and whether that is from one of `files`.
   std::vector<const StoredTensor *> inputs;
@@ -43,9 +43,9 @@ public:
   /// Reads the headers of the step's own files, and checks all that they tell.
   std::unique_ptr<Batch> bind(int64_t step) const;
 
-  /// Whether the step's own files hold state or seeds, or cannot be looked
-  /// into.
-  bool mayHaveState(int64_t step) const;
+  /// The same with the data, for a step that can run with no meeting of the
+  /// ranks. Null if its own files hold state or seeds, or cannot be read now.
+  std::unique_ptr<Batch> readAhead(int64_t step) const;
 
   const Options &options;
   int32_t device;

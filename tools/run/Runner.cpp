@@ -12,6 +12,7 @@ using namespace shiplap::run;
 /// every step would double the time of a small model's.
 static constexpr std::chrono::milliseconds kTimeBetweenMeetings(200);
 static constexpr int64_t kMostStepsBetweenMeetings = 256;
+static constexpr size_t kMostBytesAhead = 64 << 20;
 
 namespace {
 /// What each rank says at a meeting: how many steps it can run before the next,
@@ -87,7 +88,24 @@ void Runner::copyTogether() {
     takeCopy();
 }
 
-int64_t Runner::countStepsToMeeting(int64_t step) {
+std::unique_ptr<Batch> Runner::takeBatch(int64_t step) {
+  if (batches.empty())
+    return program.bind(step);
+  std::unique_ptr<Batch> batch = std::move(batches.front());
+  batches.pop_front();
+  return batch;
+}
+
+static size_t countOwnBytes(const Batch &batch) {
+  size_t bytes = 0;
+  for (size_t i = 0; i < batch.inputs.size(); ++i)
+    bytes += batch.isOwn[i] ? batch.inputs[i]->bytes.size() : 0;
+  return bytes;
+}
+
+/// Reads the batches that follow `step`. Gives how many steps, that one
+/// included, can run before the next meeting.
+int64_t Runner::prepareSteps(int64_t step) {
   Clock::time_point now = Clock::now();
   int64_t most = 1;
   if (stepsSinceMeeting)
@@ -97,9 +115,17 @@ int64_t Runner::countStepsToMeeting(int64_t step) {
   lastMeeting = now;
   stepsSinceMeeting = 0;
   int64_t steps = 1;
-  while (steps < most && steps <= lastStep - step &&
-         !program.mayHaveState(step + steps))
-    ++steps;
+  for (size_t bytes = 0;
+       steps < most && steps <= lastStep - step && bytes < kMostBytesAhead;
+       ++steps) {
+    if (steps > std::ssize(batches)) {
+      std::unique_ptr<Batch> next = program.readAhead(step + steps);
+      if (!next)
+        break;
+      batches.push_back(std::move(next));
+    }
+    bytes += countOwnBytes(*batches[steps - 1]);
+  }
   return steps;
 }
 
@@ -116,7 +142,7 @@ Runner::Agreement Runner::meet(const Batch &batch,
         state = mix(state + hash) +
                 std::hash<std::string_view>()(program.inputs[i].name);
     }
-  std::vector<int64_t> own = {countStepsToMeeting(batch.step), int64_t(state),
+  std::vector<int64_t> own = {prepareSteps(batch.step), int64_t(state),
                               int64_t(seeds), wantsCopy()};
   auto all = peers->gather(own);
   auto count = [&](Field field) {
@@ -155,7 +181,9 @@ void Runner::checkSameBatch(const Batch &batch) {
            batch.step);
 }
 
-void Runner::run(Batch &batch) {
+void Runner::run(int64_t step) {
+  std::unique_ptr<Batch> taken = takeBatch(step);
+  Batch &batch = *taken;
   for (TensorFile &file : batch.files)
     file.load();
   std::vector<bool> isRead(program.inputs.size());

@@ -20,7 +20,7 @@ public:
   int64_t agreeOnSteps(int64_t first);
 
   /// Throws if another rank has stopped.
-  void run(Batch &batch);
+  void run(int64_t step);
 
   /// Whether `stop` would make every rank stop after this same step. The ranks
   /// meet for that a few times a second. Otherwise they find this one gone.
@@ -50,7 +50,8 @@ private:
   };
 
   const shiplap_layout &getLayout() const;
-  int64_t countStepsToMeeting(int64_t step);
+  std::unique_ptr<Batch> takeBatch(int64_t step);
+  int64_t prepareSteps(int64_t step);
   Agreement meet(const Batch &batch, const std::vector<bool> &isRead);
   void checkSameBatch(const Batch &batch);
   void copyTogether();
@@ -68,6 +69,9 @@ private:
   /// The connection, if the ranks have anything to agree on.
   Ranks *peers = nullptr;
   Handle<shiplap_binding> binding{nullptr, nullptr};
+  /// Those of the next steps. Between two meetings no file is read, so a rank
+  /// with a bad one can always tell the others.
+  std::deque<std::unique_ptr<Batch>> batches;
   /// For each input, whether its buffer has what the next step needs.
   std::vector<bool> isCurrent;
   /// For each sharded output, what `gatherShares` has found.

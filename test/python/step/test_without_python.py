@@ -1,5 +1,7 @@
 """An exported step trains under shiplap-run, and in the C example."""
 
+import itertools
+import os
 import re
 import subprocess
 
@@ -9,7 +11,7 @@ import ranks
 import shiplap
 import torch
 from modules import NATIVE
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 from tool_runs import build_c_example, compile_folder, launch
 from torch import nn
 from training import Pair, Tied, muon, near, tokens_of
@@ -114,12 +116,42 @@ def test_a_sharded_step_trains_on_any_ranks_from_whole_files(tmp_path):
         assert all(torch.equal(x, own[name]) for own in rest for name, x in state.items())
 
 
-def test_sharded_ranks_that_are_stopped_save_one_whole_step(tmp_path):
+def compile_counter(folder):
+    """A sharded step whose momentum grows by the rows of each batch."""
     model = nn.Linear(4, 3)
     optimizer, loss = torch.optim.SGD(model.parameters(), 0.0, 1.0), lambda m, x: m(x).sum()
-    compile_step(
-        tmp_path, shiplap.TrainingStep(model, optimizer, loss, shard=True), torch.ones(2, 4)
-    )
+    compile_step(folder, shiplap.TrainingStep(model, optimizer, loss, shard=True), torch.ones(2, 4))
+
+
+def test_sharded_ranks_save_every_step_before_a_bad_batch(tmp_path):
+    """The files that are checked before the first step are all good."""
+    compile_counter(tmp_path)
+    (name,) = load_file(tmp_path / "inputs.safetensors")
+    for rank, step in itertools.product(range(2), range(1, 40)):
+        save_file({name: torch.ones(2, 4)}, tmp_path / f"batch-{rank}-{step}")
+    command = [NATIVE / "bin/shiplap-run", "step.slap", "--steps", "40", "-o", "out{rank}"]
+    command += ["-i", "state.safetensors", "-i", "batch-{rank}-{step}", "--rendezvous", "meet"]
+    for rank in range(2):
+        os.mkfifo(tmp_path / f"batch-{rank}-0")
+    processes = [
+        subprocess.Popen(
+            [*command, "--world-size", "2", "--rank", rank], cwd=tmp_path, stderr=subprocess.PIPE
+        )
+        for rank in "01"
+    ]
+    for rank in (1, 0):
+        with open(tmp_path / f"batch-{rank}-0", "wb") as pipe:  # It opens in the first step.
+            if rank:
+                save_file({name: torch.ones(2, 5)}, tmp_path / "batch-1-30")
+            pipe.write(save({name: torch.ones(2, 4)}))
+    for rank, process in enumerate(processes):
+        assert b"outputs of step 29 are saved" in process.communicate(timeout=60)[1]
+        saved = load_file(tmp_path / f"out{rank}")
+        near(saved["weight.momentum_buffer"], torch.full((3, 4), 60.0), 0)
+
+
+def test_sharded_ranks_that_are_stopped_save_one_whole_step(tmp_path):
+    compile_counter(tmp_path)
     command = [NATIVE / "bin/shiplap-run", "step.slap", "--steps", "100000000", "-o", "out{rank}"]
     command += ["-i", "state.safetensors", "-i", "inputs.safetensors", "--rendezvous", "meet"]
     processes = [
