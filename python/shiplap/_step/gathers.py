@@ -6,6 +6,7 @@ import atexit
 import collections
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,9 +18,13 @@ from .._distributed.plan import GROUP
 from .._programs.program import Program
 from .._runtime import Communicator, memory
 from .._runtime.execution import Run
-from .._torch import autograd
+from .._torch import autograd, core, stand_ins
 
 _OPEN: set[Gathers] = set()
+_NO_MEMORY_YET = (
+    "this parameter's new value was still on its way, because of overlap_gather. Call "
+    "step.finish() before code that takes its memory directly, such as a C++ extension"
+)
 
 
 @torch.compiler.disable
@@ -36,12 +41,27 @@ def _let_them_arrive() -> None:
 
 
 class _Arriving(nn.Parameter):
-    """A parameter's class while its new value is on its way. Any use of it ends that."""
+    """A parameter's class while its new value is on its way. Any use of it ends that.
+
+    Constructors such as `torch.tensor` ask no class. So the parameter also swaps its body with that
+    of a stand-in, another instance, whose ops come back here from C++.
+    """
+
+    stands_for: nn.Parameter  # only a stand-in has this
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         _wait_for_all()
-        return function(*args, **(kwargs or {}))
+        real = lambda tensor: tensor.stands_for if isinstance(tensor, cls) else tensor
+        args, kwargs = core.map_tensors(real, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+    def __hash__(self) -> int:
+        """TorchScript asks for it before C++ can keep the stand-in's body."""
+        _wait_for_all()
+        return id(self)
 
     def __deepcopy__(self, memo: Any) -> Any:
         _wait_for_all()
@@ -59,6 +79,9 @@ class Gathers:
         self._guarded = guarded
         self._runs: list[Run] = []  # the one that stands still, if any does
         self._parameters: list[nn.Parameter] = []
+        self._stand_ins: list[_Arriving] = []  # one for each parameter, once they are needed
+        self._swapped = 0  # so many parameters have their stand-ins' bodies
+        self._program: Program | None = None
         self._ends: dict[int, int] = {}  # by `id`, the command from which on a parameter is whole
 
     def start(
@@ -68,7 +91,9 @@ class Gathers:
         self.finish()
         report, module = program.report, program.module
         named = dict(zip(module.inputs, inputs[: len(inputs) - report["stage"]["messages"]]))
-        self._parameters = list(named.values())
+        parameters, earlier = list(named.values()), self._parameters
+        if program is not self._program or any(map(operator.is_not, parameters, earlier)):
+            self._program, self._parameters, self._stand_ins = program, parameters, []
         self._ends = {id(p): report["last_uses"].get(name, 0) + 1 for name, p in named.items()}
         starts = [at for at, command in enumerate(report["commands"]) if command["kind"] == "start"]
         pause = (starts[-1] + 1, self._runs) if _can_guard(self._parameters) else None
@@ -80,17 +105,25 @@ class Gathers:
 
     def guard(self) -> None:
         """From now on, whatever reads or writes the parameters waits."""
-        if self._runs and self not in _OPEN:
-            _OPEN.add(self)
-            BEFORE_CALLS.append(self.finish)
-            for parameter in self._parameters:
+        if not self._runs or self in _OPEN:
+            return
+        self._stand_ins = self._stand_ins or list(map(_stand_in_for, self._parameters))
+        _OPEN.add(self)
+        BEFORE_CALLS.append(self.finish)
+        try:
+            for parameter, stand_in in zip(self._parameters, self._stand_ins):
+                stand_ins.swap_bodies(parameter, stand_in)
                 parameter.__class__ = _Arriving
+                self._swapped += 1
+        except RuntimeError:
+            self.finish()
 
     def unguard(self) -> None:
         """Dynamo must see plain parameters."""
         if self in _OPEN:
-            for parameter in self._parameters:
-                parameter.__class__ = nn.Parameter
+            for at in reversed(range(self._swapped)):
+                stand_ins.swap_bodies(self._parameters[at], self._stand_ins[at])
+                self._parameters[at].__class__, self._swapped = nn.Parameter, at
             if self.finish in BEFORE_CALLS:
                 BEFORE_CALLS.remove(self.finish)
             _OPEN.remove(self)
@@ -114,6 +147,12 @@ class Gathers:
     def finish(self) -> None:
         self.unguard()
         self._advance(0)
+
+
+def _stand_in_for(parameter: nn.Parameter) -> _Arriving:
+    stand_in = stand_ins.make(_Arriving, parameter, _NO_MEMORY_YET)
+    stand_in.stands_for = parameter
+    return stand_in
 
 
 def _can_guard(parameters: Sequence[nn.Parameter]) -> bool:

@@ -1,6 +1,7 @@
 """A step is the plain loop on several ranks too, whatever happens to it between steps."""
 
 import copy
+import functools
 import io
 import os
 import warnings
@@ -190,6 +191,44 @@ def read_between_steps(rank, size):
 
 def test_whatever_uses_the_parameters_waits_for_late_gathers():
     ranks.run(read_between_steps, 2)
+
+
+def construct_between_steps(rank, size):
+    pair = pair_of(ranks=size, **OVERLAPPED)
+    weight, wanted = pair.model[2].weight, pair.reference[2].weight
+
+    def differentiate():
+        torch.as_tensor(weight, dtype=torch.float64).sum().backward()
+        near(weight.grad, torch.ones(6, 6))
+        weight.grad = None
+
+    def take_memory():
+        with pytest.raises(RuntimeError, match=r"Call step.finish\(\)"):
+            torch.utils.dlpack.to_dlpack(weight)
+
+    def read(construct):
+        assert type(weight) is not nn.Parameter
+        near(construct(weight).float(), wanted)
+
+    constructors = [
+        torch.tensor,
+        torch.ones(1).new_tensor,
+        functools.partial(torch.as_tensor, dtype=torch.float64),
+        functools.partial(torch.asarray, copy=True),
+        torch.Tensor,
+    ]
+    for use in (*(functools.partial(read, c) for c in constructors), differentiate, take_memory):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            pair.run(1, rows_of, rank, after=use)
+    with torch.autocast("cpu"):  # Its cache refers to the weights.
+        pair.model(*rows_of(0))
+        pair.step(*rows_of(0))
+        assert torch.equal(torch.asarray(weight, copy=True), weight)
+
+
+def test_constructors_wait_for_late_gathers():
+    ranks.run(construct_between_steps, 2)
 
 
 def lose_a_rank(rank, size, kind, options):
