@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -84,26 +85,30 @@ class StepGraph:
         self.described = optimizers.described()
         self._variants: dict[Update, Variant] = {}
         self._symbols: SymbolValues | None = None
+        self._unchanged: Lowered | None = None  # what the next variant is built on
         # The arguments, besides parameters, that a replay reads.
         self._lasting: list[int] | None = None
         if announcer and announcer.is_strict:  # Before any other rank waits for this one.
-            announcer.announce(self._lower().fallbacks)
+            announcer.announce(self._lowered().fallbacks)
 
-    def _lower(self) -> Lowered:
+    def _lowered(self) -> Lowered:
+        """Only `compile` may change it."""
+        if self._unchanged:
+            return self._unchanged
         separate = (*self.joint.written.values(), *self.joint.gradients.values())
         lowered = self._graph.lower_with({position: {} for position in separate})
         if lowered.communicators:
             raise ShiplapError("a TrainingStep cannot send or recv. Use shiplap.compile")
-        self._symbols = self._symbols or lowered.symbols
+        self._symbols, self._unchanged = self._symbols or lowered.symbols, lowered
         return lowered
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """The same on ranks that compute the same, whatever sizes they first saw."""
-        lowered = self._lower()
-        lowered.function.attributes.clear()
+        function = copy.copy(self._lowered().function)
+        function.attributes = {}
         # The model's own collectives may be on another group on each rank.
-        return fingerprint(re.sub(r'\bgroup = "[^"]*"', "", lowered.function.text()))
+        return fingerprint(re.sub(r'\bgroup = "[^"]*"', "", function.text()))
 
     def propose(
         self, used: Collection[int], costs: Costs, may_reuse: bool = True
@@ -131,14 +136,14 @@ class StepGraph:
 
     def read_sizes(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The numbers that decide all sizes."""
-        self._symbols = self._symbols or self._lower().symbols
+        self._symbols = self._symbols or self._lowered().symbols
         return self._symbols.read(arguments)
 
     def compile(
         self, update: Update, sizes: Sequence[Any] | None = None, limits: Limits | None = None
     ) -> Variant:
         """For exactly those `sizes` of `read_sizes`, or else for about the traced ones."""
-        lowered = self._lower()
+        lowered, self._unchanged = self._lowered(), None
         if sizes is not None:
             lowered.symbols.pin(sizes)
         function = lowered.function
