@@ -180,8 +180,9 @@ void shiplap_communicator_release(shiplap_communicator *communicator) {
 shiplap_status shiplap_run(const shiplap_binding *binding,
                            shiplap_run_state *state) {
   return guarded([&] {
-    checkFlags(sized(state, "state").flags,
-               SHIPLAP_RUN_SYNCHRONIZE | SHIPLAP_RUN_STEP);
+    checkFlags(sized(state, "state").flags, SHIPLAP_RUN_SYNCHRONIZE |
+                                                SHIPLAP_RUN_STEP |
+                                                SHIPLAP_RUN_PAST_FAULTS);
     return run(*required(binding, "binding").bound, *state);
   });
 }

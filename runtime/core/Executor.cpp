@@ -1,6 +1,7 @@
 #include "runtime/core/Executor.h"
 #include "runtime/core/Error.h"
 
+#include <optional>
 #include <utility>
 
 using namespace shiplap;
@@ -35,7 +36,22 @@ public:
   }
 
   /// `resuming`: the run has already paused before the current command.
-  shiplap_status proceed(bool resuming) try {
+  shiplap_status proceed(bool resuming) {
+    shiplap_status status = advance(resuming);
+    if (fault)
+      throw *fault;
+    return status;
+  }
+
+  void abandon() {
+    for (size_t i = 0; i < groupCount(); ++i)
+      if (Communicator *engine = engineOf(i))
+        engine->abandon(&state, state.stream);
+    end();
+  }
+
+private:
+  shiplap_status advance(bool resuming) try {
     if (resuming)
       checkBuffers(state.command);
     for (; state.command < binding.steps.size(); ++state.command) {
@@ -62,14 +78,6 @@ public:
     throw;
   }
 
-  void abandon() {
-    for (size_t i = 0; i < groupCount(); ++i)
-      if (Communicator *engine = engineOf(i))
-        engine->abandon(&state, state.stream);
-    end();
-  }
-
-private:
   /// Checks those that are used from command `begin` until the next `pause_at`.
   void checkBuffers(size_t begin) const {
     const shiplap_layout &layout = binding.layout;
@@ -126,7 +134,18 @@ private:
       device.synchronize(state.stream);
   }
 
-  void perform(const Binding::Step &step) const {
+  void compute(const Operation &operation) try {
+    operation.run(state);
+  } catch (const Error &error) {
+    if (!(state.flags & SHIPLAP_RUN_PAST_FAULTS) ||
+        (error.status != SHIPLAP_INDEX_OUT_OF_RANGE &&
+         error.status != SHIPLAP_DIVISION_BY_ZERO))
+      throw;
+    if (!fault)
+      fault = error;
+  }
+
+  void perform(const Binding::Step &step) {
     const shiplap_command &command = step.command;
     if (command.kind == SHIPLAP_COMMAND_START) {
       Timing timing;
@@ -140,7 +159,7 @@ private:
     if (command.kind == SHIPLAP_COMMAND_WAIT)
       engineOf(command.group)->wait({&state, command.id}, state.stream);
     else if (step.operation)
-      step.operation->run(state);
+      compute(*step.operation);
     mark(state.command, &shiplap_interval::end);
   }
 
@@ -161,6 +180,8 @@ private:
   shiplap_run_state &state;
   Device &device;
   Device::Scope scope;
+  /// The first that the run has gone past.
+  std::optional<Error> fault;
 };
 
 } // namespace

@@ -35,8 +35,13 @@ class Run:
         engines: list[Communicator],
         flags: int,
         stands_still: bool = False,
+        faults: list[Exception] | None = None,
     ) -> None:
-        """stands_still: whether it will `advance`, perhaps in a recording that begins later."""
+        """stands_still: whether it will `advance`, perhaps in a recording that begins later.
+        faults: as in `Module.run`.
+        """
+        self._faults = faults
+        flags |= 0 if faults is None else library.RUN_PAST_FAULTS
         self._binding, self._buffers, self._calls, self._engines = binding, buffers, calls, engines
         self._addresses = addresses  # The state points at them.
         self._started: dict[int, Any] = {}
@@ -60,7 +65,7 @@ class Run:
             status = self._resume()
         else:
             status = library.load().shiplap_run(self._binding.handle, state)
-        while status == library.PAUSED:
+        while (status := status and self._pass_fault(status)) == library.PAUSED:
             self._count_starts(state.command)
             if until and state.command == until:
                 return
@@ -69,6 +74,16 @@ class Run:
         self._count_starts(sys.maxsize)
         if self._timer:
             self._timer.publish()
+
+    def _pass_fault(self, status: int) -> int:
+        """Notes a fault that the run has gone past. Gives the status that it stands in for."""
+        if self._faults is None or status == library.PAUSED:
+            return status
+        try:
+            library.check(status)
+        except (IndexError, ZeroDivisionError) as fault:
+            self._faults.append(fault)
+        return library.PAUSED if self.state.internal else 0
 
     def proceed_as_inputs_arrive(self, arrivals: Mapping[int, Callable[[], object]]) -> None:
         """Calls each input's function just before its first use. The run stays paused."""
@@ -132,7 +147,14 @@ class Run:
             except LookupError:
                 message = f"no function for host call {command.id} '{command.name}'"
                 raise ValueError(message) from None
-            call(inputs, outputs)
+            try:
+                call(inputs, outputs)
+            except Exception as fault:
+                if self._faults is None:
+                    raise
+                self._faults.append(fault)
+                for output in outputs:  # They may decide the size of a message.
+                    output.zero_()
             return
         splits = [command.input_splits, command.output_splits]
         if len(inputs) == 2:

@@ -14,7 +14,7 @@ PAUSED = 1
 DEVICE_CPU = -1
 INFER = -(2**63)
 BIND_KEEP_INPUTS, BIND_WITHOUT_COLLECTIVES = 1, 1 << 30
-RUN_SYNCHRONIZE, RUN_STEP = 1, 2
+RUN_SYNCHRONIZE, RUN_STEP, RUN_PAST_FAULTS = 1, 2, 4
 
 # Each is in the order of its C enumeration.
 COMMAND_KINDS = ("launch", "matmul", "zero", "start", "wait", "call")

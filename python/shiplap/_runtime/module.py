@@ -73,6 +73,7 @@ class Module:
         arrivals: Mapping[int, Callable[[], object]] | None = None,
         take: Callable[[int, torch.device], torch.Tensor] | None = None,
         pause: tuple[int, list[Run]] | None = None,
+        faults: list[Exception] | None = None,
     ) -> list[Any]:
         """Gives the outputs, which know nothing of autograd. One that lies in an input is None.
 
@@ -90,6 +91,8 @@ class Module:
         arrivals: for some inputs, what to call before the first command that uses them.
         take: gives the workspace, for its size and the device.
         pause: a command and a list. The run may stop there, join the list and keep its workspace.
+        faults: on a CPU, gets the errors of kernels and host calls. The run then goes on with
+            wrong values, so that other ranks still get their collectives.
         """
         engines = [self._engine(group, communicators) for group in self.groups]
         flags = 0 if donate else library.BIND_KEEP_INPUTS
@@ -118,7 +121,7 @@ class Module:
         addresses[-1] = workspace.data_ptr()
 
         pause = None if copied else pause
-        run = Run(binding, buffers, addresses, calls, engines, self._flags, bool(pause))
+        run = Run(binding, buffers, addresses, calls, engines, self._flags, bool(pause), faults)
         if self._on_cpu:
             run.state.threads = torch.get_num_threads()
         else:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from .._distributed.agreement import DisagreementError
 from .._distributed.control import Control
@@ -89,10 +90,12 @@ class ContextGroup:
             yield
 
 
-def digest_of(graph: str | None, values: Iterable[Any]) -> int:
-    """It is odd if there is a graph. Of the other values, only tensors and numbers count."""
-    digest = zlib.crc32((graph or "").encode())
+def digest_of(graph: str | None, values: Iterable[Any], model: nn.Module) -> int:
+    """It is odd if there is a graph. Of the values, only the batch's tensors and numbers count."""
+    digest, buffers = zlib.crc32((graph or "").encode()), set(map(id, model.buffers()))
     for value in values:
+        if isinstance(value, nn.Parameter) or id(value) in buffers:
+            continue
         if isinstance(value, torch.Tensor):
             tensor = core.local_of(value).detach().cpu().contiguous()
             digest = zlib.crc32(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from torch import nn
 
 from .._compile.fallbacks import Announcer
 from .._compile.joint import Joint, joint_of_gradients
+from .._distributed.agreement import AT_THE_END
 from .._distributed.costs import Costs
 from .._distributed.plan import GROUP
 from .._distributed.replicas import Replicas
@@ -32,6 +32,7 @@ from .gathers import Gathers
 from .optimizers import Optimizers
 from .options import Options
 from .replay import NO_OFFER, Choice, Replays
+from .together import failing_together, raise_together
 from .variants import StepGraph, Variant
 from .whole import Signals, Torn
 
@@ -92,12 +93,9 @@ class Runner:
                 context.connect(self.peers.control, optimizers.device)
         self.averager = Averager(model, optimizers, self.peers) if self.peers else None
         if optimizers.shares:
-            try:
+            assert self.peers
+            with failing_together(self.peers.control, ValueError):
                 optimizers.make_shares()
-            except ValueError as error:
-                self._refuse_together(error)
-            else:
-                self._refuse_together(None)
         for each in optimizers.all:
             unused.fill_checkpoints_of(each)
         for each in optimizers.foreign():
@@ -124,15 +122,6 @@ class Runner:
                 self._exchange(self.optimizers.described(), frozenset(), _REFUSES, NO_OFFER, error)
             raise
 
-    def _refuse_together(self, own: ValueError | None) -> None:
-        assert self.peers
-        said = self.peers.control.all_gather_object(own and str(own))
-        if own:
-            raise own
-        for rank, message in enumerate(said):
-            if message:
-                raise ValueError(f"on {self.peers.control.name([rank])}, {message}")
-
     def graph_of(self, joint: Joint, values: Sequence[Any], is_cut: bool = False) -> StepGraph:
         """is_cut: whether microbatches and the context group apply to it."""
         key = joint, self.optimizers.find(values)
@@ -150,7 +139,10 @@ class Runner:
         optimizers = self.optimizers
         flags = _USES_AUTOGRAD * (graph is None) | _CALLS_OPTIMIZERS * optimizers.must_be_called()
         used = graph.trained if graph else frozenset[int]()
-        offers = [self._offer(graph, arguments, flags)]
+        if self.context:  # It has no replays, so the ranks compare their batches instead.
+            offers = [digest_of(graph.fingerprint if graph else None, arguments, self._model)]
+        else:
+            offers = [self._offer(graph, arguments, flags)]
         if self.peers:
             if graph and self.options.memory_limit:
                 flags |= _MAY_NOT_FIT * self.fitter.is_new(graph, self.updates.values(), arguments)
@@ -166,13 +158,7 @@ class Runner:
         return Terms(used, has(_USES_AUTOGRAD), has(_CALLS_OPTIMIZERS), choice, has(_MAY_NOT_FIT))
 
     def _offer(self, graph: StepGraph | None, arguments: Sequence[Any], flags: int) -> int:
-        """What stands for this rank's run: its CUDA graph, or in a context group its batch."""
-        if self.context:
-            buffers = set(map(id, self._model.buffers()))
-            is_state = lambda value: isinstance(value, nn.Parameter) or id(value) in buffers
-            return digest_of(
-                graph.fingerprint if graph else None, itertools.filterfalse(is_state, arguments)
-            )
+        """The CUDA graph that this rank could replay."""
         if not (replays := self._current_replays()):
             return NO_OFFER
         key: Hashable = graph and graph.replay_key(arguments, self.optimizers.arguments.values())
@@ -195,7 +181,7 @@ class Runner:
             for number in numbers:
                 flags |= number % (1 << _FLAG_BITS)
             if flags & _REFUSES:
-                self._refuse_together(refusal)
+                raise_together(peers.control, refusal)
             if changed:
                 peers.share_buffers()
                 self._buffers.note_shared()
@@ -253,15 +239,8 @@ class Runner:
         """With `may_fail`, a collective: if a rank cannot keep to its limit, all raise an error."""
         if not (may_fail and self.peers):
             return self.fitter.variant(graph, update, arguments)
-        control = self.peers.control
-        try:
+        with failing_together(self.peers.control, MemoryLimitError):
             variant = self.fitter.variant(graph, update, arguments)
-        except MemoryLimitError as error:
-            control.all_gather_object((str(error), error.least))
-            raise
-        for rank, refusal in enumerate(control.all_gather_object(None)):
-            if refusal:
-                raise MemoryLimitError(f"on {control.name([rank])}, {refusal[0]}", refusal[1])
         return variant
 
     def run_after_autograd(self, gradients: plain.Gradients, terms: Terms) -> None:
@@ -353,8 +332,11 @@ class Runner:
         if self.context:
             communicators[CONTEXT] = communicator_for(self.context.group, optimizers.device)
         on_cpu = optimizers.device.type == "cpu"
+        # Each rank of a context group reads only its own tokens, so a bad one stops no other.
+        faults = list[Exception]() if self.context and on_cpu and update.reduces else None
 
         def begin_updates() -> None:
+            self._share_faults(faults)
             self.signals.postpone()
             self._may_be_torn = update.shard is not None
 
@@ -367,16 +349,27 @@ class Runner:
             if choice and self._replays and variant.fresh is not None:
                 return self._replays.run(choice, variant.fresh, stages, inputs, symbols, **options)
             start = functools.partial(self.gathers.start, communicator)
-            return stages.run(inputs, symbols, arrivals, start, **options)
+            return stages.run(inputs, symbols, arrivals, start, faults=faults, **options)
 
         with torch.no_grad(), self._watching():
             outputs = stages.main.run(arguments, run, communicators=communicators)
+        if not update.applies:
+            self._share_faults(faults)
         self._may_be_torn &= not on_cpu
         if not stages.gathers:
             self.gathers.finish()
         if update.applies:
             torch.autograd.graph.increment_version([optimizers.parameters[i] for i in update.used])
         return outputs
+
+    def _share_faults(self, faults: list[Exception] | None) -> None:
+        """A collective, unless `faults` is None. If a rank has one, all raise it."""
+        if faults is None or not (peers := self.peers):
+            return
+        with peers.label_errors("the agreement on the update"):
+            (has_any,) = peers.control.maximum([len(faults)], AT_THE_END)
+        if has_any:
+            raise_together(peers.control, faults[0] if faults else None)
 
     @contextlib.contextmanager
     def _watching(self, is_gathering: bool = False) -> Iterator[None]:

@@ -271,7 +271,12 @@ enum {
   /* GPU: wait for the stream before pausing or returning. */
   SHIPLAP_RUN_SYNCHRONIZE = 1,
   /* Pause before every command, also those that the runtime then performs. */
-  SHIPLAP_RUN_STEP = 2
+  SHIPLAP_RUN_STEP = 2,
+  /* CPU: go on after a bad index or a division by zero, so that other ranks
+   * still get their collectives. That status is given in place of the next
+   * SHIPLAP_PAUSED or SHIPLAP_OK. The run has paused if `command` is less than
+   * the number of commands. */
+  SHIPLAP_RUN_PAST_FAULTS = 4
 };
 
 /* Nanoseconds of CLOCK_MONOTONIC. */

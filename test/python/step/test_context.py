@@ -233,6 +233,33 @@ def test_what_would_be_wrong_is_refused():
     ranks.run(refuse, 2)
 
 
+def meet_a_bad_label(rank, size, optimizers_of):
+    """Only the middle rank has that token."""
+    model = Model(sdpa)
+
+    def loss(model, tokens, labels):
+        x = model.blocks[0](model.embedding(tokens), None)
+        return F.cross_entropy(x.flatten(0, 1), labels.flatten())
+
+    pair = Pair(model, optimizers_of, loss, context_group=dist.group.WORLD)
+    tokens = batch_of(0)[0]
+    labels = tokens.clone()
+    labels[1, 300] = 32
+    with pytest.raises(IndexError, match="^index 32" if rank else "^on rank 1, index 32"):
+        pair.step(tokens, labels)
+    near(model.state_dict(), pair.reference.state_dict(), 0)
+    pair.run(1, lambda *_: (tokens, tokens))
+
+
+def adagrad(model):
+    return [torch.optim.Adagrad(model.parameters(), eps=1e-2)]
+
+
+@pytest.mark.parametrize("optimizers_of", [sgd, adagrad])
+def test_all_ranks_raise_a_bad_label_and_go_on(optimizers_of):
+    ranks.run(meet_a_bad_label, 2, optimizers_of)
+
+
 def test_causal_work_is_even_and_a_window_sends_little():
     sys.path.append(str(Path(__file__).parents[3] / "benchmarks"))
     from context_counts import count
