@@ -1,5 +1,6 @@
 // A matmul for each group, whose size is known only when the command runs.
 #include "runtime/cpu/Cpu.h"
+#include "runtime/cpu/MatmulTasks.h"
 #include "runtime/cpu/Threads.h"
 
 #include <algorithm>
@@ -20,16 +21,13 @@ public:
   void run(const shiplap_run_state &state) const override {
     std::vector<BoundMatmul> parts = split(state.buffers);
     int threads = threadCount(state.threads);
-    // Whole products share nothing between threads. Only one so large that the
-    // others could not keep the rest busy is cut.
-    double enough = 0;
-    for (const BoundMatmul &part : parts)
-      enough += getWork(part) / (2 * threads);
-    for (size_t i = 0; threads > 1 && i < parts.size(); ++i)
-      while (getWork(parts[i]) > enough &&
-             std::max(parts[i].m, parts[i].n) >= 2 * kBlockSide)
-        parts.push_back(cutOffHalf(parts[i]));
-    std::ranges::sort(parts, std::greater(), getWork);
+    cutGroups(parts, threads,
+              [&](BoundMatmul &part, int64_t rows, int64_t columns) {
+                advance(part.lhs, 0, rows, 0);
+                advance(part.rhs, 0, 0, columns);
+                advance(part.result, 0, rows, columns);
+              });
+    std::ranges::sort(parts, std::greater(), getWork<BoundMatmul>);
     shiplap_run_state alone = state;
     alone.threads = 1;
     std::atomic<size_t> next = 0;
@@ -41,26 +39,6 @@ public:
   }
 
 private:
-  static constexpr int64_t kBlockSide = 64;
-
-  static double getWork(const BoundMatmul &part) {
-    return double(part.m) * double(part.n) * double(part.k + 1);
-  }
-
-  /// Along the longer side of the result.
-  BoundMatmul cutOffHalf(BoundMatmul &part) const {
-    BoundMatmul rest = part;
-    auto side = part.m >= part.n ? &BoundMatmul::m : &BoundMatmul::n;
-    part.*side = (part.*side + kBlockSide) / (2 * kBlockSide) * kBlockSide;
-    rest.*side -= part.*side;
-    int64_t rows = side == &BoundMatmul::m ? part.m : 0;
-    int64_t columns = rows ? 0 : part.n;
-    advance(rest.lhs, 0, rows, 0);
-    advance(rest.rhs, 0, 0, columns);
-    advance(rest.result, 0, rows, columns);
-    return rest;
-  }
-
   void advance(Matrix &matrix, int64_t group, int64_t rows,
                int64_t columns) const {
     if (matrix.columnMajor)

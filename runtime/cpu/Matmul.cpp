@@ -2,10 +2,10 @@
 #include "runtime/cpu/Cpu.h"
 #include "runtime/cpu/Gemm.h"
 #include "runtime/cpu/Halves.h"
+#include "runtime/cpu/MatmulTasks.h"
 #include "runtime/cpu/Threads.h"
 
 #include <algorithm>
-#include <numeric>
 
 using namespace shiplap::runtime;
 using namespace shiplap::runtime::cpu;
@@ -31,36 +31,27 @@ public:
       : matmul(matmul), multiply(multiply) {}
 
   void run(const shiplap_run_state &state) const override {
-    constexpr double kParallelWork = 1 << 17, kLargeProduct = 1 << 24;
-    constexpr int64_t kLeastRows = 32;
-    double work = double(matmul.m) * double(matmul.n) * double(matmul.k + 1);
+    constexpr double kParallelWork = 1 << 17;
     int64_t batch = matmul.batch;
-    int threads =
-        work * double(batch) < kParallelWork ? 1 : threadCount(state.threads);
-    // Whole products share nothing between threads. Those that would leave
-    // some threads idle are split, if they are large enough for that to pay.
-    int64_t whole = work < kLargeProduct && batch >= threads
-                        ? batch
-                        : batch - batch % threads;
+    int threads = getWork(matmul) * double(batch) < kParallelWork
+                      ? 1
+                      : threadCount(state.threads);
+    auto [whole, blocks] = cutBatch(matmul, batch, threads);
     parallelFor(threads, whole, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item)
         runRows(item, 0, matmul.m, state.buffers, 1);
     });
-    int64_t rest = batch - whole;
-    int64_t blocks = std::min(matmul.m / kLeastRows,
-                              threads / std::gcd<int64_t>(rest, threads));
-    // The library can cut one product, or a flat one, in both directions.
-    if (rest == 1 || (work >= kLargeProduct && rest * blocks < threads)) {
+    if (blocks == 0) {
       for (int64_t item = whole; item < batch; ++item)
         runRows(item, 0, matmul.m, state.buffers, threads);
       return;
     }
-    blocks = std::max<int64_t>(blocks, 1);
-    parallelFor(threads, rest * blocks, [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task)
-        runRows(whole + task / blocks, matmul.m * (task % blocks) / blocks,
-                matmul.m * (task % blocks + 1) / blocks, state.buffers, 1);
-    });
+    parallelFor(
+        threads, (batch - whole) * blocks, [&](int64_t begin, int64_t end) {
+          for (int64_t task = begin; task < end; ++task)
+            runRows(whole + task / blocks, matmul.m * (task % blocks) / blocks,
+                    matmul.m * (task % blocks + 1) / blocks, state.buffers, 1);
+        });
   }
 
 private:
