@@ -207,6 +207,20 @@ shiplap_status shiplap_synchronize(int32_t number, void *stream) {
   });
 }
 
+shiplap_status shiplap_internal_run_packed(void *const *words) {
+  const auto *binding = static_cast<const shiplap_binding *>(words[0]);
+  shiplap_run_state state{};
+  state.struct_size = sizeof state;
+  state.threads = int32_t(reinterpret_cast<intptr_t>(words[1]));
+  state.buffers = words + 2;
+  const Binding &bound = *binding->bound;
+  for (size_t i = 0; i < bound.module->signature.input_count; ++i)
+    if (reinterpret_cast<uintptr_t>(state.buffers[i]) &
+        (bound.layout.buffer_alignments[i] - 1))
+      return SHIPLAP_PAUSED;
+  return shiplap_run(binding, &state);
+}
+
 const char *
 shiplap_internal_oldest_unfinished(shiplap_communicator *communicator) {
   thread_local std::string name;

@@ -16,6 +16,12 @@ SHIPLAP_API shiplap_status shiplap_internal_communicator_create(
     const shiplap_communicator_options *options, const void *ncclConfig,
     shiplap_communicator **communicator);
 
+/// Runs a CPU's binding that never pauses. `words` are the binding, the number
+/// of threads and each buffer's address: ctypes converts one argument in far
+/// less time than it fills a struct. If an input is misaligned, nothing runs,
+/// and the status is SHIPLAP_PAUSED.
+SHIPLAP_API shiplap_status shiplap_internal_run_packed(void *const *words);
+
 /// The name of the oldest collective that has failed or has not ended, or "".
 /// It is valid until this thread's next call.
 SHIPLAP_API const char *

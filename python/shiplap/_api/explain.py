@@ -68,7 +68,7 @@ def _explain_call(
         if mode:
             stack.enter_context(mode)
         with eager_ops.watch(outside.extend):
-            Captured(backend)(original_of(function), *args, **kwargs)
+            Captured(backend).call(original_of(function), args, kwargs)
 
     forwards = [graph for graph in backend.ran if not isinstance(graph, BackwardGraph)]
     backwards = [backend.backward_of[graph] for graph in forwards if graph in backend.backward_of]

@@ -66,14 +66,17 @@ def compile(model: Any = None, strict: bool = False) -> Any:
     def call(target: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return target(*args, **kwargs)
-        return captured(target, *args, **kwargs)
+        return captured.call(target, args, kwargs)
 
-    compiled: Any
-    if isinstance(model, types.FunctionType | types.BuiltinFunctionType):
-        compiled = dynamo.never_a_frame(lambda *args, **kwargs: call(model, *args, **kwargs))
-        functools.update_wrapper(compiled, model)
-    else:
-        compiled = functools.update_wrapper(functools.partial(call, model), model)
+    @dynamo.never_a_frame
+    def call_function(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return model(*args, **kwargs)
+        return captured.call(model, args, kwargs)
+
+    is_function = isinstance(model, types.FunctionType | types.BuiltinFunctionType)
+    compiled: Any = call_function if is_function else functools.partial(call, model)
+    functools.update_wrapper(compiled, model)
     compiled._shiplap_original = model, weakref.ref(compiled)
     return compiled
 
@@ -114,12 +117,12 @@ def _compiled_class(base: Any, strict: bool) -> Any:
             return getattr(base, name)(self, *args, **kwargs)
 
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or _running.module is self:
+            if torch.compiler.is_dynamo_compiling() or _running.call[0] is self:
                 return plain(self, *args, **kwargs)
             if type(self) is not compiled:  # PyTorch has derived a class, as to parametrize it.
-                return captured(types.MethodType(plain, self), *args, **kwargs)
+                return captured.call(types.MethodType(plain, self), args, kwargs)
             twin = _plain_twin(self)
-            return captured(twin if name == "__call__" else twin.forward, *args, **kwargs)
+            return captured.call(twin if name == "__call__" else twin.forward, args, kwargs)
 
         return dynamo.never_a_frame(call)
 
@@ -143,8 +146,8 @@ def _compiled_class(base: Any, strict: bool) -> Any:
 
 
 class _Running(threading.local):
-    module: Any = None  # the one whose call this thread is capturing
-    arguments: Any = None  # of that call
+    # The model that this thread is capturing, and the call's positional and named arguments.
+    call: tuple[Any, Any, Any] = None, None, None
 
 
 _running = _Running()
@@ -153,7 +156,7 @@ BEFORE_CALLS: list[Callable[[], object]] = []
 _progress_of_dynamo = dynamo.AroundCompiles(
     lambda: (
         progress.stage("tracing the model")
-        if _running.module is not None
+        if _running.call[0] is not None
         else contextlib.nullcontext()
     )
 )
@@ -167,7 +170,7 @@ def _tracing(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
     collects = gc.isenabled()
     gc.disable()
     try:
-        with context, stock_calls(), dynamo.like_eager(), symbolic(_running.arguments):
+        with context, stock_calls(), dynamo.like_eager(), symbolic(_running.call[1:]):
             yield
     finally:
         if collects:
@@ -200,13 +203,13 @@ class Captured:
         self._graphs_watched = -1
         memory.release_with(self)  # Dynamo keeps the modules.
 
-    def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         while BEFORE_CALLS:
             BEFORE_CALLS.pop()()
         self._gate.begin()
         announcer, graphs = self._backend.announcer, self._backend.graphs
-        outer = _running.module, _running.arguments
-        _running.module, _running.arguments = getattr(model, "__self__", model), (args, kwargs)
+        owner = model.__self__ if type(model) is types.MethodType else model
+        outer, _running.call = _running.call, (owner, args, kwargs)
         # Watching slows PyTorch's ops, so a warning is looked for only until tracing settles.
         is_unsettled = graphs != self._graphs_watched or (announcer and announcer.is_strict)
         try:
@@ -226,7 +229,7 @@ class Captured:
             explain_stock_refusal(error)
             raise
         finally:
-            _running.module, _running.arguments = outer
+            _running.call = outer
 
     def _announce_eager(self, fallbacks: list[Fallback]) -> None:
         if self._backend.announcer and not self._gate.is_in_pytorch:  # That has its own warning.

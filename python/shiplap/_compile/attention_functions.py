@@ -14,6 +14,7 @@ from torch.nn.attention.bias import CausalBias
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
 from .._torch import core, dtensor, dynamo, frames
+from . import shortcuts
 from .attention import block_masks, flex, mods, plain, sdpa
 from .backend import Backend
 from .changing_numbers import tracing_context
@@ -143,7 +144,10 @@ def _call_sdpa(*arguments: Any) -> Tensor:
 def _compiled(function: Callable[..., Any], *kind: Any) -> Callable[..., Any]:
     """Each kind of call has graphs of its own, so that no call is checked against many."""
     gate = lambda *_: tracing_context(symbolic_integers=True)
-    return frames.capture(function, Backend(Announcer(strict=True)), gate, whole=True)
+    backend: Callable[..., Any] = Backend(Announcer(strict=True))
+    if function is _call_sdpa:  # It runs no code of the user's.
+        backend = shortcuts.observed(backend)
+    return frames.capture(function, backend, gate, whole=True)
 
 
 def _kind_of(options: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -158,6 +162,7 @@ def _describe(*tensors: Tensor | None) -> tuple[Any, ...]:
 # For calls that have run before, which need no check and no marks on their sizes.
 _KNOWN: dict[tuple[Any, ...], Callable[..., Any]] = {}
 _MOST_KNOWN = 4096
+_NUMBERS = frozenset([bool, int, float, type(None)])  # Unlike a tensor, these cannot change.
 
 
 def _first_run(key: tuple[Any, ...], run: Callable[..., Any], *arguments: Any) -> Any:
@@ -173,6 +178,19 @@ def _first_run(key: tuple[Any, ...], run: Callable[..., Any], *arguments: Any) -
 def _run_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
     q, k, v = sdpa.autocast(q, k, v)
     sdpa.check_context_parallel(True, isinstance(q, DTensor), mask)
+    if q.is_nested or k.is_nested or not _NUMBERS.issuperset(map(type, options)):
+        return _trace_sdpa(q, k, v, mask, *options)
+    tensors: tuple[Tensor, ...] = (q, k, v) if mask is None else (q, k, v, mask)
+    same = q is k, q is v, k is v, mask is q, mask is k, mask is v
+    if True in same:
+        tensors = tuple({id(x): x for x in tensors}.values())
+    key = q.shape, k.shape, mask is None, same, options, torch.is_grad_enabled()
+    if (output := shortcuts.take(key, tensors)) is not None:
+        return output
+    return shortcuts.learn(key, tensors, lambda: _trace_sdpa(q, k, v, mask, *options))
+
+
+def _trace_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
     sdpa.check_dropout(options[0])
     kind = _kind_of(options)
     key = _describe(q, k, v, mask), kind, torch.is_grad_enabled(), q.requires_grad

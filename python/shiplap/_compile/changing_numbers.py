@@ -139,5 +139,6 @@ def tracing_context(symbolic_integers: bool) -> Iterator[None]:
         patches.fresh_python_draws(),
         patches.errors_in_score_functions(errors.of_tracing, errors.check_result),
         patches.collectives_unseen_by_autograd(),
+        patches.sizes_read_quickly(),
     ):
         yield

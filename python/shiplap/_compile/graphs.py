@@ -79,8 +79,10 @@ class Graph:
         return exchanges + len(_START.findall("\n".join(self._lower().function.builder.lines)))
 
     def __call__(self, args: list[Any]) -> list[Any]:
-        self.announce(self.program.fallbacks)
-        return self.program.run(args)
+        program = self.program
+        if program.fallbacks:
+            self.announce(program.fallbacks)
+        return program.run(args)
 
     def _lower(self, separate: Collection[int] = ()) -> Lowered:
         try:
@@ -163,7 +165,8 @@ class BackwardGraph(Graph):
         self._pruned: dict[tuple[int, ...], BackwardGraph] = {}
 
     def __call__(self, args: list[Any]) -> list[Any]:
-        graph = self._without(tuple(i for i in self.tangents if args[i] is None))
+        absent = [i for i in self.tangents if args[i] is None]
+        graph = self._without(tuple(absent)) if absent else self
         for hook in BACKWARD_HOOKS:
             outputs = hook(graph, args)
             if outputs is not None:
@@ -188,11 +191,11 @@ class BackwardGraph(Graph):
         return graph, {first: name for name, (first, *_) in positions.items()}
 
     def _without(self, tangents: tuple[int, ...]) -> BackwardGraph:
-        if tangents and tangents not in self._pruned:
+        if tangents not in self._pruned:
             module = without_tangents(self.module, tangents)
             graph = BackwardGraph(module, self._announcer, self.traced, self._donated_names)
             self._pruned[tangents] = graph
-        return self._pruned[tangents] if tangents else self
+        return self._pruned[tangents]
 
 
 def _explain_second_derivatives(gradients: Sequence[Any]) -> None:

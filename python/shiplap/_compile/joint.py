@@ -139,7 +139,7 @@ class Tracer(Backend):
         self._run = run
         try:
             with torch.enable_grad(), dynamo.without_library_notes():
-                result = self._captured(self._function, *args, **kwargs)
+                result = self._captured.call(self._function, args, kwargs)
             return result if torch.is_tensor(result) else core.map_tensors(torch.detach, result)
         except dynamo.GRAPH_BREAKS as error:
             reason, file, line = dynamo.describe_break(error)

@@ -161,10 +161,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         its results is this wrapper's."""
         self._reducer.take_root_buffers()
         if not torch.is_grad_enabled():
-            return self._captured(function, *args, **kwargs)
+            return self._captured.call(function, args, kwargs)
         self._reducer.before_forward()
         self._backend.labels = self._reducer.state.needs_graphs
-        outputs = self._captured(function, *args, **kwargs)
+        outputs = self._captured.call(function, args, kwargs)
         if gives_loss:
             self._expect_backward(outputs)
         return outputs

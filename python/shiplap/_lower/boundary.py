@@ -11,6 +11,7 @@ import torch
 
 from .._ir import ELEMENTS, Function, Location, Size, TensorType, contiguous_strides, size_of
 from .._support.errors import ShiplapError
+from .._support.picking import Picker, picker
 from .._torch import core
 
 
@@ -191,7 +192,8 @@ class SymbolValues:
     def __init__(self, arguments: Sequence[Any]) -> None:
         self.hints: dict[sympy.Symbol, Any] = {}
         self.signed: set[sympy.Symbol] = set()
-        self._readers: list[tuple[int, Callable[[Any], Any]]] = []
+        # An argument's position, and for a tensor, what reads one of its numbers.
+        self._readers: list[tuple[int, Callable[[Any], Any] | None]] = []
         self._expressions: list[sympy.Expr] = []
         self._guards: Any = None
         self._is_pinned = False
@@ -202,6 +204,9 @@ class SymbolValues:
                 expression = core.expression_of(value)
                 if isinstance(expression, sympy.Expr) and (expression.is_Symbol or not plain):
                     self._learn(position, reader, value, expression)
+        self._pick: Picker | None = None  # It reads them all, unless one lies in a tensor.
+        if not any(reader for _, reader in self._readers):
+            self._pick = picker(position for position, _ in self._readers)
 
     def _learn(self, position: int, reader: Any, value: Any, expression: sympy.Expr) -> None:
         unknown = expression.free_symbols - self.hints.keys()
@@ -221,6 +226,7 @@ class SymbolValues:
         """A symbol whose value is one more argument, a positive integer."""
         symbol = sympy.Symbol(name, integer=True, positive=True)
         self._readers.append((position, int))
+        self._pick = None
         self._expressions.append(symbol)
         self.hints[symbol] = sympy.Integer(hint)
         return symbol
@@ -236,7 +242,9 @@ class SymbolValues:
 
     def read(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The numbers that decide all the symbols."""
-        return tuple([reader(arguments[position]) for position, reader in self._readers])
+        if self._pick:
+            return tuple(self._pick(arguments))
+        return tuple([read(arguments[at]) if read else arguments[at] for at, read in self._readers])
 
     def evaluator(self, numbers: Sequence[Any]) -> Callable[[Any], Any]:
         return _evaluator(self._values(numbers))
@@ -271,9 +279,9 @@ class SymbolValues:
         return 1 << max(0, self.hint(expression) - 1).bit_length()
 
 
-def _places(value: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
+def _places(value: Any) -> list[tuple[Any, Callable[[Any], Any] | None]]:
     if not isinstance(value, torch.Tensor):
-        return [(value, lambda number: number)]
+        return [(value, None)]
     return [
         *((size, lambda t, dim=dim: t.size(dim)) for dim, size in enumerate(value.shape)),
         *((step, lambda t, dim=dim: t.stride(dim)) for dim, step in enumerate(value.stride())),

@@ -18,11 +18,14 @@ from .._lower.boundary import (
     Layout,
     Lowered,
     Output,
+    Slot,
     from_carried,
     send_to,
     to_carried,
 )
+from .._runtime.rerun import Rerun
 from .._support import settings
+from .._support.picking import picker
 from .._torch import core
 from .compiler_process import Compiled, compile_ir
 from .trials import Choice, choose_kernels
@@ -47,7 +50,7 @@ class _Bound:
     layouts: list[Layout | None]
     numbers: list[Any]
     runs: int = 0
-    rerun: Callable[[list[Any]], list[Any] | None] | None = None
+    rerun: Rerun | None = None
     # The outputs that may differ from their slots' tensors, in dtype or in layout.
     changed: Sequence[int] = ()
 
@@ -81,15 +84,34 @@ class Program:
         self._sources = lowered.function.builder.symbols.sources
         self._compiled = self._compile(lowered.text())
         lowered.function.builder.lines.clear()
-        self._inputs = [(slot.kind, slot.index) for slot in lowered.inputs]
-        kept = [output.slot for output in lowered.outputs]
-        self._outputs = [(s.kind, s.index) if s else ("number", at) for at, s in enumerate(kept)]
         self._call_slots = [slot for call in lowered.calls for slot in call.slots]
-        self._passed_on = [s.index for s in kept + self._call_slots if s and s.kind == "argument"]
+        self._place_slots()
         self._host = lowered.host and Program(lowered.host, _runtime.target_for("cpu"))
         self._constants: dict[int, torch.Tensor] = {}  # inputs that needed converting only once
         self._bound: dict[tuple[Any, ...], _Bound] = {}
+        self._is_backward = self.name == "backward"
         self._ends_first_step = self.name in ("backward", "step") and self.device.type == "cpu"
+
+    def _place_slots(self) -> None:
+        """A run picks its inputs from its own values and its arguments. It picks the outputs from
+        its own values, the arguments that it passes on, the numbers and the results."""
+        lowered = self._lowered
+        held, outputs = len(lowered.held), [output.slot for output in lowered.outputs]
+        self._own_count = own = held + (len(lowered.host.outputs) if lowered.host else 0)
+        kept = (s.index for s in outputs + self._call_slots if s and s.kind == "argument")
+        self._passed_on = {index: at for at, index in enumerate(dict.fromkeys(kept), own)}
+        numbers = own + len(self._passed_on)
+        starts = {"held": 0, "host": held, "argument": own, "result": numbers + len(outputs)}
+
+        def place(at: int, slot: Slot | None) -> int:
+            if slot is None:
+                return numbers + at
+            is_given = slot.kind == "argument"
+            return self._passed_on[slot.index] if is_given else starts[slot.kind] + slot.index
+
+        self._pick_inputs = picker(starts[slot.kind] + slot.index for slot in lowered.inputs)
+        self._pick_passed_on = picker(self._passed_on)
+        self._pick_outputs = picker(itertools.starmap(place, enumerate(outputs)))
 
     def _compile(self, ir: str) -> Compiled:
         """For a card that is at hand, with the kernels that are right and fastest on it."""
@@ -162,55 +184,74 @@ class Program:
         `run` stands in for that method, and gets the module too.
         A group that has no communicator among them is looked up in torch.distributed.
         """
-        lowered, module = self._lowered, self.module
+        lowered = self._lowered
         numbers = lowered.symbols.read(args)
         bound = self._bound.get(numbers) or self._bind(numbers)
-        held = [value.draw() if isinstance(value, Drawn) else value for value in lowered.held]
-        slots: dict[str, Any] = {"argument": args, "held": held}
-        if self._host:
-            slots["host"] = self._host.run(list(args))
-        inputs = [slots[kind][index] for kind, index in self._inputs]
-        for index in lowered.converted:
-            inputs[index] = self._convert(index, inputs[index])
-        is_backward = self.name == "backward"  # A forward graph's caller holds on to its inputs.
-        results = None
-        if not (run or options or bound.calls or (is_backward and core.keeps_graph())):
-            bound.runs += 1
-            if bound.runs == 2:
-                bound.rerun = module.make_rerun(inputs, bound.symbols, consume=is_backward)
-            results = bound.rerun(inputs) if bound.rerun else None
-        slots["argument"] = {index: args[index] for index in self._passed_on}
-        if results is None and module.groups:
+        own = self._own_values(args) if self._own_count else []
+        inputs, passed_on = self._pick_inputs(own + args), self._pick_passed_on(args)
+        if lowered.converted:
+            inputs = self._converted(inputs)
+        is_plain = not (run or options or (self._is_backward and core.keeps_graph()))
+        results = bound.rerun.run(inputs) if is_plain and bound.rerun else None
+        if results is None:
+            inputs = list(inputs)
+            if is_plain and not bound.calls:
+                bound.runs += 1
+                if bound.runs == 2:
+                    bound.rerun = self.module.make_rerun(inputs, bound.symbols, self._is_backward)
+            results = self._run_module(args, own, inputs, bound, run, options)
+        args.clear()
+        outputs = [*self._pick_outputs([*own, *passed_on, *bound.numbers, *results])]
+        if bound.changed:
+            self._change(outputs, results, bound)
+        return outputs
+
+    def _own_values(self, args: list[Any]) -> list[Any]:
+        """Those that the program holds, and then the outputs of its host part."""
+        held = [value.draw() if isinstance(value, Drawn) else value for value in self._lowered.held]
+        return held + self._host.run(list(args)) if self._host else held
+
+    def _run_module(
+        self,
+        args: list[Any],
+        own: list[Any],
+        inputs: list[torch.Tensor],
+        bound: _Bound,
+        run: Any,
+        options: dict[str, Any],
+    ) -> list[Any]:
+        module, held = self.module, len(self._lowered.held)
+        passed_on = {index: args[index] for index in self._passed_on}
+        slots = {"held": own[:held], "host": own[held:], "argument": passed_on}
+        if module.groups:
             options["communicators"] = self._communicators(
                 {**slots, "argument": args}, bound, options.get("communicators") or {}
             )
         args.clear()
-        if results is None:
-            if is_backward:
-                options = {"donate": not core.keeps_graph(), "consume": True, **options}
-            calls = bound.calls
-            if self._call_slots:
-                calls = [functools.partial(call, slots=slots) for call in calls]
-            run = run or _runtime.Module.run
-            results = run(module, inputs, bound.symbols, calls=calls, **options)
-        slots["result"] = results
+        if self._is_backward:  # A forward graph's caller holds on to its inputs.
+            options = {"donate": not core.keeps_graph(), "consume": True, **options}
+        calls = bound.calls
+        if self._call_slots:
+            calls = [functools.partial(call, slots=slots) for call in calls]
+        run = run or _runtime.Module.run
+        results = run(module, inputs, bound.symbols, calls=calls, **options)
         if self._ends_first_step:
             self._ends_first_step = False
             _runtime.memory.return_free_pages()
+        return results
 
-        slots["number"] = bound.numbers
-        outputs = [slots[kind][index] for kind, index in self._outputs]
+    def _change(self, outputs: list[Any], results: Sequence[Any], bound: _Bound) -> None:
+        """Gives the outputs the dtypes and the layouts that the graph has promised."""
         for at in bound.changed:
             layout, value = bound.layouts[at], outputs[at]
             assert layout
-            if lowered.outputs[at].view:
+            if self._lowered.outputs[at].view:
                 outputs[at] = _view(value, layout)
             else:
                 outputs[at] = layout.arrange(from_carried(value, layout.dtype))
         if bound.runs == 1:  # The module lays out its own results in the same way at each run.
             own = set(map(id, results))
             bound.changed = [at for at in bound.changed if id(outputs[at]) not in own]
-        return outputs
 
     def _communicators(
         self, slots: dict[str, Any], bound: _Bound, chosen: dict[str, Any]
@@ -233,10 +274,16 @@ class Program:
 
         return list(map(blank, self._lowered.outputs, self._lowered.layouts))
 
+    def _converted(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = list(given)
+        for index in self._lowered.converted:
+            inputs[index] = self._convert(index, inputs[index])
+        return inputs
+
     def _convert(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         """Gives an input the device and the dtype that the module takes."""
-        kind, position = self._inputs[index]
-        if kind != "held" or self._lowered.held[position] is not tensor:
+        slot = self._lowered.inputs[index]
+        if slot.kind != "held" or self._lowered.held[slot.index] is not tensor:
             return send_to(self.device, to_carried(tensor))
         if index not in self._constants:  # The copy blocks, so any stream may read it.
             self._constants[index] = to_carried(tensor).contiguous().to(self.device)

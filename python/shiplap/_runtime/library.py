@@ -181,6 +181,7 @@ _FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "cancel": (None, [Pointer, POINTER(RunState)]),
     "synchronize": (c_int, [c_int32, Pointer]),
     "internal_communicator_create": (c_int, [Pointer, Pointer, Pointer]),
+    "internal_run_packed": (c_int, [c_char_p]),
     "internal_oldest_unfinished": (c_char_p, [Pointer]),
     "internal_watch_replay": (c_int, [c_int32, Pointer, c_char_p, Pointer]),
     "internal_set_collective_processors": (c_int, [c_int32, c_int32]),

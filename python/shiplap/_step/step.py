@@ -234,7 +234,7 @@ class TrainingStep:
                 f"leave its backward pass to autograd because of {cause}. Remove that cause, or "
                 "the limit"
             )
-        forward = functools.partial(self._captured, self._function, *args, **kwargs)
+        forward = functools.partial(self._captured.call, self._function, args, kwargs)
         if obstacle and obstacle.location.file:
             self._announcer.covered.add(obstacle.source)
         if runner.averager:  # The warning below tells of a hook.

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from pathlib import Path
 
 from .errors import ShiplapError
+
+_getenv = ctypes.PyDLL(None).getenv  # It keeps Python's lock, as `os.putenv` does.
+_getenv.restype = ctypes.c_char_p
 
 
 def flag(name: str) -> bool | None:
@@ -15,7 +19,8 @@ def flag(name: str) -> bool | None:
 
 
 def strict() -> bool:
-    return bool(flag("SHIPLAP_STRICT"))
+    """Each call of a model asks, and `os.environ` takes five times as long to miss a name."""
+    return _getenv(b"SHIPLAP_STRICT") is not None and bool(flag("SHIPLAP_STRICT"))
 
 
 def checks_kernels() -> bool:

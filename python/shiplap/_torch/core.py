@@ -91,6 +91,11 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is dense, and of no subclass that gives ops another meaning."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return torch._subclasses.fake_tensor.is_fake(tensor)
 
@@ -292,9 +297,8 @@ def headline(report: str) -> str:
     return f"{kind}: {said[1] or said[2]}" if said else kind
 
 
-def keeps_graph() -> bool:
-    """Whether the running backward pass may be run again, as with `retain_graph=True`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
+# Whether the running backward pass may be run again, as with `retain_graph=True`.
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def fake_mode_of(tree: Any) -> Any:
@@ -317,7 +321,10 @@ def real_tensors() -> Any:
 
 
 def matcher_of(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
-    """Tells in one call whether other tensors have the types, devices and layouts of these."""
+    """Tells in one call whether other tensors have the types, devices and layouts of these.
+
+    It refuses a tensor that is given twice.
+    """
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -158,6 +159,12 @@ class AroundCompiles:
 
     def _enter(self, _: Any) -> None:
         self._open.enter_context(self._context())
+
+
+def at_next_reset(callback: Callable[[], None]) -> None:
+    """`torch.compiler.reset` calls it once, as it does a backend's `reset`."""
+    backends: dict[int, Any] = eval_frame.cached_backends
+    backends[id(callback)] = types.SimpleNamespace(reset=callback)
 
 
 def is_tracing() -> bool:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, exc, utils
 from torch._dynamo.types import ConvertFrameReturn
+from torch.autograd import forward_ad
 
 from . import core
 
@@ -56,6 +57,23 @@ def is_eager_forced() -> bool:
 def is_dynamo_off() -> bool:
     """Whether the user has asked that nothing be compiled."""
     return is_eager_forced() or os.getenv("TORCHDYNAMO_DISABLE") == "1"
+
+
+def matcher_of_state() -> Callable[[], bool] | None:
+    """What tells whether the stance and PyTorch's settings are still as they are now.
+
+    None under a mode, a transform or hooks on saved tensors, which only Dynamo can tell apart.
+    """
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._functorch.peek_interpreter_stack()
+        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    stance, holds = eval_frame._stance, torch._C._dynamo.guards.GlobalStateGuard().check
+    return lambda: eval_frame._stance is stance and forward_ad._current_level < 0 and holds()
 
 
 def name_of(code: types.CodeType) -> str:

@@ -200,8 +200,8 @@ def test_a_whole_graph_names_the_number():
     captured, x = Captured(Backend(None), whole=True), torch.randn(3)
     with pytest.raises(ChangingNumberError, match="`times` at .*test_changing_numbers.py"):
         for times in range(1, 6):
-            captured(repeat, x, times)
-    torch.testing.assert_close(captured(repeat, x, 2), repeat(x, 2))
+            captured.call(repeat, (x, times), {})
+    torch.testing.assert_close(captured.call(repeat, (x, 2), {}), repeat(x, 2))
 
 
 def test_layers_that_differ_are_no_changing_number():
