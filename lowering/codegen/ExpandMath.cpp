@@ -95,7 +95,7 @@ static Exprs expand(Operation *op, const Exprs &operands,
     if (isa<math::TanhOp>(op))
       return {tanhOnGpu(x)};
   }
-  if (isa<math::ExpOp>(op) && target.lanes == 16 && x.getLanes() == 16 &&
+  if (isa<math::ExpOp>(op) && target.lanes == 16 && x.getLanes() >= 16 &&
       x.getWidth() == 32)
     return {expWithAvx512(x)};
   if (auto *function = unary.lookup(op->getName().getStringRef()))

@@ -91,19 +91,26 @@ static Expr clampForExp(Expr x) {
 
 Expr exp(Expr x) { return joinExponential(splitExponential(clampForExp(x))); }
 
-Expr expWithAvx512(Expr x) {
-  mlir::OpBuilder &builder = x.getBuilder();
-  Exponential e = splitExponential(clampForExp(x));
-  // Scaling a zero spares an underflow, as above.
-  Expr mantissa =
-      select(e.n == getUnderflow(FloatFormat(x)), 0, e.fraction + 1);
+/// mantissa * 2^n, in one instruction for each register.
+static Expr scaleWithAvx512(Expr mantissa, Expr n) {
+  if (mantissa.getLanes() > 16)
+    return joinLanes(scaleWithAvx512(getHalf(mantissa, 0), getHalf(n, 0)),
+                     scaleWithAvx512(getHalf(mantissa, 1), getHalf(n, 1)));
+  mlir::OpBuilder &builder = n.getBuilder();
   constexpr int kCurrentRounding = 4;
   auto scaled = mlir::LLVM::CallIntrinsicOp::create(
-      builder, builder.getUnknownLoc(), x.getType(),
+      builder, builder.getUnknownLoc(), n.getType(),
       builder.getStringAttr("llvm.x86.avx512.mask.scalef.ps.512"),
-      {mantissa, e.n, mantissa, constant(builder, builder.getI16Type(), -1),
+      {mantissa, n, mantissa, constant(builder, builder.getI16Type(), -1),
        constant(builder, builder.getI32Type(), kCurrentRounding)});
   return {builder, scaled.getResult(0)};
+}
+
+Expr expWithAvx512(Expr x) {
+  Exponential e = splitExponential(clampForExp(x));
+  // Scaling a zero spares an underflow, as above.
+  return scaleWithAvx512(
+      select(e.n == getUnderflow(FloatFormat(x)), 0, e.fraction + 1), e.n);
 }
 
 Expr expOnGpu(Expr x) {

@@ -198,10 +198,25 @@ Expr getLane(Expr vector, unsigned lane) {
                                     static_cast<int64_t>(lane))};
 }
 
-Expr permuteLanes(Expr vector, ArrayRef<int64_t> order) {
-  OpBuilder &builder = vector.getBuilder();
+Expr pickLanes(Expr first, Expr second, ArrayRef<int64_t> order) {
+  OpBuilder &builder = first.getBuilder();
   return {builder, vector::ShuffleOp::create(builder, builder.getUnknownLoc(),
-                                             vector, vector, order)};
+                                             first, second, order)};
+}
+
+Expr permuteLanes(Expr vector, ArrayRef<int64_t> order) {
+  return pickLanes(vector, vector, order);
+}
+
+Expr getHalf(Expr vector, int64_t which) {
+  int64_t count = vector.getLanes() / 2;
+  return permuteLanes(
+      vector, llvm::to_vector(llvm::seq(which * count, (which + 1) * count)));
+}
+
+Expr joinLanes(Expr first, Expr second) {
+  return pickLanes(first, second,
+                   llvm::to_vector(llvm::seq(int64_t(2) * first.getLanes())));
 }
 
 static Exprs wrap(OpBuilder &builder, ValueRange values) {

@@ -118,6 +118,12 @@ Expr allLanes(Expr mask);
 Expr getLane(Expr vector, unsigned lane);
 /// The vector whose lane i is lane `order[i]` of this one.
 Expr permuteLanes(Expr vector, llvm::ArrayRef<int64_t> order);
+/// The first half of the lanes, or with 1 the second.
+Expr getHalf(Expr vector, int64_t which);
+/// The lanes of one vector, and then those of another of its type.
+Expr joinLanes(Expr first, Expr second);
+/// The vector whose lane i is lane `order[i]` of those two together.
+Expr pickLanes(Expr first, Expr second, llvm::ArrayRef<int64_t> order);
 
 void emitIf(Expr condition, llvm::function_ref<void()> then);
 Exprs emitIf(Expr condition, llvm::function_ref<Exprs()> then,

@@ -133,6 +133,8 @@ public:
   /// Writes the lanes in `mask`, or all if it is null, in order.
   void store(const TensorMemory &tensor, LaneValue offset, LaneValue value,
              LaneValue mask = {}, unsigned alignment = 1);
+  /// Has a CPU fetch a vector from a scalar offset on. It need not exist.
+  void prefetch(const TensorMemory &tensor, mlir::Value offset);
   /// Rounds an f32 or f64 to the register value of an f16 or bf16 `type`. Other
   /// types need no rounding.
   mlir::Value round(mlir::Value value, mlir::Type type);
@@ -169,6 +171,9 @@ private:
                   llvm::function_ref<emit::Exprs()> gather);
   Expr readConsecutive(Expr address, mlir::Type stored, LaneValue mask,
                        unsigned alignment, bool invariant);
+  void announce(Expr address, mlir::Type vector);
+  Expr readMasked(Expr address, mlir::Type type, Expr mask);
+  void writeMasked(Expr address, Expr bits, Expr mask);
   Expr getSpacedMask(int64_t step, LaneValue mask);
   Expr readSpaced(Expr address, mlir::Type stored, int64_t step,
                   LaneValue mask);

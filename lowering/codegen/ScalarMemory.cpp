@@ -28,6 +28,44 @@ static Expr reverse(Expr vector) {
                                   llvm::seq<int64_t>(vector.getLanes()))));
 }
 
+static void prefetchBytes(Expr address, int64_t begin, int64_t count) {
+  constexpr int64_t kLine = 64;
+  OpBuilder &builder = address.getBuilder();
+  for (int64_t at = begin; at < begin + count; at += kLine)
+    LLVM::Prefetch::create(builder, builder.getUnknownLoc(),
+                           advance(address, builder.getI8Type(), at),
+                           /*rw=*/0, /*hint=*/3, /*cache=*/1);
+}
+
+void ScalarEmitter::prefetch(const TensorMemory &tensor, Value offset) {
+  prefetchBytes(wrap(getAddress(tensor, offset)), 0,
+                lanes * lap::getElementBytes(tensor.element));
+}
+
+/// AMD's prefetchers do not follow masked loads and stores, so a loop of those
+/// would wait for each line of memory.
+void ScalarEmitter::announce(Expr address, Type vector) {
+  constexpr int64_t kAhead = 512;
+  if (!target.isGpu())
+    prefetchBytes(address, kAhead,
+                  cast<VectorType>(vector).getNumElements() *
+                      lap::getElementBytes(vector));
+}
+
+Expr ScalarEmitter::readMasked(Expr address, Type type, Expr mask) {
+  announce(address, type);
+  return wrap(LLVM::MaskedLoadOp::create(
+      builder, builder.getUnknownLoc(), type, address, mask,
+      constant(builder, type, 0),
+      static_cast<uint32_t>(lap::getElementBytes(type))));
+}
+
+void ScalarEmitter::writeMasked(Expr address, Expr bits, Expr mask) {
+  announce(address, bits.getType());
+  LLVM::MaskedStoreOp::create(builder, builder.getUnknownLoc(), bits, address,
+                              mask, bits.getWidth() / 8);
+}
+
 Expr ScalarEmitter::pack(Expr value, Type element) {
   Type stored = getStoredType(element);
   if (element.isBF16() && !target.isGpu())
@@ -241,12 +279,9 @@ Expr ScalarEmitter::readConsecutive(Expr address, Type stored, LaneValue mask,
         builder, loc, type, address, alignment, false, false, invariant))};
   };
   auto part = [&] {
-    Expr zeros = constant(builder, type, 0);
-    if (mask.isUniform())
-      return Exprs{zeros};
-    return Exprs{wrap(LLVM::MaskedLoadOp::create(
-        builder, loc, type, address, mask.value, zeros,
-        static_cast<uint32_t>(lap::getElementBytes(stored))))};
+    return Exprs{mask.isUniform()
+                     ? constant(builder, type, 0)
+                     : readMasked(address, type, wrap(mask.value))};
   };
   if (!mask)
     return whole()[0];
@@ -272,13 +307,8 @@ Expr ScalarEmitter::getSpacedMask(int64_t step, LaneValue mask) {
 
 Expr ScalarEmitter::readSpaced(Expr address, Type stored, int64_t step,
                                LaneValue mask) {
-  int64_t count = lanes * step;
-  Expr wanted = getSpacedMask(step, mask);
-  auto type = VectorType::get(count, stored);
-  Expr all = wrap(LLVM::MaskedLoadOp::create(
-      builder, builder.getUnknownLoc(), type, address, wanted,
-      constant(builder, type, 0),
-      static_cast<uint32_t>(lap::getElementBytes(stored))));
+  Expr all = readMasked(address, VectorType::get(lanes * step, stored),
+                        getSpacedMask(step, mask));
   return permuteLanes(
       all, llvm::map_to_vector(llvm::seq<int64_t>(lanes),
                                [&](int64_t lane) { return lane * step; }));
@@ -303,16 +333,13 @@ void ScalarEmitter::store(const TensorMemory &tensor, LaneValue offset,
     });
     return;
   }
-  if (target.lanes == 16 && offset.step > 1 && offset.step <= kMostStep) {
-    LLVM::MaskedStoreOp::create(builder, loc, stretch(bits, offset.step),
-                                getAddress(tensor, offset.value),
-                                getSpacedMask(offset.step, mask), bytes);
-    return;
-  }
+  if (target.lanes == 16 && offset.step > 1 && offset.step <= kMostStep)
+    return writeMasked(wrap(getAddress(tensor, offset.value)),
+                       stretch(bits, offset.step),
+                       getSpacedMask(offset.step, mask));
   Value lanesSet = spread(mask ? mask : LaneValue(any(mask)));
   if (offset.step == 1)
-    LLVM::MaskedStoreOp::create(
-        builder, loc, bits, getAddress(tensor, offset.value), lanesSet, bytes);
+    writeMasked(wrap(getAddress(tensor, offset.value)), bits, wrap(lanesSet));
   else
     LLVM::masked_scatter::create(builder, loc, bits,
                                  getAddress(tensor, spread(offset)), lanesSet,

@@ -77,12 +77,28 @@ Expr combine(Combiner combiner, Expr a, Expr b) {
   llvm_unreachable("the switch covers every combiner");
 }
 
-Expr combineLanes(Combiner combiner, Expr vector) {
-  auto take = [&](int64_t begin, int64_t end) {
-    return permuteLanes(vector, llvm::to_vector(llvm::seq(begin, end)));
+Expr foldLanes(Combiner combiner, Expr vector, unsigned lanes) {
+  while (vector.getLanes() > lanes)
+    vector = combine(combiner, getHalf(vector, 0), getHalf(vector, 1));
+  return vector;
+}
+
+Expr combineRuns(Combiner combiner, ArrayRef<Expr> vectors) {
+  if (vectors.size() == 1)
+    return vectors[0];
+  Expr first = combineRuns(combiner, vectors.take_front(vectors.size() / 2));
+  Expr second = combineRuns(combiner, vectors.drop_front(vectors.size() / 2));
+  auto pick = [&](int64_t parity) {
+    return pickLanes(
+        first, second,
+        llvm::map_to_vector(llvm::seq<int64_t>(first.getLanes()),
+                            [&](int64_t lane) { return 2 * lane + parity; }));
   };
-  for (int64_t lanes = vector.getLanes(); lanes > 2; lanes /= 2)
-    vector = combine(combiner, take(0, lanes / 2), take(lanes / 2, lanes));
+  return combine(combiner, pick(0), pick(1));
+}
+
+Expr combineLanes(Combiner combiner, Expr vector) {
+  vector = foldLanes(combiner, vector, 2);
   if (vector.getLanes() < 2)
     return getLane(vector, 0);
   return combine(combiner, getLane(vector, 0), getLane(vector, 1));

@@ -29,6 +29,11 @@ emit::Expr combine(Combiner combiner, emit::Expr a, emit::Expr b);
 
 /// Combines the lanes of a vector, which number a power of two, in a tree.
 emit::Expr combineLanes(Combiner combiner, emit::Expr vector);
+/// Combines the halves of a vector until no more than `lanes` are left.
+emit::Expr foldLanes(Combiner combiner, emit::Expr vector, unsigned lanes);
+/// Lays n vectors end to end, and combines each run of n lanes into one. n is a
+/// power of two.
+emit::Expr combineRuns(Combiner combiner, llvm::ArrayRef<emit::Expr> vectors);
 
 } // namespace shiplap::loops
 

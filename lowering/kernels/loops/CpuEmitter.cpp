@@ -4,8 +4,6 @@
 #include "lowering/kernels/loops/Scope.h"
 #include "lowering/kernels/loops/Targets.h"
 
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
-
 using namespace mlir;
 using namespace shiplap::emit;
 
@@ -16,6 +14,10 @@ namespace shiplap::loops {
 static constexpr unsigned kCheapBodyCost = 16;
 /// Enough independent sums to hide the latency of an addition.
 static constexpr unsigned kAccumulators = 4;
+/// Interleaving copies a body, which takes time to compile. So the nest must
+/// have that many steps, and the copies together no greater cost.
+static constexpr int64_t kLeastToInterleave = 1 << 14;
+static constexpr unsigned kMostInterleavedCost = 256;
 
 namespace {
 class CpuEmitter {
@@ -38,10 +40,18 @@ private:
     Body body;
   };
 
+  struct RowCache {
+    SmallVector<CachedValue> values;
+    /// For each that has no home: its rows, which lie `pitch` elements apart.
+    SmallVector<TensorMemory> rows;
+    int64_t pitch = 0;
+  };
+
   Size countTiles(unsigned loop) const {
     return nest.loops[loop].size.ceilDiv(schedule.tiles[loop]);
   }
   unsigned getStepCost(ArrayRef<NodeId> inputs) const;
+  unsigned chooseLanes(const Pass &pass) const;
   void findTile(Expr task);
   Exprs walkLanes(const Scope &outer, const Walk &walk, const Exprs &initial);
   Exprs walkReduced(Scope scope, unsigned loop, const Walk &walk,
@@ -52,7 +62,12 @@ private:
   LaneValue getOffsetInTile(const Scope &scope) const;
   void clearColumnSums();
   void emitStores(Scope &scope, const Pass &pass);
+  RowCache allocateRowCache();
+  void prefetchNextRow(const Scope &step);
+  Exprs walkRow(Scope &scope, unsigned index, const RowCache &cache,
+                Expr place);
   void reduceRow(Scope scope);
+  void reduceRowBlock(const Scope &outer, Expr first);
   void reduceColumns(Scope scope);
   void transposeLoads(Scope &scope);
   void transposeBlock(const Scope &outer, const Node &load,
@@ -79,6 +94,31 @@ unsigned CpuEmitter::getStepCost(ArrayRef<NodeId> inputs) const {
     if (nest.nodes[id].loops & only(laneLoop))
       cost += nest.getCost(id);
   return cost;
+}
+
+/// Several registers at once hide the latency of a cheap body's sums, and of a
+/// costly one's chains of instructions.
+unsigned CpuEmitter::chooseLanes(const Pass &pass) const {
+  unsigned lanes = schedule.lanes, cost = getStepCost(pass.inputs);
+  int64_t length = nest.countSteps(only(laneLoop));
+  if (cost <= kCheapBodyCost) {
+    size_t sums = pass.reductions.size();
+    while (sums && lanes * sums < kAccumulators * schedule.lanes &&
+           4 * lanes <= length)
+      lanes *= 2;
+    return lanes;
+  }
+  if (lanes < entry.target.lanes ||
+      nest.countSteps(nest.getKept() | nest.getReduced()) < kLeastToInterleave)
+    return lanes;
+  // AVX2 has half as many registers.
+  unsigned most = lanes * lanes / 4;
+  uint64_t padded = llvm::alignTo(length, lanes);
+  for (; lanes < most && 2 * cost <= kMostInterleavedCost &&
+         8 * llvm::alignTo(length, 2 * lanes) <= 9 * padded;
+       cost *= 2)
+    lanes *= 2;
+  return lanes;
 }
 
 void CpuEmitter::findTile(Expr task) {
@@ -197,67 +237,158 @@ void CpuEmitter::emitStores(Scope &scope, const Pass &pass) {
   }
 }
 
+CpuEmitter::RowCache CpuEmitter::allocateRowCache() {
+  RowCache cache{planRowCache(nest, passes)};
+  for (const CachedValue &value : cache.values) {
+    cache.rows.emplace_back();
+    if (value.home)
+      continue;
+    cache.pitch = llvm::alignTo(*nest.loops[laneLoop].size.getConstant(),
+                                kAccumulators * schedule.lanes);
+    cache.rows.back() = entry.allocateLocal(nest.nodes[value.node].type,
+                                            cache.pitch * schedule.rowsInBlock);
+  }
+  return cache;
+}
+
+void CpuEmitter::prefetchNextRow(const Scope &step) {
+  unsigned loop = schedule.tiles.size() - 1;
+  auto prefetch = [&](Buffer buffer, Linear position, Type type) {
+    if (position.strides[laneLoop] != 1 || position.strides[loop] == 0)
+      return;
+    position.offset += position.strides[loop] * schedule.rowsInBlock;
+    step.getEmitter().prefetch(entry.getMemory(buffer, type),
+                               step.evaluate(position).value);
+  };
+  for (const Node &node : nest.nodes)
+    if (node.kind == Node::Kind::Load)
+      prefetch(node.buffer, node.position, node.type);
+  for (const Store &store : nest.stores)
+    prefetch(store.buffer, store.position, nest.nodes[store.value].type);
+}
+
+/// Runs one pass over a row, which is at `place` in its block. Gives the lanes
+/// of each reduction.
+Exprs CpuEmitter::walkRow(Scope &scope, unsigned index, const RowCache &cache,
+                          Expr place) {
+  const Pass &pass = passes[index];
+  auto locate = [this, start = place * cache.pitch](const Scope &step) {
+    return LaneValue::consecutive(step.getPosition(laneLoop) + start);
+  };
+  for (auto [value, row] : llvm::zip_equal(cache.values, cache.rows))
+    if (value.pass < index)
+      scope.redirect(value.node, [this, value, row, locate](const Scope &step) {
+        if (!value.home)
+          return step.getEmitter().load(row, locate(step), step.getMask());
+        return step.load(value.home->buffer, value.home->position,
+                         nest.nodes[value.node].type);
+      });
+
+  unsigned lanes = chooseLanes(pass);
+  Exprs totals;
+  for (NodeId id : pass.reductions)
+    totals.push_back(getIdentity(builder, nest.nodes[id].combiner,
+                                 getRegisterType(nest.nodes[id].type))
+                         .repeat(lanes == 1 ? 0 : lanes));
+  auto body = [&](Scope &step, Exprs sums) {
+    for (auto [id, sum] : llvm::zip_equal(pass.reductions, sums)) {
+      const Node &node = nest.nodes[id];
+      Expr next = combine(node.combiner, sum, step.getLanes(node.operands[0]));
+      LaneValue mask = step.getMask();
+      sum = mask ? select({builder, mask.value}, next, sum) : next;
+    }
+    emitStores(step, pass);
+    if (schedule.prefetchingPass == index)
+      prefetchNextRow(step);
+    for (auto [value, row] : llvm::zip_equal(cache.values, cache.rows)) {
+      if (value.pass != index)
+        continue;
+      if (!value.home)
+        step.getEmitter().store(row, locate(step), step.get(value.node));
+      else if (!llvm::is_contained(pass.stores, value.home))
+        step.store({value.home->buffer, value.home->position, value.node});
+    }
+    return sums;
+  };
+  scope.compute(pass.inputs);
+  return walkReduced(scope, schedule.tiles.size(), {pass.inputs, lanes, body},
+                     totals);
+}
+
 /// Sums run in registers, and their lanes are combined after each pass.
 void CpuEmitter::reduceRow(Scope scope) {
-  SmallVector<CachedValue> cache = planRowCache(nest, passes);
-  SmallVector<TensorMemory> rows;
-  const Size &length = nest.loops[laneLoop].size;
-  for (const CachedValue &value : cache)
-    rows.push_back(
-        value.home ? TensorMemory()
-                   : entry.allocateLocal(nest.nodes[value.node].type,
-                                         *length.getConstant() +
-                                             kAccumulators * schedule.lanes));
-
+  RowCache cache = allocateRowCache();
   for (auto [index, pass] : llvm::enumerate(passes)) {
-    unsigned lanes = schedule.lanes;
-    if (!pass.reductions.empty() && getStepCost(pass.inputs) <= kCheapBodyCost)
-      while (lanes * pass.reductions.size() < kAccumulators * schedule.lanes &&
-             4 * lanes <= nest.getTypical(length))
-        lanes *= 2;
-    Exprs totals;
-    for (NodeId id : pass.reductions)
-      totals.push_back(getIdentity(builder, nest.nodes[id].combiner,
-                                   getRegisterType(nest.nodes[id].type))
-                           .repeat(lanes == 1 ? 0 : lanes));
-
-    auto body = [&](Scope &step, Exprs sums) {
-      for (auto [id, sum] : llvm::zip_equal(pass.reductions, sums)) {
-        const Node &node = nest.nodes[id];
-        Expr next =
-            combine(node.combiner, sum, step.getLanes(node.operands[0]));
-        LaneValue mask = step.getMask();
-        sum = mask ? select({builder, mask.value}, next, sum) : next;
-      }
-      emitStores(step, pass);
-      for (auto [value, row] : llvm::zip_equal(cache, rows)) {
-        if (value.pass != index)
-          continue;
-        if (!value.home)
-          step.getEmitter().store(row, getOffsetInTile(step),
-                                  step.get(value.node));
-        else if (!llvm::is_contained(pass.stores, value.home))
-          step.store({value.home->buffer, value.home->position, value.node});
-      }
-      return sums;
-    };
-    scope.compute(pass.inputs);
-    totals = walkReduced(scope, schedule.tiles.size(),
-                         {pass.inputs, lanes, body}, totals);
+    Exprs totals = walkRow(scope, index, cache, int64(builder, 0));
     for (auto [id, total] : llvm::zip_equal(pass.reductions, totals))
       scope.define(id, scope.finishReduction(
                            id, combineLanes(nest.nodes[id].combiner, total)));
-    for (auto [value, row] : llvm::zip_equal(cache, rows))
-      if (value.pass == index)
-        scope.redirect(value.node, [this, value, row](const Scope &step) {
-          if (!value.home)
-            return step.getEmitter().load(row, getOffsetInTile(step),
-                                          step.getMask());
-          return step.load(value.home->buffer, value.home->position,
-                           nest.nodes[value.node].type);
-        });
   }
   emitStores(scope, epilogue);
+}
+
+/// What a pass reads that follows from reductions, and is the same all along a
+/// row.
+static SmallVector<NodeId> findRowResults(const LoopNest &nest,
+                                          const Pass &pass) {
+  auto isRowResult = [&](NodeId id) {
+    return nest.nodes[id].passes && !(nest.nodes[id].loops & nest.getReduced());
+  };
+  return llvm::filter_to_vector(nest.getCone(pass.inputs, isRowResult),
+                                isRowResult);
+}
+
+/// Each pass runs over all of a block's rows before the next one starts. In
+/// between, vectors have a lane for each row. A short row alone would mostly
+/// wait for its last sum, and for what is computed from that.
+void CpuEmitter::reduceRowBlock(const Scope &outer, Expr first) {
+  unsigned loop = schedule.tiles.size() - 1, rows = schedule.rowsInBlock;
+  Expr count = min(ends[loop] - first, rows);
+  Scope across = outer;
+  across.enterLanes(loop, first, rows,
+                    nest.loops[loop].size.isMultipleOf(rows)
+                        ? LaneValue()
+                        : getFirstLanes(count, rows));
+  auto allocate = [&](NodeId id, int64_t each) {
+    return entry.allocateLocal(getRegisterType(nest.nodes[id].type),
+                               rows * each);
+  };
+  auto from = [&](Expr at) { return LaneValue::consecutive(at); };
+  RowCache cache = allocateRowCache();
+  for (auto [index, pass] : llvm::enumerate(passes)) {
+    SmallVector<NodeId> known = findRowResults(nest, pass);
+    across.compute(known);
+    SmallVector<TensorMemory> results, sums;
+    for (NodeId id : known)
+      across.getEmitter().store(results.emplace_back(allocate(id, 1)),
+                                from(int64(builder, 0)), across.get(id));
+    for (NodeId id : pass.reductions)
+      sums.push_back(allocate(id, schedule.lanes));
+
+    emitFor(int64(builder, 0), count, 1, [&](Expr place) {
+      Scope scope = outer;
+      scope.enter(loop, first + place);
+      for (auto [id, memory] : llvm::zip_equal(known, results))
+        scope.define(id, entry.getEmitter(1).load(memory, {place}));
+      Exprs totals = walkRow(scope, index, cache, place);
+      for (auto [id, total, memory] :
+           llvm::zip_equal(pass.reductions, totals, sums))
+        entry.getEmitter(schedule.lanes)
+            .store(memory, from(place * schedule.lanes),
+                   {foldLanes(nest.nodes[id].combiner, total, schedule.lanes)});
+    });
+    for (auto [id, memory] : llvm::zip_equal(pass.reductions, sums)) {
+      Exprs parts;
+      for (int64_t part = 0; part < schedule.lanes; ++part)
+        parts.emplace_back(builder,
+                           across.getEmitter()
+                               .load(memory, from(int64(builder, part * rows)))
+                               .value);
+      across.define(id, across.finishReduction(
+                            id, combineRuns(nest.nodes[id].combiner, parts)));
+    }
+  }
+  emitStores(across, epilogue);
 }
 
 /// Sums run in the thread's memory, so that each row is read from end to end.
@@ -302,7 +433,7 @@ void CpuEmitter::reduceColumns(Scope scope) {
     return;
   scope.compute(epilogue.inputs);
   walkLanes(scope,
-            {epilogue.inputs, lanes,
+            {epilogue.inputs, passes.empty() ? chooseLanes(epilogue) : lanes,
              [&](Scope &step, const Exprs &) {
                emitStores(step, epilogue);
                return Exprs();
@@ -313,17 +444,13 @@ void CpuEmitter::reduceColumns(Scope scope) {
 /// Each round interleaves the first half of the rows with the second.
 static Exprs transpose(Exprs rows) {
   int64_t count = rows.size();
-  OpBuilder &builder = rows[0].getBuilder();
   for (int64_t round = 1; round < count; round *= 2) {
     Exprs next;
     for (int64_t row = 0; row < count; ++row) {
       SmallVector<int64_t> order;
       for (int64_t lane = 0; lane < count; ++lane)
         order.push_back(row % 2 * count / 2 + lane / 2 + lane % 2 * count);
-      next.emplace_back(
-          builder, vector::ShuffleOp::create(builder, builder.getUnknownLoc(),
-                                             rows[row / 2],
-                                             rows[(row + count) / 2], order));
+      next.push_back(pickLanes(rows[row / 2], rows[(row + count) / 2], order));
     }
     rows = std::move(next);
   }
@@ -386,6 +513,9 @@ void CpuEmitter::walkKept(Scope scope, unsigned loop) {
     return reduceRow(std::move(scope));
   if (loop == schedule.transposedLoop)
     transposeLoads(scope);
+  if (loop + 1 == schedule.tiles.size() && schedule.rowsInBlock > 1)
+    return emitFor(begins[loop], ends[loop], schedule.rowsInBlock,
+                   [&](Expr first) { reduceRowBlock(scope, first); });
   auto step = [&](Expr position) {
     scope.enter(loop, position);
     walkKept(scope, loop + 1);

@@ -21,6 +21,10 @@ static constexpr int64_t kLeastRowsInPart = 16;
 /// Every tile of the lanes' loop is a multiple of the widest vector.
 static constexpr int64_t kWidestVector = 64;
 static constexpr int64_t kTransposedTile = 64;
+/// A block of rows this long stays in the L1 cache from one pass to the next.
+static constexpr int64_t kShortRow = 512;
+/// A nest of fewer steps fits the L2 cache, and so do two rows of a quarter.
+static constexpr int64_t kCachedSteps = 1 << 17;
 
 /// Rough instructions for the whole nest, if `loop` has the lanes.
 static double estimate(const LoopNest &nest, unsigned loop, int64_t lanes) {
@@ -181,11 +185,33 @@ static void chooseTiles(const LoopNest &nest, CpuSchedule &schedule) {
       tile = cutEvenly(size, tile, 1);
     if (hasLanes)
       tile = llvm::alignTo(tile, kWidestVector);
+    if (loop + 1 == schedule.tiles.size())
+      tile = llvm::alignTo(tile, schedule.rowsInBlock);
     if (schedule.transposedLoop && loop >= *schedule.transposedLoop)
       tile = kTransposedTile;
     schedule.tiles[loop] = tile;
     steps *= std::min(tile, size);
   }
+}
+
+static bool reducesShortRows(const LoopNest &nest,
+                             const CpuSchedule &schedule) {
+  unsigned kept = llvm::popcount(nest.getKept());
+  return kept && nest.loops[schedule.laneLoop].reduced && schedule.lanes > 1 &&
+         !nest.isScatter() && !nest.chunks &&
+         nest.countSteps(nest.getReduced()) <= kShortRow &&
+         nest.countSteps(only(kept - 1)) >= 4;
+}
+
+static std::optional<unsigned>
+choosePrefetchingPass(const LoopNest &nest, const CpuSchedule &schedule) {
+  SmallVector<Pass> passes = nest.getPasses();
+  if (passes.size() < 2 || !nest.getKept() ||
+      !nest.loops[schedule.laneLoop].reduced ||
+      nest.countSteps(nest.getKept() | nest.getReduced()) < kCachedSteps ||
+      nest.countSteps(nest.getReduced()) > kCachedSteps / 2)
+    return std::nullopt;
+  return 1;
 }
 
 /// Whether it scatters rows that are worth a look at each one's index, but are
@@ -221,6 +247,9 @@ CpuSchedule scheduleForCpu(LoopNest &nest, const Target &target,
                          .min(kRowOwners);
     return schedule;
   }
+  if (reducesShortRows(nest, schedule))
+    schedule.rowsInBlock = target.lanes;
+  schedule.prefetchingPass = choosePrefetchingPass(nest, schedule);
   chooseTiles(nest, schedule);
   for (auto [loop, tile] : llvm::zip(nest.loops, schedule.tiles))
     schedule.tasks *= loop.size.ceilDiv(tile);

@@ -24,6 +24,11 @@ struct CpuSchedule {
   /// A kept loop, just outside that of the lanes, along which some loads are
   /// consecutive. A task transposes their tiles before it starts.
   std::optional<unsigned> transposedLoop;
+  /// How many short rows, along the last kept loop, are reduced together.
+  unsigned rowsInBlock = 1;
+  /// A pass that finds its row in the cache, and so leaves the memory free to
+  /// fetch the next.
+  std::optional<unsigned> prefetchingPass;
   /// The nest is a scatter of rows, and its tasks are not tiles. Each owns some
   /// rows of the result, and passes over all the updates to find theirs. So
   /// every sum keeps its order.

@@ -130,10 +130,7 @@ Expr Scanner::scanLanes(Expr vector) {
                     : getIdentity().repeat(lanes);
   for (int64_t distance = 1; distance < lanes; distance *= 2) {
     auto order = llvm::seq(lanes - distance, 2 * lanes - distance);
-    Value shifted =
-        vector::ShuffleOp::create(builder, builder.getUnknownLoc(), filler,
-                                  vector, llvm::to_vector(order));
-    vector = combine({builder, shifted}, vector);
+    vector = combine(pickLanes(filler, vector, llvm::to_vector(order)), vector);
   }
   return vector;
 }
