@@ -164,10 +164,11 @@ private:
 
   LaneValue emitExtract(mlir::Operation *op);
   LaneValue read(const TensorMemory &tensor, LaneValue offset, LaneValue mask,
-                 unsigned alignment, bool invariant, bool mayBeNear = false);
+                 unsigned alignment, bool invariant);
   Expr readAnywhere(const TensorMemory &tensor, LaneValue offset,
                     LaneValue mask);
-  Expr readIfNear(const TensorMemory &tensor, LaneValue offset, LaneValue mask,
+  Expr readIfNear(Expr row, mlir::Type stored, const Size &size,
+                  LaneValue index, LaneValue counts,
                   llvm::function_ref<emit::Exprs()> gather);
   Expr readConsecutive(Expr address, mlir::Type stored, LaneValue mask,
                        unsigned alignment, bool invariant);

@@ -165,23 +165,31 @@ Expr ScalarEmitter::getReadableBase(const TensorMemory &tensor) {
 LaneValue ScalarEmitter::emitExtract(Operation *op) {
   auto extract = cast<tensor::ExtractOp>(op);
   TensorMemory tensor = lookupTensor(extract.getTensor());
-  auto [offset, inRange] = locate(
-      tensor, llvm::map_to_vector(extract.getIndices(),
-                                  [&](Value index) { return lookup(index); }));
+  SmallVector<LaneValue> indices = llvm::map_to_vector(
+      extract.getIndices(), [&](Value index) { return lookup(index); });
+  auto [offset, inRange] = locate(tensor, indices);
   if (inRange && offset.isUniform()) {
     // With no branch around it, the read can leave a loop.
     tensor.pointer = getReadableBase(tensor);
     offset = {select(wrap(any(inRange)), wrap(offset.value), 0)};
   }
-  // Only along a dense dimension can lanes be near, and AVX2 shuffles only
-  // words.
-  bool mayBeNear =
-      !target.isGpu() && lanes >= 8 && lanes <= target.lanes &&
-      lap::getElementBytes(tensor.element) >= (lanes == 16 ? 2 : 4) &&
-      lap::getElementBytes(tensor.element) <= 4;
-  for (auto [index, stride] : llvm::zip(extract.getIndices(), tensor.strides))
-    mayBeNear &= stride == 1 || lookup(index).isUniform();
-  return read(tensor, offset, inRange, 1, /*invariant=*/true, mayBeNear);
+  auto varies = std::not_fn(std::mem_fn(&LaneValue::isUniform));
+  size_t dim = llvm::find_if(indices, varies) - indices.begin();
+  int64_t bytes = lap::getElementBytes(tensor.element);
+  // AVX2 shuffles only words.
+  bool canShuffle = !target.isGpu() && lanes >= 8 && lanes <= target.lanes &&
+                    bytes >= (target.lanes == 16 ? 2 : 4) && bytes <= 4;
+  if (!canShuffle || llvm::count_if(indices, varies) != 1 ||
+      !offset.isVarying() || tensor.strides[dim] != 1)
+    return read(tensor, offset, inRange, 1, /*invariant=*/true);
+
+  LaneValue index = std::exchange(indices[dim], {int64(builder, 0)});
+  Expr row = wrap(getAddress(tensor, getOffset(tensor, indices).value));
+  Expr bits = readIfNear(row, getStoredType(tensor.element), tensor.sizes[dim],
+                         index, intersect(inRange, active), [&] {
+                           return Exprs{readAnywhere(tensor, offset, inRange)};
+                         });
+  return {unpack(bits, tensor.element)};
 }
 
 LaneValue ScalarEmitter::load(const TensorMemory &tensor, LaneValue offset,
@@ -191,7 +199,7 @@ LaneValue ScalarEmitter::load(const TensorMemory &tensor, LaneValue offset,
 
 LaneValue ScalarEmitter::read(const TensorMemory &tensor, LaneValue offset,
                               LaneValue mask, unsigned alignment,
-                              bool invariant, bool mayBeNear) {
+                              bool invariant) {
   mlir::Location loc = builder.getUnknownLoc();
   Type stored = getStoredType(tensor.element);
   unsigned bytes = lap::getElementBytes(stored);
@@ -212,8 +220,7 @@ LaneValue ScalarEmitter::read(const TensorMemory &tensor, LaneValue offset,
     bits =
         readSpaced(wrap(getAddress(tensor, first)), stored, offset.step, mask);
   } else {
-    auto gather = [&] { return Exprs{readAnywhere(tensor, offset, mask)}; };
-    bits = mayBeNear ? readIfNear(tensor, offset, mask, gather) : gather()[0];
+    bits = readAnywhere(tensor, offset, mask);
   }
   return {unpack(bits, tensor.element)};
 }
@@ -233,41 +240,58 @@ Expr ScalarEmitter::readAnywhere(const TensorMemory &tensor, LaneValue offset,
       ValueRange(), lap::getElementBytes(stored)));
 }
 
-/// Where all lanes lie within one vector, as in resizing and in swapping
-/// neighbours, loading that and shuffling it takes a fraction of a gather's
-/// time.
-Expr ScalarEmitter::readIfNear(const TensorMemory &tensor, LaneValue offset,
-                               LaneValue mask, function_ref<Exprs()> gather) {
+/// The vector whose lane i is the lane of `window` that the lowest bits of
+/// `places[i]` give. LLVM makes one instruction of it.
+static Expr shuffle(Expr window, Expr places) {
+  OpBuilder &builder = window.getBuilder();
   mlir::Location loc = builder.getUnknownLoc();
-  Type stored = getStoredType(tensor.element), i32 = builder.getI32Type();
-  Expr offsets = wrap(spread(offset));
-  Expr counts = wrap(spread(mask ? mask : LaneValue(any(mask))));
-  Expr lowest = wrap(
-      vector::ReductionOp::create(builder, loc, vector::CombiningKind::MINSI,
-                                  Value(select(counts, offsets, INT64_MAX))));
-  Expr places = offsets - lowest;
-  Size last = 0;
-  for (auto [size, stride] : llvm::zip_equal(tensor.sizes, tensor.strides))
-    last += (size - 1) * stride;
-  auto shuffle = [&] {
-    // If no lane counts, no element is read.
-    Expr inside = iota(builder, i32, lanes) <=
-                  clamp(wrap(emitSize(last)) - lowest, -1, lanes).to(i32);
-    Expr window = readConsecutive(wrap(getAddress(tensor, lowest)), stored,
-                                  {inside}, 1, /*invariant=*/false);
-    Expr order =
-        places.to(builder.getIntegerType(window.getWidth())) & (lanes - 1);
-    Expr result = window;
-    // LLVM makes one instruction of these.
-    for (int64_t lane = 0; lane < lanes; ++lane)
-      result = wrap(LLVM::InsertElementOp::create(
-          builder, loc, result,
-          LLVM::ExtractElementOp::create(builder, loc, window,
-                                         getLane(order, lane)),
-          constant(builder, i32, lane)));
-    return Exprs{result};
+  Expr order = places.to(builder.getIntegerType(window.getWidth())) &
+               (window.getLanes() - 1);
+  Value result = window;
+  for (unsigned lane = 0; lane < window.getLanes(); ++lane)
+    result = LLVM::InsertElementOp::create(
+        builder, loc, result,
+        LLVM::ExtractElementOp::create(builder, loc, window,
+                                       getLane(order, lane)),
+        constant(builder, builder.getI32Type(), lane));
+  return {builder, result};
+}
+
+/// Where the lanes that count lie within two vectors of a row, as in resizing
+/// and pooling, loading and shuffling those takes a fraction of a gather's
+/// time.
+Expr ScalarEmitter::readIfNear(Expr row, Type stored, const Size &size,
+                               LaneValue index, LaneValue counts,
+                               function_ref<Exprs()> gather) {
+  Type i32 = builder.getI32Type();
+  int64_t known = size.getConstant().value_or(-1), span = int64_t(2) * lanes;
+  Expr length = wrap(emitSize(size)), places = spreadAs(index, i32);
+  Expr start = int64(builder, 0), isNear = wrap(any(counts));
+  if (known < 0 || known > span) {
+    Expr first = getLane(places, 0);
+    if (counts)
+      places = select(wrap(counts.value), places, first);
+    // Neighbours that swap places reach one before either end.
+    Expr lowest = min(first, getLane(places, lanes - 1)) - 1;
+    start = max(min(lowest.to(start.getType()), length - span), 0);
+    places = places - start.to(i32);
+    isNear = isNear & (length <= INT32_MAX) & allLanes(isBelow(places, span));
+  }
+  auto readWindow = [&](int64_t from) {
+    LaneValue inside;
+    if (known < from + lanes)
+      inside = {iota(builder, i32, lanes) < min(length - from, lanes).to(i32)};
+    return shuffle(readConsecutive(advance(row, stored, start + from), stored,
+                                   inside, 1, /*invariant=*/false),
+                   places);
   };
-  return emitIf(allLanes(isBelow(places, lanes) | ~counts), shuffle, gather)[0];
+  auto readBoth = [&] {
+    Expr lower = readWindow(0);
+    return Exprs{known >= 0 && known <= lanes
+                     ? lower
+                     : select(places < lanes, lower, readWindow(lanes))};
+  };
+  return emitIf(isNear, readBoth, gather)[0];
 }
 
 Expr ScalarEmitter::readConsecutive(Expr address, Type stored, LaneValue mask,

@@ -17,6 +17,7 @@ static constexpr unsigned kDivisionCost = 4;
 static constexpr unsigned kTranscendentalCost = 20;
 /// Up to this, computing a value again is no slower than loading it.
 static constexpr unsigned kRepeatableCost = 16;
+static constexpr int64_t kManyUses = 64;
 // These bound a kernel's size, and so its compile time and register pressure.
 static constexpr unsigned kMaxInlinedCost = 400;
 static constexpr size_t kMaxInlinedReads = 24;
@@ -29,6 +30,8 @@ static constexpr int64_t kMaxColumnSums = 16384;
 /// Columns that are fewer make poor vectors. On a GPU, so do those that are no
 /// multiple of this step.
 static constexpr int64_t kLeastColumns = 32, kColumnStep = 8;
+/// A tile of lines this long stays in a CPU's L2 cache from pass to pass.
+static constexpr int64_t kLongestLine = 1024;
 
 namespace {
 /// For each dimension of a tensor, the loop that gives the position along it.
@@ -252,6 +255,10 @@ bool GroupFinder::shouldInline(GenericOp op,
     uses += product(getLoopSizes(cast<GenericOp>(reader))).evaluate(typical);
   if (uses <= count)
     return true;
+  // A small tensor stays in a CPU's cache, and costs it no launch to speak of.
+  if (uses >= kManyUses * count && expression.cost >= kDivisionCost &&
+      !isForGpu(block.getParentOp()))
+    return false;
   // Storing costs one write and one read for each reader, so it pays once the
   // inputs are more than twice the size of the result.
   int64_t bytes = 0;
@@ -289,6 +296,17 @@ static std::pair<FusionGroup, Access> getOwnDomain(GenericOp op) {
 static bool reducesRows(const FusionGroup &group) {
   return !group.reduced.empty() && group.reduced.size() < group.domain.size() &&
          group.reduced.front() + group.reduced.size() == group.domain.size();
+}
+
+/// The same, or on a CPU short lines through a middle dimension, as an image's
+/// channels are.
+static bool reducesLines(const FusionGroup &group) {
+  if (reducesRows(group))
+    return true;
+  return group.reduced.size() == 1 && group.reduced.front() > 0 &&
+         !isForGpu(group.anchor->getParentOp()) &&
+         group.domain[group.reduced.front()].getConstant().value_or(
+             INT64_MAX) <= kLongestLine;
 }
 
 /// The length of the rows, if it reduces across them and they suit vectors.
@@ -335,7 +353,7 @@ bool GroupFinder::canShare(GenericOp op, const Expression &expression,
   // Other reductions leave a pointwise op too little parallel work.
   if (own.reduced.empty() || group.reduced.empty()) {
     const FusionGroup &reducer = own.reduced.empty() ? group : own;
-    return reducesRows(reducer) || countColumns(reducer);
+    return reducesLines(reducer) || countColumns(reducer);
   }
   bool isSum = !reducesRows(own);
   const FusionGroup &rows = isSum ? group : own, &across = isSum ? own : group;
@@ -370,7 +388,7 @@ static std::optional<Access> fitResults(GenericOp op, const FusionGroup &group,
       dims.push_back(dim);
     }
   if (!own.reduced.empty() || own.domain != sizes ||
-      (!isLast && !reducesRows(group)))
+      (!isLast && !reducesLines(group)))
     return std::nullopt;
   return compose(loops, dims);
 }
@@ -410,7 +428,7 @@ bool GroupFinder::tryJoin(GenericOp op, const Expression &expression,
 void GroupFinder::addMember(GenericOp op, FusionGroup &group,
                             const Access &loops, bool readsLast) {
   bool reducesAcross =
-      op.getNumReductionLoops() && !reducesRows(getOwnDomain(op).first);
+      op.getNumReductionLoops() && !reducesLines(getOwnDomain(op).first);
   if (reducesAcross && group.columnSums >= 0)
     group.columnSums = isWideSum(op) ? group.columnSums + 1 : -1;
   group.members.push_back(op);

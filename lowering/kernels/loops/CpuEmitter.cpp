@@ -18,6 +18,8 @@ static constexpr unsigned kAccumulators = 4;
 /// have that many steps, and the copies together no greater cost.
 static constexpr int64_t kLeastToInterleave = 1 << 14;
 static constexpr unsigned kMostInterleavedCost = 256;
+/// A tile's rows lie too far apart for the processor to fetch them by itself.
+static constexpr int64_t kRowsAhead = 4;
 
 namespace {
 class CpuEmitter {
@@ -51,6 +53,7 @@ private:
     return nest.loops[loop].size.ceilDiv(schedule.tiles[loop]);
   }
   unsigned getStepCost(ArrayRef<NodeId> inputs) const;
+  bool gathers(ArrayRef<NodeId> inputs) const;
   unsigned chooseLanes(const Pass &pass) const;
   void findTile(Expr task);
   Exprs walkLanes(const Scope &outer, const Walk &walk, const Exprs &initial);
@@ -63,11 +66,13 @@ private:
   void clearColumnSums();
   void emitStores(Scope &scope, const Pass &pass);
   RowCache allocateRowCache();
-  void prefetchNextRow(const Scope &step);
+  void prefetch(const Scope &step, unsigned loop, int64_t steps);
+  void keepColumnResults(Scope &scope, const Pass &pass);
   Exprs walkRow(Scope &scope, unsigned index, const RowCache &cache,
                 Expr place);
   void reduceRow(Scope scope);
   void reduceRowBlock(const Scope &outer, Expr first);
+  void walkColumns(Scope &scope, const Pass &pass);
   void reduceColumns(Scope scope);
   void transposeLoads(Scope &scope);
   void transposeBlock(const Scope &outer, const Node &load,
@@ -96,6 +101,13 @@ unsigned CpuEmitter::getStepCost(ArrayRef<NodeId> inputs) const {
   return cost;
 }
 
+bool CpuEmitter::gathers(ArrayRef<NodeId> inputs) const {
+  return llvm::any_of(nest.getCone(inputs), [&](NodeId id) {
+    const Node &node = nest.nodes[id];
+    return node.isExtract() && node.loops & only(laneLoop);
+  });
+}
+
 /// Several registers at once hide the latency of a cheap body's sums, and of a
 /// costly one's chains of instructions.
 unsigned CpuEmitter::chooseLanes(const Pass &pass) const {
@@ -103,12 +115,13 @@ unsigned CpuEmitter::chooseLanes(const Pass &pass) const {
   int64_t length = nest.countSteps(only(laneLoop));
   if (cost <= kCheapBodyCost) {
     size_t sums = pass.reductions.size();
-    while (sums && lanes * sums < kAccumulators * schedule.lanes &&
-           4 * lanes <= length)
+    while (nest.loops[laneLoop].reduced && sums &&
+           lanes * sums < kAccumulators * schedule.lanes && 4 * lanes <= length)
       lanes *= 2;
     return lanes;
   }
-  if (lanes < entry.target.lanes ||
+  // A gather branches, and the shuffle that may replace it takes one register.
+  if (lanes < entry.target.lanes || gathers(pass.inputs) ||
       nest.countSteps(nest.getKept() | nest.getReduced()) < kLeastToInterleave)
     return lanes;
   // AVX2 has half as many registers.
@@ -146,28 +159,35 @@ void CpuEmitter::findTile(Expr task) {
 Exprs CpuEmitter::walkLanes(const Scope &outer, const Walk &walk,
                             const Exprs &initial) {
   Expr begin = begins[laneLoop], end = ends[laneLoop];
+  int64_t steps = walk.lanes;
+  if (schedule.foldsLastLoop)
+    steps /= *nest.loops.back().size.getConstant();
   auto step = [&](Expr first, bool masked, const Exprs &carried) {
     Scope scope = outer;
-    scope.enterLanes(laneLoop, first, walk.lanes,
-                     masked ? getFirstLanes(end - first, walk.lanes)
-                            : LaneValue());
+    if (schedule.foldsLastLoop)
+      scope.enterFoldedLanes(laneLoop, first, walk.lanes,
+                             masked ? end - first : int64(builder, steps));
+    else
+      scope.enterLanes(laneLoop, first, walk.lanes,
+                       masked ? getFirstLanes(end - first, walk.lanes)
+                              : LaneValue());
     scope.compute(walk.inputs);
     return walk.body(scope, carried);
   };
   auto run = [&](Expr last, bool masked) {
-    return emitFor(begin, last, walk.lanes, initial,
+    return emitFor(begin, last, steps, initial,
                    [&](Expr first, const Exprs &carried) {
                      return step(first, masked, carried);
                    });
   };
   bool isChunked = nest.chunks && nest.chunks->inner == laneLoop;
   if ((isChunked ? nest.chunks->total : nest.loops[laneLoop].size)
-          .isMultipleOf(walk.lanes))
+          .isMultipleOf(steps))
     return run(end, false);
   // AVX-512's masks are nearly free, and one copy of the body compiles faster.
   if (entry.target.lanes == 16 && getStepCost(walk.inputs) > 2 * kCheapBodyCost)
     return run(end, true);
-  Expr tail = end & -static_cast<int64_t>(walk.lanes);
+  Expr tail = end & -steps;
   Exprs carried = run(tail, false);
   return emitIf(
       tail < end, [&] { return step(tail, true, carried); },
@@ -251,20 +271,20 @@ CpuEmitter::RowCache CpuEmitter::allocateRowCache() {
   return cache;
 }
 
-void CpuEmitter::prefetchNextRow(const Scope &step) {
-  unsigned loop = schedule.tiles.size() - 1;
-  auto prefetch = [&](Buffer buffer, Linear position, Type type) {
+/// Fetches what the nest reads and writes that many steps of a loop later.
+void CpuEmitter::prefetch(const Scope &step, unsigned loop, int64_t steps) {
+  auto fetch = [&](Buffer buffer, Linear position, Type type) {
     if (position.strides[laneLoop] != 1 || position.strides[loop] == 0)
       return;
-    position.offset += position.strides[loop] * schedule.rowsInBlock;
+    position.offset += position.strides[loop] * steps;
     step.getEmitter().prefetch(entry.getMemory(buffer, type),
                                step.evaluate(position).value);
   };
   for (const Node &node : nest.nodes)
     if (node.kind == Node::Kind::Load)
-      prefetch(node.buffer, node.position, node.type);
+      fetch(node.buffer, node.position, node.type);
   for (const Store &store : nest.stores)
-    prefetch(store.buffer, store.position, nest.nodes[store.value].type);
+    fetch(store.buffer, store.position, nest.nodes[store.value].type);
 }
 
 /// Runs one pass over a row, which is at `place` in its block. Gives the lanes
@@ -299,7 +319,7 @@ Exprs CpuEmitter::walkRow(Scope &scope, unsigned index, const RowCache &cache,
     }
     emitStores(step, pass);
     if (schedule.prefetchingPass == index)
-      prefetchNextRow(step);
+      prefetch(step, schedule.tiles.size() - 1, schedule.rowsInBlock);
     for (auto [value, row] : llvm::zip_equal(cache.values, cache.rows)) {
       if (value.pass != index)
         continue;
@@ -391,49 +411,91 @@ void CpuEmitter::reduceRowBlock(const Scope &outer, Expr first) {
   emitStores(across, epilogue);
 }
 
-/// Sums run in the thread's memory, so that each row is read from end to end.
-/// A nest that reduces nothing has only the epilogue.
-void CpuEmitter::reduceColumns(Scope scope) {
-  unsigned lanes = schedule.lanes;
-  for (const Pass &pass : passes) {
-    SmallVector<TensorMemory> sums;
-    for (NodeId id : pass.reductions) {
-      const Node &node = nest.nodes[id];
-      Type type = getRegisterType(node.type);
-      sums.push_back(entry.allocateLocal(type, schedule.tiles[laneLoop]));
-      emitFor(int64(builder, 0), ends[laneLoop] - begins[laneLoop], lanes,
-              [&](Expr first) {
-                entry.getEmitter(lanes).store(
-                    sums.back(), LaneValue::consecutive(first),
-                    {getIdentity(builder, node.combiner, type)});
-              });
-    }
+/// Computes once for each column what a pass would compute again in each row.
+void CpuEmitter::keepColumnResults(Scope &scope, const Pass &pass) {
+  for (NodeId id : findRowResults(nest, pass)) {
+    if (nest.nodes[id].kind == Node::Kind::Reduce)
+      continue;
+    TensorMemory kept = entry.allocateLocal(
+        getRegisterType(nest.nodes[id].type), schedule.tiles[laneLoop]);
     auto body = [&](Scope &step, const Exprs &) {
-      ScalarEmitter emitter = step.getEmitter();
-      LaneValue offset = getOffsetInTile(step);
-      for (auto [id, sum] : llvm::zip_equal(pass.reductions, sums)) {
-        const Node &node = nest.nodes[id];
-        emitter.store(
-            sum, offset,
-            {combine(node.combiner, {builder, emitter.load(sum, offset).value},
-                     step.getLanes(node.operands[0]))});
-      }
-      emitStores(step, pass);
+      step.getEmitter().store(kept, getOffsetInTile(step), step.get(id));
       return Exprs();
     };
-    walkReduced(scope, laneLoop + 1, {pass.inputs, lanes, body}, {});
-    for (auto [id, sum] : llvm::zip_equal(pass.reductions, sums))
-      scope.redirect(id, [this, id, sum](const Scope &step) {
-        return step.finishReduction(
-            id, {builder,
-                 step.getEmitter().load(sum, getOffsetInTile(step)).value});
-      });
+    walkLanes(scope, {id, schedule.lanes, body}, {});
+    scope.redirect(id, [this, kept](const Scope &step) {
+      return step.getEmitter().load(kept, getOffsetInTile(step));
+    });
+  }
+}
+
+/// Sums run in the thread's memory, so that each row is read from end to end.
+/// Those of a few columns run in registers, or each row would wait for the last
+/// one's stores.
+void CpuEmitter::walkColumns(Scope &scope, const Pass &pass) {
+  int64_t width = nest.loops[laneLoop].size.getConstant().value_or(INT64_MAX);
+  bool inRegisters = !pass.reductions.empty() && width > 1 &&
+                     width <= int64_t(kAccumulators) * schedule.lanes &&
+                     !gathers(pass.inputs);
+  unsigned lanes = inRegisters ? llvm::PowerOf2Ceil(width) : chooseLanes(pass);
+  ScalarEmitter emitter = entry.getEmitter(lanes);
+  SmallVector<TensorMemory> sums;
+  Exprs totals;
+  for (NodeId id : pass.reductions) {
+    Type type = getRegisterType(nest.nodes[id].type);
+    Expr identity = getIdentity(builder, nest.nodes[id].combiner, type);
+    sums.push_back(entry.allocateLocal(type, schedule.tiles[laneLoop]));
+    if (inRegisters)
+      totals.push_back(identity.repeat(lanes));
+    else
+      emitFor(int64(builder, 0), ends[laneLoop] - begins[laneLoop], lanes,
+              [&](Expr first) {
+                emitter.store(sums.back(), LaneValue::consecutive(first),
+                              {identity});
+              });
+  }
+  auto body = [&](Scope &step, Exprs carried) {
+    LaneValue offset = getOffsetInTile(step);
+    for (auto [index, id] : llvm::enumerate(pass.reductions)) {
+      const Node &node = nest.nodes[id];
+      auto add = [&](Value sum) {
+        return combine(node.combiner, {builder, sum},
+                       step.getLanes(node.operands[0]));
+      };
+      if (inRegisters)
+        carried[index] = add(carried[index]);
+      else
+        emitter.store(sums[index], offset,
+                      {add(emitter.load(sums[index], offset).value)});
+    }
+    emitStores(step, pass);
+    if (&pass == &passes.front() && !nest.isScatter())
+      prefetch(step, nest.loops.size() - 1, kRowsAhead);
+    return carried;
+  };
+  totals = walkReduced(scope, laneLoop + 1, {pass.inputs, lanes, body}, totals);
+  for (auto [total, sum] : llvm::zip_first(totals, sums))
+    emitter.store(sum, LaneValue::consecutive(int64(builder, 0)), {total});
+  for (auto [id, sum] : llvm::zip_equal(pass.reductions, sums))
+    scope.redirect(id, [this, id, sum](const Scope &step) {
+      return step.finishReduction(
+          id,
+          {builder, step.getEmitter().load(sum, getOffsetInTile(step)).value});
+    });
+}
+
+/// A nest that reduces nothing has only the epilogue.
+void CpuEmitter::reduceColumns(Scope scope) {
+  for (const Pass &pass : passes) {
+    keepColumnResults(scope, pass);
+    walkColumns(scope, pass);
   }
   if (epilogue.stores.empty())
     return;
   scope.compute(epilogue.inputs);
   walkLanes(scope,
-            {epilogue.inputs, passes.empty() ? chooseLanes(epilogue) : lanes,
+            {epilogue.inputs,
+             passes.empty() ? chooseLanes(epilogue) : schedule.lanes,
              [&](Scope &step, const Exprs &) {
                emitStores(step, epilogue);
                return Exprs();

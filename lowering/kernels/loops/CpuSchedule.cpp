@@ -83,6 +83,31 @@ static std::optional<unsigned> chooseLaneLoop(const LoopNest &nest,
   return best;
 }
 
+/// Whether a vector that takes several steps of the last two loops is stored
+/// whole, and needs no gather to load.
+static bool canFoldLastLoop(const LoopNest &nest, int64_t lanes) {
+  unsigned last = nest.loops.size() - 1;
+  int64_t size = nest.loops[last].size.getConstant().value_or(0);
+  if (nest.getReduced() || nest.isScatter() || !last || size < 2 ||
+      size >= lanes || lanes % size ||
+      nest.countSteps(only(last - 1)) * size < lanes)
+    return false;
+  auto isDense = [&](const Store &store) {
+    return store.position.strides[last] == 1 &&
+           store.position.strides[last - 1] == size;
+  };
+  auto isNear = [&](const Node &node) {
+    if (node.kind != Node::Kind::Load)
+      return !node.isExtract();
+    auto isWithin = [&](unsigned loop, int64_t most) {
+      int64_t stride = node.position.strides[loop].getConstant().value_or(-1);
+      return stride >= 0 && stride <= most;
+    };
+    return isWithin(last, kMostStep) && isWithin(last - 1, 2 * size);
+  };
+  return llvm::all_of(nest.stores, isDense) && llvm::all_of(nest.nodes, isNear);
+}
+
 /// Makes a loop the last of its kind, and gives its new number.
 static unsigned moveInward(LoopNest &nest, unsigned loop) {
   auto order = llvm::to_vector(llvm::seq<unsigned>(nest.loops.size()));
@@ -227,7 +252,12 @@ CpuSchedule scheduleForCpu(LoopNest &nest, const Target &target,
                            Kernel &kernel) {
   CpuSchedule schedule;
   schedule.laneLoop = nest.loops.size() - 1;
-  if (std::optional<unsigned> loop = chooseLaneLoop(nest, target.lanes)) {
+  if (canFoldLastLoop(nest, target.lanes)) {
+    schedule.foldsLastLoop = true;
+    schedule.lanes = target.lanes;
+    --schedule.laneLoop;
+  } else if (std::optional<unsigned> loop =
+                 chooseLaneLoop(nest, target.lanes)) {
     schedule.laneLoop = moveInward(nest, *loop);
     int64_t size =
         nest.loops[schedule.laneLoop].size.getConstant().value_or(target.lanes);
@@ -236,7 +266,7 @@ CpuSchedule scheduleForCpu(LoopNest &nest, const Target &target,
   }
   if (nest.canSplit())
     splitReduction(nest, schedule, kernel);
-  if (!nest.getReduced() && schedule.lanes >= 8)
+  if (!nest.getReduced() && !schedule.foldsLastLoop && schedule.lanes >= 8)
     findTransposition(nest, schedule);
   if (scattersRows(nest, schedule)) {
     Size width = nest.loops.front().size;

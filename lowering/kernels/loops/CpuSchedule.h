@@ -17,6 +17,8 @@ struct CpuSchedule {
   unsigned laneLoop = 0;
   /// In one register.
   unsigned lanes = 1;
+  /// The last loop is tiny, and lies whole within the lanes of the one before.
+  bool foldsLastLoop = false;
   /// Steps of each kept loop.
   llvm::SmallVector<int64_t> tiles;
   /// Each has its own part of the column sums.

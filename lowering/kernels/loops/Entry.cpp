@@ -3,7 +3,6 @@
 #include "dialects/lap/Lap.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 #include <map>
 
@@ -50,7 +49,7 @@ void Entry::countWork(const LoopNest &nest) {
   };
   for (const Node &node : nest.nodes) {
     Operation *op = node.source ? node.source.getDefiningOp() : nullptr;
-    if (node.kind == Node::Kind::Load || isa_and_present<tensor::ExtractOp>(op))
+    if (node.kind == Node::Kind::Load || node.isExtract())
       touch(node.buffer, node.loops, node.type);
     else if (isa<FloatType>(node.type) &&
              !isa_and_present<CastOpInterface, arith::ConstantOp>(op))

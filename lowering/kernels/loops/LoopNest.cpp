@@ -4,6 +4,8 @@
 #include "lowering/codegen/ScalarEmitter.h"
 #include "passes/graph/FusionGroups.h"
 
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
 using namespace mlir;
 
 namespace shiplap::loops {
@@ -28,6 +30,10 @@ Linear operator*(Linear product, const Size &factor) {
   for (Size &stride : product.strides)
     stride *= factor;
   return product;
+}
+
+bool Node::isExtract() const {
+  return source && source.getDefiningOp<tensor::ExtractOp>();
 }
 
 SmallVector<NodeId> Store::getInputs() const {

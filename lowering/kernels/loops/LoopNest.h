@@ -68,6 +68,8 @@ struct Node {
   /// How many passes over the reduced loops must end before it is known.
   unsigned passes = 0;
 
+  /// Whether it reads `buffer` at the indices that its operands give.
+  bool isExtract() const;
   bool isTransposedLoad(unsigned fast, unsigned across) const {
     return kind == Kind::Load && position.isTransposed(fast, across);
   }

@@ -20,7 +20,7 @@ static constexpr int64_t kEnoughLineTasks = 256, kEnoughLines = 1 << 16;
 /// stays in a register for a band of rows.
 static constexpr int64_t kMostTotals = 1024, kBand = 8;
 /// Up to this length, a CPU scans a line without vectors.
-static constexpr int64_t kShortLine = 12;
+static constexpr int64_t kShortLine = 4;
 /// A GPU's thread has this many loads in flight, and at least `kLeastSteps` of
 /// a chunk to do.
 static constexpr int64_t kUnrolled = 4, kLeastSteps = 32;
@@ -85,6 +85,8 @@ static constexpr Buffer kTotals = {0, /*isScratch=*/true};
 
 std::pair<Expr, Expr> Scanner::getChunk(const Scope &scope) {
   Expr length = entry.getSize(sweep.chunkLength);
+  if (sweep.chunkLength == nest.loops[line].size)
+    return {int64(builder, 0), length};
   Expr begin = scope.getPosition(0) * length;
   return {begin, min(begin + length, scope.getExtent(line))};
 }
@@ -138,21 +140,28 @@ Expr Scanner::scanLanes(Expr vector) {
 /// Scans the rows from `begin` to `end`, one after another, and gives the
 /// total.
 Expr Scanner::scanInOrder(Scope scope, Expr begin, Expr end, Expr carry) {
-  return emitFor(begin, end, 1, {carry}, [&](Expr row, const Exprs &carried) {
+  auto step = [&](Expr row, const Exprs &carried) {
     scope.enter(line, row);
     Expr next = combine(carried[0], load(scope));
     if (!sweep.storesTotal)
       store(scope, next);
     return Exprs{next};
-  })[0];
+  };
+  std::optional<int64_t> count = (end - begin).getConstant();
+  if (!count || *count > kBand)
+    return emitFor(begin, end, 1, {carry}, step)[0];
+  for (int64_t row = 0; row < *count; ++row)
+    carry = step(begin + row, {carry})[0];
+  return carry;
 }
 
 void Scanner::scanLine(const Scope &scope) {
   auto [begin, end] = getChunk(scope);
   // An integer's step takes one cycle, and short lines overlap each other.
+  int64_t shortLine = kShortLine * lap::getElementBytes(sweep.stored) / 4;
   if (!sweep.storesTotal &&
       (sweep.held.isInteger() ||
-       nest.loops[line].size.getConstant().value_or(INT64_MAX) <= kShortLine)) {
+       nest.loops[line].size.getConstant().value_or(INT64_MAX) <= shortLine)) {
     scanInOrder(scope, begin, end, loadCarry(scope));
     return;
   }

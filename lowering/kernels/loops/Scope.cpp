@@ -22,6 +22,17 @@ void Scope::enterLanes(unsigned loop, Expr first, unsigned count,
   mask = active;
 }
 
+void Scope::enterFoldedLanes(unsigned loop, Expr first, unsigned count,
+                             Expr steps) {
+  fold = *nest->loops[loop + 1].size.getConstant();
+  foldedSteps = min(steps, count / fold);
+  enter(loop + 1, int64(entry->builder, 0));
+  enterLanes(loop, first, count,
+             foldedSteps.getConstant() == count / fold
+                 ? LaneValue()
+                 : getFirstLanes(foldedSteps * fold, count));
+}
+
 Expr Scope::getExtent(unsigned loop) const {
   const Size &size = nest->loops[loop].size;
   const std::optional<LoopNest::Chunks> &chunks = nest->chunks;
@@ -57,7 +68,7 @@ static bool isNarrow(const LoopNest &nest, const Linear &linear) {
   return most < INT32_MAX;
 }
 
-LaneValue Scope::evaluate(const Linear &linear) const {
+Expr Scope::evaluateFirst(const Linear &linear) const {
   // A GPU's registers have 32 bits.
   Type type = entry->builder.getIntegerType(
       entry->target.isGpu() && isNarrow(*nest, linear) ? 32 : 64);
@@ -66,14 +77,22 @@ LaneValue Scope::evaluate(const Linear &linear) const {
   for (auto [loop, stride] : llvm::enumerate(linear.strides))
     if (moving & only(loop))
       sum = positions[loop].to(type) * entry->getSize(stride).to(type) + sum;
-  sum = sum.to(entry->builder.getI64Type());
+  return sum.to(entry->builder.getI64Type());
+}
+
+LaneValue Scope::evaluate(const Linear &linear) const {
+  Expr first = evaluateFirst(linear);
   if (lanes == 1)
-    return {sum};
-  const Size &stride = linear.strides[laneLoop];
-  if (std::optional<int64_t> step = stride.getConstant())
-    return {sum, *step};
-  return {sum +
-          iota(entry->builder, sum.getType(), lanes) * entry->getSize(stride)};
+    return {first};
+  const Size &outer = linear.strides[laneLoop];
+  const Size &inner = fold > 1 ? linear.strides[laneLoop + 1] : outer;
+  if (inner.isConstant() && outer == inner * fold)
+    return {first, *inner.getConstant()};
+  Expr lane = iota(entry->builder, first.getType(), lanes);
+  if (fold == 1)
+    return {first + lane * entry->getSize(outer)};
+  return {first + (lane / fold * entry->getSize(outer) +
+                   lane % fold * entry->getSize(inner))};
 }
 
 /// The value with bounds, which hold in the lanes past the loop's end too.
@@ -140,7 +159,26 @@ LaneValue Scope::locateInPart(const Store &sum, Expr part) const {
   return offset;
 }
 
+/// Reads all that the lanes span, and shuffles it.
+LaneValue Scope::loadFolded(const TensorMemory &memory,
+                            const Linear &position) const {
+  int64_t outer = *position.strides[laneLoop].getConstant();
+  int64_t inner = *position.strides[laneLoop + 1].getConstant();
+  auto order = llvm::map_to_vector(llvm::seq<int64_t>(lanes), [&](int64_t at) {
+    return at / fold * outer + at % fold * inner;
+  });
+  unsigned width = llvm::PowerOf2Ceil(order.back() + 1);
+  Expr span = (foldedSteps - 1) * outer + ((fold - 1) * inner + 1);
+  LaneValue all = entry->getEmitter(width).load(
+      memory, LaneValue::consecutive(evaluateFirst(position)),
+      span.getConstant() == width ? LaneValue() : getFirstLanes(span, width));
+  return {permuteLanes({entry->builder, all.value}, order)};
+}
+
 LaneValue Scope::load(Buffer buffer, const Linear &position, Type type) const {
+  if (fold > 1 &&
+      position.strides[laneLoop] != position.strides[laneLoop + 1] * fold)
+    return loadFolded(entry->getMemory(buffer, type), position);
   return getEmitter().load(entry->getMemory(buffer, type), evaluate(position),
                            mask, getAlignment(buffer, position, type));
 }

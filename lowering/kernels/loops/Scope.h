@@ -21,6 +21,10 @@ public:
   /// Only those in `mask` count, and lane 0 is always among them.
   void enterLanes(unsigned loop, emit::Expr first, unsigned lanes,
                   LaneValue mask = {});
+  /// The same, where the lanes take `steps` steps of the loop, or as many as
+  /// fit, and all of the next loop for each. That one's size divides `lanes`.
+  void enterFoldedLanes(unsigned loop, emit::Expr first, unsigned lanes,
+                        emit::Expr steps);
   /// On a GPU: lane 0 lies where `anchor` is a multiple of the lanes, rather
   /// than where its own position is.
   void alignTo(const Linear *anchor) { this->anchor = anchor; }
@@ -55,6 +59,9 @@ public:
 private:
   LaneValue computeNode(NodeId id) const;
   LaneValue computeScalar(const Node &node) const;
+  emit::Expr evaluateFirst(const Linear &linear) const;
+  LaneValue loadFolded(const TensorMemory &memory,
+                       const Linear &position) const;
   LaneValue getIndex(const Linear &linear) const;
   unsigned getAlignment(Buffer buffer, const Linear &position,
                         mlir::Type type) const;
@@ -66,6 +73,9 @@ private:
   emit::Exprs positions;
   unsigned laneLoop = 0, lanes = 1;
   LaneValue mask;
+  /// The lanes of one step of `laneLoop`, and if over 1, the steps that count.
+  int64_t fold = 1;
+  emit::Expr foldedSteps;
   const Linear *anchor = nullptr;
   std::vector<LaneValue> values;
   std::map<NodeId, std::function<LaneValue(const Scope &)>> redirections;

@@ -21,6 +21,9 @@ namespace shiplap::sorting {
 static constexpr int64_t kMostDigitBits = 11, kMostDigits = 1 << kMostDigitBits;
 /// Each tile reads the counts of all of its row's, so those must be few.
 static constexpr int64_t kLeastTile = 1 << 15, kMostTiles = 256;
+/// Each digit's items are a stream of stores, and the processor follows only a
+/// few. So each store asks for the line that many items on.
+static constexpr int64_t kAhead = 8;
 
 namespace {
 
@@ -198,14 +201,21 @@ void RadixSorter::takeStep() {
     TensorMemory places = findPlaces(digits);
     emitIf(pass + 1 < passes, [&] {
       ItemArray next = getItems(pass + 1);
-      tally(places, [&](Expr at, const Item &item) { next.store(at, item); });
+      tally(places, [&](Expr at, const Item &item) {
+        next.store(at, item);
+        for (const TensorMemory &word : next.words)
+          entry.getEmitter(1).prefetch(word, at + kAhead);
+      });
     });
     emitIf(pass + 1 == passes, [&] {
       Row results(entry, row);
       Expr kept =
           entry.getSize(entry.draft.request.tensors[1].sizes[op.getDim()]);
       tally(places, [&](Expr at, const Item &item) {
-        emitIf(at < kept, [&] { results.write(at, item); });
+        emitIf(at < kept, [&] {
+          results.write(at, item);
+          results.prefetchResults(at + kAhead);
+        });
       });
     });
   });

@@ -49,4 +49,10 @@ void Row::write(Expr at, const Item &item) const {
   emitter.store(indices, emitter.getOffset(indices, to), from);
 }
 
+void Row::prefetchResults(Expr at) const {
+  ScalarEmitter emitter = entry.getEmitter(1);
+  for (const TensorMemory &result : ArrayRef(vectors).drop_front())
+    emitter.prefetch(result, emitter.getOffset(result, LaneValue(at)).value);
+}
+
 } // namespace shiplap::sorting

@@ -14,6 +14,8 @@ public:
   Item read(emit::Expr first, unsigned lanes, LaneValue mask = {}) const;
   /// Puts an item's element and its position at that place of the results.
   void write(emit::Expr at, const Item &item) const;
+  /// On a CPU, fetches what `write` will change.
+  void prefetchResults(emit::Expr at) const;
 
 private:
   loops::Entry &entry;

@@ -68,8 +68,12 @@ def _multiply(ctx: Context, left: Any, right: Any) -> Value:
     ):
         return _multiply_rows(ctx, left, right)
     parts = *_operand(ctx, 0, left), *_operand(ctx, 1, right)
-    formulas = (lambda a, b, c, d: a * c - b * d), (lambda a, b, c, d: a * d + b * c)
-    return _pairs(ctx, *(ctx.map(formula, *parts, shape=ctx.result.shape) for formula in formulas))
+    shape = ctx.result.shape
+
+    def body(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> Scalar:
+        return ctx.position(len(shape)).eq(0).select(a * c - b * d, a * d + b * c)
+
+    return ctx.map(body, *(ctx.reshape(x, [*x.shape, 1]) for x in parts), shape=[*shape, 2])
 
 
 def _polar(ctx: Context, radius: Value, angle: Value) -> Value:

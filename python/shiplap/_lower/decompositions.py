@@ -18,7 +18,7 @@ aten = torch.ops.aten
 _BORROWED = """
     _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _batch_norm_with_update_functional _batch_norm_no_update
-    native_batch_norm native_batch_norm_backward batch_norm_backward native_group_norm
+    native_batch_norm native_batch_norm_backward batch_norm_backward
     _fused_rms_norm _fused_rms_norm_backward addmv elu leaky_relu hardtanh linalg_vector_norm
     std std_mean frac log_sigmoid_forward bucketize aminmax
     permute_copy view_copy alias_copy _euclidean_dist dist

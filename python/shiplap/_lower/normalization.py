@@ -1,4 +1,4 @@
-"""Softmax and layer norm, with their gradients. Each row is one fused kernel's work.
+"""Softmax, layer norm and group norm, with their gradients. Each row is one fused kernel's work.
 
 They have rules rather than decompositions since tracing a decomposition costs far more time.
 """
@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from .._ir import Value
+from .._ir import Size, Value, product, size_of
+from .._torch import core
 from .context import Context
-from .reductions import axes, mean, moments, widened
+from .reductions import axes, mean, moments, shaped, widened
 from .registry import lowers
 from .scalar import Scalar
 
@@ -71,11 +72,15 @@ def _normalized(ctx: Context, source: Value, centre: Value, scale: Value) -> Val
     return ctx.map(lambda x, c, s: (x - c) * s, widened(ctx, source), centre, scale)
 
 
-@lowers(aten.native_layer_norm.default)
-def _layer_norm(
-    ctx: Context, source: Value, shape: Any, weight: Value | None, bias: Value | None, eps: Any
+def _norm(
+    ctx: Context,
+    source: Value,
+    inner: Sequence[int],
+    weight: Value | None,
+    bias: Value | None,
+    eps: Any,
 ) -> list[Value]:
-    variance, centre = moments(ctx, source, range(source.rank - len(shape), source.rank))
+    variance, centre = moments(ctx, source, inner)
     scale = ctx.map(lambda v: (v + eps).math("rsqrt"), variance)
     result = _normalized(ctx, source, centre, scale)
     if weight:
@@ -83,6 +88,42 @@ def _layer_norm(
     if bias:
         result = ctx.map(Scalar.__add__, result, bias)
     return [result, centre, scale]
+
+
+def _norm_backward(
+    ctx: Context,
+    grad: Value,
+    source: Value,
+    centre: Value,
+    scale: Value,
+    weight: Value | None,
+    inner: Sequence[int],
+    shared: Sequence[int],
+    wanted: Sequence[Any],
+) -> list[Value | None]:
+    """shared: the dimensions along which the weight and the bias do not change."""
+    grad, scale = widened(ctx, grad), widened(ctx, scale)
+    # A mean that was saved in half precision has lost the digits that centring needs.
+    if centre.dtype != grad.dtype:
+        centre = mean(ctx, widened(ctx, source), inner)
+    unit = _normalized(ctx, source, centre, scale)
+    results: list[Value | None] = [None, None, None]
+    if wanted[0]:
+        weighted = ctx.map(Scalar.__mul__, grad, weight) if weight else grad
+        level = mean(ctx, weighted, inner)
+        slope = mean(ctx, ctx.map(Scalar.__mul__, weighted, unit), inner)
+        body = lambda g, u, a, b, s: (g - a - u * b) * s
+        results[0] = ctx.map(body, weighted, unit, level, slope, scale)
+    if wanted[1]:
+        results[1] = ctx.reduce("sum", ctx.map(Scalar.__mul__, grad, unit), shared, keep=False)
+    if wanted[2]:
+        results[2] = ctx.reduce("sum", grad, shared, keep=False)
+    return results
+
+
+@lowers(aten.native_layer_norm.default)
+def _layer_norm(ctx: Context, source: Value, shape: Any, *rest: Any) -> list[Value]:
+    return _norm(ctx, source, range(source.rank - len(shape), source.rank), *rest)
 
 
 @lowers(aten.native_layer_norm_backward.default)
@@ -98,21 +139,42 @@ def _layer_norm_backward(
     wanted: Sequence[bool],
 ) -> list[Value | None]:
     split = source.rank - len(shape)
-    outer, inner = range(split), range(split, source.rank)
-    grad, scale = widened(ctx, grad), widened(ctx, scale)
-    # A mean that was saved in half precision has lost the digits that centring needs.
-    if centre.dtype != grad.dtype:
-        centre = mean(ctx, widened(ctx, source), inner)
-    unit = _normalized(ctx, source, centre, scale)
-    results: list[Value | None] = [None, None, None]
-    if wanted[0]:
-        weighted = ctx.map(Scalar.__mul__, grad, weight) if weight else grad
-        level = mean(ctx, weighted, inner)
-        slope = mean(ctx, ctx.map(Scalar.__mul__, weighted, unit), inner)
-        body = lambda g, u, a, b, s: (g - a - u * b) * s
-        results[0] = ctx.map(body, weighted, unit, level, slope, scale)
-    if wanted[1] and weight:
-        results[1] = ctx.reduce("sum", ctx.map(Scalar.__mul__, grad, unit), outer, keep=False)
-    if wanted[2] and bias:
-        results[2] = ctx.reduce("sum", grad, outer, keep=False)
-    return results
+    dims = range(split, source.rank), range(split)
+    needed = wanted[0], wanted[1] and weight, wanted[2] and bias
+    return _norm_backward(ctx, grad, source, centre, scale, weight, *dims, needed)
+
+
+def _in_groups(ctx: Context, source: Value, groups: Size) -> Value:
+    """As (batch, group, channel in the group, pixel)."""
+    batch, channels, *pixels = source.shape
+    each = size_of(core.floor_div(channels, groups))
+    return ctx.reshape(source, [batch, groups, each, product(pixels)])
+
+
+@lowers(aten.native_group_norm.default)
+def _group_norm(
+    ctx: Context, source: Value, weight: Value | None, bias: Value | None, *sizes: Any
+) -> list[Value]:
+    *_, groups, eps = sizes
+    source = _in_groups(ctx, source, groups)
+    by_channel = lambda x: x and ctx.reshape(x, [*source.shape[1:3], 1])
+    return shaped(ctx, *_norm(ctx, source, (2, 3), by_channel(weight), by_channel(bias), eps))
+
+
+@lowers(aten.native_group_norm_backward.default)
+def _group_norm_backward(
+    ctx: Context,
+    grad: Value,
+    source: Value,
+    centre: Value,
+    scale: Value,
+    weight: Value | None,
+    *sizes: Any,
+) -> list[Value | None]:
+    *_, groups, wanted = sizes
+    source = _in_groups(ctx, source, groups)
+    grad = ctx.reshape(grad, source.shape)
+    centre, scale = (ctx.reshape(x, [*source.shape[:2], 1, 1]) for x in (centre, scale))
+    weight = weight and ctx.reshape(weight, [*source.shape[1:3], 1])
+    gradients = _norm_backward(ctx, grad, source, centre, scale, weight, (2, 3), (0, 3), wanted)
+    return [x and like and ctx.reshape(x, like.shape) for x, like in zip(gradients, ctx.results)]

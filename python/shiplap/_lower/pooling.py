@@ -12,17 +12,19 @@ from typing import Any
 
 import torch
 
-from .._ir import Size, TensorType, Value
+from .._ir import Size, TensorType, Value, size_of
 from .._support.errors import Unsupported
+from .._torch import core
 from .boundary import Layout
 from .context import Context
 from .reductions import widened
 from .registry import lowers
-from .scalar import Scalar, compute_dtype
+from .scalar import Scalar, compute_dtype, scalar
 
 aten = torch.ops.aten
 
 _MOST_READS = 32  # that one kernel unrolls
+_MOST_HOLDERS = 4  # with more, scattering a maximum's gradient is less work
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,30 @@ class _Windows:
     def start(self, window: Scalar) -> Scalar:
         return window * self.stride - self.padding
 
+    def nearest(self, start: Scalar, offset: Scalar) -> Scalar:
+        """The element nearest to a place in a window."""
+        return (start + offset).maximum(0).minimum(size_of(self.length - 1))
+
+    @property
+    def most_holders(self) -> int:
+        """How many windows may share an element."""
+        return math.ceil(self.size / self.stride)
+
+    @property
+    def spare_holders(self) -> tuple[int, int]:
+        """How far `holders` may go before the first window, and past the last."""
+        is_covered = self.length + self.padding == self.count * self.stride
+        return self.most_holders - 1, 0 if is_covered else self.most_holders
+
+    def holders(self, element: Scalar) -> list[tuple[Scalar, Scalar]]:
+        """Each window that may hold an element, and whether it reaches so far."""
+        place = element + self.padding
+        last = place if self.stride == 1 else place // self.stride
+        reaches = [scalar(place.builder, True)] * self.most_holders
+        if rest := self.size % self.stride:
+            reaches[-1] = place - last * self.stride < rest
+        return [(last - back, each) for back, each in enumerate(reaches)]
+
     def count_elements(self, window: Scalar, with_padding: bool) -> Scalar:
         start, extra = self.start(window), self.padding * with_padding
         if self.overhang == extra:
@@ -59,9 +85,9 @@ class Image:
         if not source.dtype.is_floating_point:
             raise Unsupported("Shiplap pools and resizes only floating-point numbers")
         strides = Layout.of(fake).strides
-        has_channels_last = source.rank == 4 and strides[1] == 1 != strides[3]
+        self.has_channels_last = source.rank == 4 and strides[1] == 1 != strides[3]
         self.ctx, self.source = ctx, source
-        self.order = [0, 2, 3, 1] if has_channels_last else list(range(source.rank))
+        self.order = [0, 2, 3, 1] if self.has_channels_last else list(range(source.rank))
 
     def enter(self, tensor: Value) -> Value:
         return self.ctx.permute(tensor, self.order)
@@ -98,10 +124,15 @@ def _resized(shape: Sequence[Size], sizes: dict[int, Size]) -> list[Size]:
 
 
 def _reader(
-    ctx: Context, source: Value, margins: dict[int, tuple[int, int]], filler: float
+    ctx: Context,
+    source: Value,
+    margins: dict[int, tuple[int, int]],
+    filler: float,
+    may_repeat: bool = False,
 ) -> Callable[[dict[int, Scalar]], Scalar]:
     """Reads `source` at the element's own position, but for the dimensions that it is given.
-    Those may lie so far before and after the tensor, where it reads `filler`."""
+    Those may lie so far before and after the tensor, where it reads `filler`, or with
+    `may_repeat` perhaps the nearest element."""
     margins = {dim: margin for dim, margin in margins.items() if any(margin)}
     # Positions that are clamped lane by lane would make a gather of each vector.
     last = source.rank - 1
@@ -117,42 +148,47 @@ def _reader(
         for dim in margins:
             places[dim] = places[dim].maximum(0).minimum(source.shape[dim] - 1)
         element = ctx.load(padded, [*places[:last], places[last] + before])
-        return (
-            functools.reduce(operator.and_, inside).select(element, filler) if inside else element
-        )
+        if may_repeat or not inside:
+            return element
+        return functools.reduce(operator.and_, inside).select(element, filler)
 
     return read
 
 
-def _sum_windows(ctx: Context, source: Value, windows: _Windows) -> Value:
-    dim, wide = windows.dim, compute_dtype(source.dtype)
-    _limit(windows.size)
-    read = _reader(ctx, source, {dim: (windows.padding, windows.overhang)}, 0)
+def _stages(both: list[_Windows]) -> list[list[_Windows]]:
+    """Windows that overlap share the work of one dimension, if that is done by itself."""
+    rows, columns = both
+    is_one = rows.size <= rows.stride and rows.size * columns.size <= _MOST_READS
+    return [both] if is_one else [[rows], [columns]]
+
+
+def _sum_windows(ctx: Context, source: Value, group: list[_Windows]) -> Value:
+    wide, dims = compute_dtype(source.dtype), [w.dim for w in group]
+    read = _reader(ctx, source, {w.dim: (w.padding, w.overhang) for w in group}, 0)
 
     def body() -> Scalar:
-        start = windows.start(ctx.position(dim))
-        terms = (read({dim: start + offset}).to(wide) for offset in range(windows.size))
+        places = ([w.start(ctx.position(w.dim)) + i for i in range(w.size)] for w in group)
+        terms = (read(dict(zip(dims, place))).to(wide) for place in itertools.product(*places))
         return functools.reduce(operator.add, terms)
 
-    return ctx.map(body, dtype=wide, shape=_resized(source.shape, {dim: windows.count}))
+    return ctx.map(body, dtype=wide, shape=_resized(source.shape, {w.dim: w.count for w in group}))
 
 
-def _spread_windows(ctx: Context, source: Value, windows: _Windows) -> Value:
+def _spread_windows(ctx: Context, source: Value, group: list[_Windows]) -> Value:
     """Gives each element the sum of the windows that hold it."""
-    dim, stride, size = windows.dim, windows.stride, windows.size
-    most = math.ceil(size / stride)
-    _limit(most)
-    read = _reader(ctx, source, {dim: (most - 1, most)}, 0)
+    read = _reader(ctx, source, {w.dim: w.spare_holders for w in group}, 0)
 
     def body() -> Scalar:
-        place = ctx.position(dim) + windows.padding
-        last = place if stride == 1 else place // stride
-        terms = [read({dim: last - back}) for back in range(most)]
-        if size % stride:
-            terms[-1] = (place - last * stride < size % stride).select(terms[-1], 0)
+        terms = []
+        for holders in itertools.product(*(w.holders(ctx.position(w.dim)) for w in group)):
+            term = read({w.dim: window for w, (window, _) in zip(group, holders)})
+            for _, holds in holders:
+                term = holds.select(term, 0)
+            terms.append(term)
         return functools.reduce(operator.add, terms)
 
-    return ctx.map(body, dtype=source.dtype, shape=_resized(source.shape, {dim: windows.length}))
+    shape = _resized(source.shape, {w.dim: w.length for w in group})
+    return ctx.map(body, dtype=source.dtype, shape=shape)
 
 
 def _divided(
@@ -178,7 +214,9 @@ def _average(
 ) -> Value:
     image = Image(ctx, source, ctx.node.meta["val"])
     both = image.windows(ctx.result.shape, kernel_size, stride, padding, ceil_mode)
-    totals = functools.reduce(functools.partial(_sum_windows, ctx), both, image.enter(source))
+    _limit(max(w.size for w in both))
+    stages = _stages(both)
+    totals = functools.reduce(functools.partial(_sum_windows, ctx), stages, image.enter(source))
     return image.leave(_divided(ctx, totals, both, count_include_pad, divisor_override))
 
 
@@ -196,10 +234,11 @@ def _average_backward(
 ) -> Value:
     image = Image(ctx, source, ctx.node.meta["val"])
     both = image.windows(gradient.shape, kernel_size, stride, padding, ceil_mode)
+    _limit(max(w.most_holders for w in both))
     gradient = widened(ctx, image.enter(gradient))
     shares = _divided(ctx, gradient, both, count_include_pad, divisor_override)
     return image.leave(
-        functools.reduce(functools.partial(_spread_windows, ctx), both[::-1], shares)
+        functools.reduce(functools.partial(_spread_windows, ctx), _stages(both)[::-1], shares)
     )
 
 
@@ -220,23 +259,18 @@ def _maximum(
     image, counts = Image(ctx, source, fake), TensorType.of(fake).shape
     rows, columns = both = image.windows(counts, kernel_size, stride, padding, ceil_mode)
     _limit(rows.size * columns.size)
-    read = _reader(
-        ctx, image.enter(source), {w.dim: (w.padding, w.overhang) for w in both}, -math.inf
-    )
+    margins = {w.dim: (w.padding, w.overhang) for w in both}
+    read = _reader(ctx, image.enter(source), margins, -math.inf, may_repeat=True)
 
     def find() -> tuple[Scalar, Scalar]:
         top, left = (w.start(ctx.position(w.dim)) for w in both)
-        best = ctx.scalar(-math.inf, source.dtype)
-        down, right = (ctx.scalar((-start).maximum(0), torch.int32) for start in (top, left))
+        best, tap = ctx.scalar(-math.inf, source.dtype), ctx.scalar(0, torch.int32)
         for i, j in itertools.product(range(rows.size), range(columns.size)):
             element = read({rows.dim: top + i, columns.dim: left + j})
             wins = (element > best) | element.ne(element)
-            best, down, right = (
-                wins.select(element, best),
-                wins.select(i, down),
-                wins.select(j, right),
-            )
-        return best, (top + down.to(torch.int64)) * columns.length + left + right.to(torch.int64)
+            best, tap = wins.select(element, best), wins.select(i * 256 + j, tap)
+        row, column = rows.nearest(top, tap >> 8), columns.nearest(left, tap & 255)
+        return best, row * columns.length + column
 
     shape = [counts[dim] for dim in image.order]
     return [
@@ -245,11 +279,37 @@ def _maximum(
     ]
 
 
+def _collect_maxima(ctx: Context, gradient: Value, places: Value, both: list[_Windows]) -> Value:
+    """Each element asks the windows that may hold it whether it was their maximum."""
+    rows, columns = both
+    margins, wide = {w.dim: w.spare_holders for w in both}, compute_dtype(gradient.dtype)
+    read, read_place = (_reader(ctx, x, margins, 0, may_repeat=True) for x in (gradient, places))
+
+    def body() -> Scalar:
+        row, column = (ctx.position(w.dim) for w in both)
+        own, total = row * columns.length + column, ctx.scalar(0, wide)
+        for (i, _), (j, _) in itertools.product(rows.holders(row), columns.holders(column)):
+            window = {rows.dim: i, columns.dim: j}
+            exists = (i >= 0) & (i < rows.count) & (j >= 0) & (j < columns.count)
+            was_maximum = read_place(window).eq(exists.select(own, -1))
+            total = was_maximum.select(total + read(window), total)
+        return total
+
+    return ctx.map(body, dtype=wide, shape=_resized(places.shape, {w.dim: w.length for w in both}))
+
+
 @lowers(aten.max_pool2d_with_indices_backward.default)
 def _maximum_backward(ctx: Context, gradient: Value, source: Value, *settings: Any) -> Value:
+    *window, dilation, ceil_mode, indices = settings
     image = Image(ctx, source, ctx.node.meta["val"])
+    is_fixed = all(isinstance(n, int) for n in core.leaves(window))
+    # A CPU scatters one element at a time, but can collect a vector of channels at once.
+    if image.has_channels_last and is_fixed and core.leaves(dilation) in ([1], [1, 1]):
+        both = image.windows(gradient.shape, window[0], window[1], window[2], ceil_mode)
+        if math.prod(w.most_holders for w in both) <= _MOST_HOLDERS:
+            return image.leave(_collect_maxima(ctx, *map(image.enter, (gradient, indices)), both))
     shape, at = image.enter(source).shape, image.order.index(source.rank - 2)
     zeros = ctx.full([*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :]], 0, gradient.dtype)
-    places: list[Value | int] = [*range(at), image.enter(settings[-1]), *range(at + 2, source.rank)]
+    places: list[Value | int] = [*range(at), image.enter(indices), *range(at + 2, source.rank)]
     totals = ctx.scatter(zeros, image.enter(gradient), places, accumulate=True)
     return image.leave(ctx.reshape(totals, shape))

@@ -10,7 +10,9 @@
 // POINTWISE: llvm.load {{.*}} -> vector<[[N]]xf32>
 // POINTWISE: math.exp {{.*}} : vector<[[N]]xf32>
 // POINTWISE: llvm.store {{.*}} : vector<[[N]]xf32>
+// POINTWISE: llvm.intr.prefetch
 // POINTWISE: masked.load
+// POINTWISE: llvm.intr.prefetch
 // POINTWISE: masked.store
 // RUN: shiplap-compile %t/pointwise.mlir --emit=llvm --target=cpu-avx2 | FileCheck %s --check-prefix=LLVM
 // LLVM: load <8 x float>

@@ -56,3 +56,14 @@ def test_sums_in_every_direction(device):
         return x.sum(), x.sum(0), x.sum(1), x.sum(2), x.sum((0, 2)), x.amax((0, 1)), x.softmax(1)
 
     check(sums, leaf(9, 130, 50, device=device), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_group_norm(affine, device):
+    norm, compiled = torch.nn.GroupNorm(3, 12, affine=affine).to(device), None
+    for parameter in norm.parameters():
+        torch.nn.init.normal_(parameter)
+    for shape in (5, 12, 3, 7), (2, 12, 40, 7):
+        x = (torch.randn(shape) + 3).to(device, memory_format=torch.channels_last)
+        compiled = check(norm, x.requires_grad_(), compiled=compiled)
+    check(norm, torch.randn(4, 12, device=device, requires_grad=True))
