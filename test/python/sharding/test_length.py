@@ -1,12 +1,14 @@
 """Attention on DTensors that are sharded by length, and in PyTorch's `context_parallel`."""
 
 import copy
+from unittest import mock
 
 import pytest
 import ranks
 import shiplap
 import torch
 import torch.nn.functional as F
+from shiplap._compile.graphs import Graph
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.experimental import context_parallel
@@ -66,6 +68,24 @@ def sdpa_with_a_bias(rank, size):
 )
 def test_dtensors_give_one_devices_results(check, size):
     ranks.run(check, size)
+
+
+def count_collectives(rank, size):
+    mesh, shape = init_device_mesh("cpu", (size,)), (1, 1, 8, 8)
+    tensors = [
+        distribute_tensor(torch.ones(shape).requires_grad_(), mesh, [Shard(2)]) for _ in "qkv"
+    ]
+    attend = shiplap.compile(lambda *qkv: F.scaled_dot_product_attention(*qkv), strict=True)
+    with mock.patch.object(Graph, "compile", autospec=True, side_effect=Graph.compile) as spy:
+        with_gradients(attend, tensors)
+    graphs = [call.args[0] for call in spy.call_args_list]
+    kinds = [[command["kind"] for command in g.program.report["commands"]] for g in graphs]
+    assert [g.collectives for g in graphs] == [own.count("start") for own in kinds] == [2, 4]
+
+
+def test_python_foresees_the_messages_that_the_compiler_makes():
+    """The wrapper places its buckets among them before any graph is compiled."""
+    ranks.run(count_collectives, 2)
 
 
 class Layers(nn.Module):

@@ -71,6 +71,12 @@ def distances(block, x, q, k, v, documents):
     return shiplap.flex_attention(q, k, v, score, mask, enable_gqa=True)
 
 
+def steep(block, x, q, k, v, documents):
+    """Most tiles weigh nothing, and a neighbouring row's maximum would outweigh them all."""
+    score = lambda s, b, h, i, j: s - 10 * block.slopes[h] * (i - j).abs() + 100 * ((i + h + b) % 2)
+    return shiplap.flex_attention(q, k, v, score, enable_gqa=True)
+
+
 def packed(block, x, q, k, v, documents):
     keeps = lambda b, h, i, j: (i >= j) & (documents[b, i] == documents[b, j])
     mask = create_block_mask(keeps, len(q), None, q.shape[2], k.shape[2], q.device)
@@ -138,7 +144,7 @@ def train(rank, size, kinds, sharing=None, steps=3, **options):
 @pytest.mark.parametrize(
     ("size", "kinds", "options"),
     [
-        (2, [sdpa], {"memory_limit": 1 << 30}),
+        (2, [sdpa, steep], {"memory_limit": 1 << 30}),
         (3, [distances, packed], {}),
         (2, [dense_mask, written], {}),
         (4, [checkpointed], {"sharing": 2, "shard": True, "microbatches": 2, "max_grad_norm": 1}),

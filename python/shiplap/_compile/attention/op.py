@@ -86,7 +86,8 @@ def position_of(variant: Variant) -> int:
 
 
 def count_exchanges(node: fx.Node) -> int:
-    """The collectives that `-lap-distribute-attention` makes of a node."""
+    """The collectives that `-lap-distribute-attention` makes of a node. The wrapper needs their
+    number before it compiles the graph."""
     if node.target not in (FORWARD, BACKWARD):
         return 0
     position: Any = node.args[VARIANT_ARGUMENT]
