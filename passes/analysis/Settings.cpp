@@ -56,6 +56,14 @@ double ScheduleSettings::getSeconds(lap::StartOpInterface start) const {
   // A link is measured with all-reduces, which send each byte twice.
   if (!isa<lap::AllReduceStartOp>(start))
     bytes /= 2;
+  // Other messages count this rank's own share, which does not travel.
+  if (lap::GroupAttr group = findGroup(start->getParentOp(), start.getGroup());
+      group && isKeyExchange(start))
+    bytes +=
+        bytes /
+        std::max<int64_t>(
+            group.getSize().getValue().getConstant().value_or(INT64_MAX) - 1,
+            1);
   if (auto unsent = start->getAttrOfType<FloatAttr>(lap::kSkippedAttr))
     bytes = static_cast<int64_t>(
         static_cast<double>(bytes) *

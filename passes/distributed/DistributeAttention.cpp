@@ -32,6 +32,7 @@ private:
   void startFetch();
   Operation *buildOwnPiece(unsigned range);
   Operation *buildRemotePiece();
+  double estimateUnsent(Operation *remote);
   Value addUp(unsigned result);
 
   AttentionOpInterface op;
@@ -67,15 +68,27 @@ Operation *Distributor::buildRemotePiece() {
                              {key, value, 0, &keys, /*skipsOwn=*/true});
 }
 
+/// The share of a message that will not travel. A rank that needs few keys may
+/// send many, so it is the mean over the first rank and the last.
+double Distributor::estimateUnsent(Operation *remote) {
+  double unread = 0;
+  for (int64_t rank : {int64_t{0}, keys.getRanks() - 1}) {
+    TokenShares theirKeys = keys.ofRank(rank);
+    Operation *piece = buildAttentionPiece(
+        builder, op, queries.ofRank(rank),
+        {remote->getOperand(1), remote->getOperand(2), 0, &theirKeys,
+         /*skipsOwn=*/true});
+    unread += estimateUnreadKeys(cast<AttentionOpInterface>(piece)) / 2;
+    piece->erase();
+  }
+  return 1 - (1 - unread) / (1 - 1.0 / static_cast<double>(keys.getRanks()));
+}
+
 /// Tells the cost model how little of a message will travel.
-static void noteUnsent(ArrayRef<Value> futures, Operation *remote,
-                       const TokenShares &keys) {
-  double others = 1 - 1.0 / static_cast<double>(keys.getRanks());
-  double unsent =
-      1 - (1 - estimateUnreadKeys(cast<AttentionOpInterface>(remote))) / others;
+static void noteUnsent(ArrayRef<Value> futures, double unsent) {
   for (Value future : unsent > 0 ? futures : ArrayRef<Value>())
-    future.getDefiningOp()->setAttr(kSkippedAttr,
-                                    Builder(remote).getF64FloatAttr(unsent));
+    future.getDefiningOp()->setAttr(
+        kSkippedAttr, Builder(future.getContext()).getF64FloatAttr(unsent));
 }
 
 SmallVector<Value> Distributor::buildForward() {
@@ -84,7 +97,7 @@ SmallVector<Value> Distributor::buildForward() {
   for (unsigned range = keys.getRangesOfRank(); range-- > 0;)
     pieces.push_back(buildOwnPiece(range));
   pieces.push_back(buildRemotePiece());
-  noteUnsent(futures, pieces.back(), keys);
+  noteUnsent(futures, estimateUnsent(pieces.back()));
   for (size_t piece = 1; piece < pieces.size(); ++piece)
     dropOutweighedPairs(cast<AttentionOp>(pieces[piece]),
                         ArrayRef(pieces).take_front(piece));
@@ -167,16 +180,17 @@ Value Distributor::addUp(unsigned result) {
 /// Keys are fetched again, since saving them would undo the gain in memory.
 /// They come in beside one own piece, and their gradients leave beside the
 /// other. They get the first range, which has more tiles under a causal mask,
-/// since only the fetch can start earlier.
+/// since only the fetch can start earlier, with -lap-fetch-early.
 SmallVector<Value> Distributor::buildBackward() {
   startFetch();
   if (keys.getRangesOfRank() > 1)
     pieces.push_back(buildOwnPiece(1));
   Operation *remote = buildRemotePiece();
-  noteUnsent(futures, remote, keys);
+  double unsent = estimateUnsent(remote);
+  noteUnsent(futures, unsent);
   futures = {exchange.startReturn(remote->getResult(1), "gradients of keys"),
              exchange.startReturn(remote->getResult(2), "gradients of values")};
-  noteUnsent(futures, remote, keys);
+  noteUnsent(futures, unsent);
   pieces.insert(pieces.begin(), buildOwnPiece(0));
 
   SmallVector<Value> results(op->getNumResults());

@@ -104,8 +104,8 @@ def DistributeAttention : DistributedPass<"lap-distribute-attention"> {
     On a CPU, a score function that reads the key gives -inf wherever the maxima of
     the earlier ops leave a pair no weight. The kernel then skips those tiles' values.
 
-    `lap.skipped` on a start is the share of its rows that will not travel, as far
-    as the mask shows that without data.
+    `lap.skipped` on a start is the share of a typical rank's rows that will not travel,
+    as far as the mask shows that without data.
   }];
 }
 

@@ -6,6 +6,13 @@ using namespace mlir;
 using namespace shiplap;
 using namespace shiplap::lap;
 
+TokenShares TokenShares::ofRank(int64_t rank) const {
+  MLIRContext *context = group.getContext();
+  return {GroupAttr::get(context, group.getName(), group.getSize(),
+                         SizeAttr::get(context, rank), group.getLink()),
+          length, block, shifts};
+}
+
 Axis TokenShares::getAxis(const Size &rank) const {
   // `max` also makes a count one factor, which reshapes can divide by.
   auto between = [](const Size &begin, const Size &end) {

@@ -14,6 +14,9 @@ public:
               lap::SizesAttr shifts = {})
       : group(group), length(std::move(length)), block(block), shifts(shifts) {}
 
+  /// The same shares, as another rank sees them.
+  TokenShares ofRank(int64_t rank) const;
+
   lap::GroupAttr getGroup() const { return group; }
   int64_t getRanks() const { return *group.getSize().getValue().getConstant(); }
   Size getRank() const { return group.getRank().getValue(); }

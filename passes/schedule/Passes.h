@@ -16,6 +16,9 @@ namespace shiplap {
 #define GEN_PASS_REGISTRATION
 #include "passes/schedule/Passes.h.inc"
 
+/// Attention's keys are given this many times their modelled time on the link.
+inline constexpr double kKeySlack = 2;
+
 struct MessagePlan;
 
 /// Moves each gradient's start, with what it needs, above the collectives that

@@ -63,9 +63,10 @@ def OrderBackward : SchedulePass<"lap-order-backward"> {
 def FetchEarly : SchedulePass<"lap-fetch-early"> {
   let summary = "Starts an exchange of attention's keys as early as the link needs";
   let description = [{
-    If the tiles beside an exchange are too few to hide it, its starts move up
-    until enough ops run beside them. They pass no other collective of the model
-    and no op that computes the keys, so mostly it is backward's fetch that moves.
+    The starts of an exchange move up until enough ops run beside them. They pass
+    no other collective of the model and no op that computes the keys, so mostly it
+    is backward's fetch that moves. If that hides the fetch, the attention that
+    stood beside it moves down, to run beside the gradients' return.
 
     The messages then hold their memory for longer. So a function with
     `lap.memory_limit` stays as it is.

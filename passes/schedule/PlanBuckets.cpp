@@ -16,9 +16,6 @@ namespace shiplap {
 using namespace mlir;
 using namespace shiplap;
 
-/// Keys are given this many times their modelled time on the link.
-static constexpr double kKeySlack = 2;
-
 namespace {
 /// One operand of an all-reduce, as the pass found it.
 struct Member {

@@ -2,9 +2,9 @@
 // RUN: shiplap-opt %s --split-input-file --verify-diagnostics --lap-schedule=latency=1e-6 | FileCheck %s --check-prefix=ORDER
 
 // The own ranges run while the keys travel. Rank 1's queries cannot keep the last
-// chunk, which is half of what it lacks.
+// chunk, which is half of what it lacks. Rank 0 needs all of rank 1's keys.
 // CHECK-LABEL: func @forward(
-// CHECK: %[[KEYS:.*]] = lap.all_to_all_start %{{.*}} counts %{{.*}} on "c" {label = "keys", lap.skipped = 5.0{{.*}}e-01
+// CHECK: %[[KEYS:.*]] = lap.all_to_all_start %{{.*}} counts %{{.*}} on "c" {label = "keys", lap.skipped = 2.5{{.*}}e-01
 // CHECK: lap.all_to_all_start {{.*}}label = "values"
 // CHECK-COUNT-2: lap.attention {{.*}} (tensor<1x2x256x8xbf16>, tensor<1x1x128x8xbf16>, tensor<1x1x128x8xbf16>, tensor<6xi64>)
 // CHECK: lap.wait %[[KEYS]]
@@ -88,6 +88,34 @@ func.func @backward(%x: !x, %rows: !rows)
       {lap.tokens = #lap.tokens<"c", queries = <4096>, keys = <4096>, block = 64>}
       : (!x, !x, !x, !x, !rows, !rows, !x) -> (!x, !x, !x)
   return %dq, %dk, %dv, %small, %large : !x, !x, !x, tensor<8000000xf32>, tensor<100000000xf32>
+}
+
+// -----
+
+// A gradient that takes long hides the fetch, so both own ranges can hide the
+// return. The next layer's fetch stays behind that.
+// ORDER-LABEL: func @two_layers(
+// ORDER: label = "values"
+// ORDER: lap.call 0 "slow"
+// ORDER-NOT: lap.attention_backward
+// ORDER: lap.wait
+// ORDER: lap.attention_backward {{.*}}tensor<1x1x512x8xf32>
+// ORDER: label = "gradients of values"
+// ORDER-COUNT-2: lap.attention_backward
+// ORDER: lap.wait
+// ORDER: label = "keys"
+!x = tensor<1x1x256x8xf32>
+!rows = tensor<1x1x256xf32>
+func.func @two_layers(%x: !x, %y: !x, %rows: !rows) -> (!x, !x, !x, !x, !x)
+    attributes {lap.groups = [#lap.group<"c", size = <2>, rank = <0>>]} {
+  %g = lap.call 0 "slow"(%x) {lap.cost = 1.0, pure} : (!x) -> !x
+  %first:3 = lap.attention_backward %x, %x, %x forward(%x, %rows, %rows) grad(%g) scale 1.0
+      {lap.tokens = #lap.tokens<"c", queries = <512>, keys = <512>, block = 64>}
+      : (!x, !x, !x, !x, !rows, !rows, !x) -> (!x, !x, !x)
+  %second:3 = lap.attention_backward %y, %y, %y forward(%y, %rows, %rows) grad(%first#1) scale 1.0
+      {lap.tokens = #lap.tokens<"c", queries = <512>, keys = <512>, block = 64>}
+      : (!x, !x, !x, !x, !rows, !rows, !x) -> (!x, !x, !x)
+  return %first#0, %first#2, %second#0, %second#1, %second#2 : !x, !x, !x, !x, !x
 }
 
 // -----
