@@ -41,6 +41,17 @@ def test_only_the_run_that_faults_has_the_flag(device):
     assert module.run(good)[1].item() == 0
 
 
+def test_a_cpu_can_go_on_past_faults():
+    faults = []
+    module, good, bad = load(PAUSED, "cpu")
+    picked = module.run(bad, calls=[lambda *_: {}["missing"]], faults=faults)[0]
+    assert list(map(type, faults)) == [IndexError, KeyError] and picked[0] == 1
+    module, good, bad = load(GATHER, "cpu")
+    for inputs, kinds in ((bad, [IndexError]), (good, [])):
+        module.run(inputs, faults=(faults := []))
+        assert list(map(type, faults)) == kinds
+
+
 @pytest.mark.needs_gpu
 def test_raising_a_fault_does_not_hide_it_from_its_own_run(device):
     module, good, bad = load(PAUSED, device)
