@@ -9,14 +9,20 @@ using namespace shiplap;
 
 Sizes lap::getLoopSizes(linalg::LinalgOp op) {
   Sizes loops(op.getNumLoops(), 1);
-  for (OpOperand &operand : op->getOpOperands()) {
+  SmallVector<bool> isKnown(loops.size());
+  // The last operand that a loop indexes gives its size. Mostly that is the
+  // result for all of them, so the inputs need no look.
+  for (OpOperand &operand : llvm::reverse(op->getOpOperands())) {
+    if (!llvm::is_contained(isKnown, false))
+      break;
     if (!isa<RankedTensorType>(operand.get().getType()))
       continue;
-    for (auto [expr, size] :
-         llvm::zip(op.getMatchingIndexingMap(&operand).getResults(),
-                   getSizes(operand.get())))
-      if (auto dim = dyn_cast<AffineDimExpr>(expr))
-        loops[dim.getPosition()] = size;
+    Sizes sizes = getSizes(operand.get());
+    AffineMap map = op.getMatchingIndexingMap(&operand);
+    for (size_t at = sizes.size(); at-- > 0;)
+      if (auto dim = dyn_cast<AffineDimExpr>(map.getResult(at));
+          dim && !std::exchange(isKnown[dim.getPosition()], true))
+        loops[dim.getPosition()] = std::move(sizes[at]);
   }
   return loops;
 }

@@ -56,9 +56,9 @@ static int compareFactors(const Size::Term &a, const Size::Term &b) {
   return 0;
 }
 
-Size::Size(int64_t constant) {
+Size::Size(int64_t constant) : terms(constant != 0) {
   if (constant)
-    terms.push_back({constant, {}});
+    terms.front().coefficient = constant;
 }
 
 Size Size::fromTerms(std::vector<Term> terms) {
@@ -114,12 +114,19 @@ Size Size::apply(Kind kind, const Size &lhs, const Size &rhs) {
 namespace shiplap {
 
 Size operator+(const Size &lhs, const Size &rhs) {
+  // Most sizes are constants, which need no sorting.
+  std::optional<int64_t> a = lhs.getConstant(), b = rhs.getConstant();
+  if (a && b)
+    return wrappingAdd(*a, *b);
   std::vector<Size::Term> terms = lhs.terms;
   terms.insert(terms.end(), rhs.terms.begin(), rhs.terms.end());
   return Size::fromTerms(std::move(terms));
 }
 
 Size operator*(const Size &lhs, const Size &rhs) {
+  if (std::optional<int64_t> a = lhs.getConstant(), b = rhs.getConstant();
+      a && b)
+    return wrappingMul(*a, *b);
   std::vector<Size::Term> terms;
   for (const Size::Term &a : lhs.terms)
     for (const Size::Term &b : rhs.terms) {

@@ -1,6 +1,7 @@
 #include "dialects/lap/Generics.h"
 #include "passes/analysis/Strides.h"
 #include "passes/graph/Passes.h"
+#include "passes/graph/TrustedInput.h"
 
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/Matchers.h"
@@ -184,7 +185,7 @@ static void forEachOp(func::FuncOp function, RewriterBase &rewriter,
 }
 
 LogicalResult shiplap::normaliseInput(func::FuncOp function) {
-  if (failed(verifyInput(function)))
+  if (!TrustedInput::isActive() && failed(verifyInput(function)))
     return failure();
   IRRewriter rewriter(function.getContext());
   // Layouts do not survive a change to the function.

@@ -5,6 +5,7 @@
 #include "lowering/module/ModuleWriter.h"
 #include "lowering/pipeline/Passes.h"
 #include "lowering/plan/PackedMemory.h"
+#include "passes/graph/TrustedInput.h"
 #include "passes/schedule/BucketLayout.h"
 #include "tools/compiler/Tools.h"
 #include "tools/files/Files.h"
@@ -149,6 +150,11 @@ static int compile(ModuleOp module, const Options &options) {
                llvm::json::fixUTF8(lap::getOriginLine(said.getLocation()))}});
     return success(isRemark); // The others are printed too.
   });
+  // -lap-to-plan verifies again what the passes have made of it.
+  for (func::FuncOp function : module.getOps<func::FuncOp>())
+    if (failed(verifyInput(function)))
+      return 1;
+  TrustedInput trusted;
   std::string scheduled;
   llvm::json::Object notes;
   for (const Stage &stage : getStages(&trials)) {

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -68,6 +68,14 @@ class Positions:
     gradients: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
+class _Table(NamedTuple):
+    """A group's factors, with a row for each parameter."""
+
+    flat: Value
+    own: list[str]  # the names of the first columns, in which rows differ
+    shared: dict[str, Value]  # the other factors, which all updates read from one row
+
+
 class StepFunction:
     """`roles` is `Optimizers.find` of the graph's inputs.
 
@@ -89,7 +97,7 @@ class StepFunction:
         self.tied: dict[Port, Port] = {}
         self.positions = Positions()
         self._named: dict[str, Port] = {}
-        self._tables: dict[tuple[Group, torch.dtype], tuple[Value, list[str]]] = {}
+        self._tables: dict[tuple[Group, torch.dtype], _Table] = {}
         self._is_sound: Value | None = None
         self._ports = {
             roles[index]: argument
@@ -278,30 +286,37 @@ class StepFunction:
         self.tie(steps, self._steps)
 
     def _factors(self, i: int, dtype: torch.dtype) -> dict[str, Value]:
-        """One kernel computes them for a whole group, in float64 as Python would."""
-        ctx, group = self.ctx, self._optimizers.group_of[i]
+        group = self._optimizers.group_of[i]
         if (group, dtype) not in self._tables:
-            self._at("optimizer_factors")
-            count, names = len(group.members), list[str]()
-
-            def body(step: Scalar, *settings: Scalar) -> Scalar:
-                factors = group.rule.factors(step.to(torch.float64), *settings)
-                names[:] = factors
-                chosen, column = settings[0], ctx.position(1)
-                for number, factor in enumerate(factors.values()):
-                    chosen = column.eq(number).select(factor, chosen)
-                return chosen
-
-            steps = ctx.reshape(ctx.slice(self._steps, 0, group.members.start, count), [count, 1])
-            labels = (setting_name(group.number, name) for name in group.rule.SETTINGS)
-            settings = [self.argument(label, [], torch.float64).value for label in labels]
-            table = ctx.map(body, steps, *settings, dtype=dtype, shape=[count, _FACTORS])
-            flat = ctx.reshape(table, [count * _FACTORS])
-            # Or each update would compute its own factors for every element.
-            self._tables[group, dtype] = ctx.builder.op1("lap.saved", [flat], flat.type), names
-        table, names = self._tables[group, dtype]
+            self._tables[group, dtype] = self._tabulate(group, dtype)
+        table, own, shared = self._tables[group, dtype]
         row = (i - group.members.start) * _FACTORS
-        return {name: ctx.slice(table, 0, row + at, 1) for at, name in enumerate(names)}
+        return shared | {name: self.ctx.slice(table, 0, row + at, 1) for at, name in enumerate(own)}
+
+    def _tabulate(self, group: Group, dtype: torch.dtype) -> _Table:
+        """One kernel computes the factors for a whole group, in float64 as Python would."""
+        self._at("optimizer_factors")
+        ctx, count = self.ctx, len(group.members)
+        own, shared = list[str](), list[str]()
+
+        def body(step: Scalar, *settings: Scalar) -> Scalar:
+            counted = group.rule.factors_at(step.to(torch.float64), *settings)
+            factors = group.rule.factors(*settings)
+            own[:], shared[:] = counted, factors
+            chosen, column = settings[0], ctx.position(1)
+            for number, factor in enumerate((*counted.values(), *factors.values())):
+                chosen = column.eq(number).select(factor, chosen)
+            return chosen
+
+        steps = ctx.reshape(ctx.slice(self._steps, 0, group.members.start, count), [count, 1])
+        labels = (setting_name(group.number, name) for name in group.rule.SETTINGS)
+        settings = [self.argument(label, [], torch.float64).value for label in labels]
+        table = ctx.map(body, steps, *settings, dtype=dtype, shape=[count, _FACTORS])
+        flat = ctx.reshape(table, [count * _FACTORS])
+        # Or each update would compute its own factors for every element.
+        flat = ctx.builder.op1("lap.saved", [flat], flat.type)
+        first_row = {name: ctx.slice(flat, 0, at, 1) for at, name in enumerate(shared, len(own))}
+        return _Table(flat, own, first_row)
 
     def _apply(self, i: int, gradient: Value, scale: Value | None, shards: int | None) -> None:
         optimizers = self._optimizers

@@ -40,9 +40,13 @@ class Rule:
         """The value of each of `SETTINGS`."""
         return ()
 
-    def factors(self, step: Scalar, *settings: Scalar) -> dict[str, Scalar]:
-        """All that is the same for each element. The first step is 1."""
+    def factors(self, *settings: Scalar) -> dict[str, Scalar]:
+        """All that is the same for each parameter of a group."""
         raise NotImplementedError
+
+    def factors_at(self, step: Scalar, *settings: Scalar) -> dict[str, Scalar]:
+        """All else that is the same for each element. A parameter's first step is 1."""
+        return {}
 
     def update(self, ctx: Context, p: Value, g: Value, state: Values, f: Values) -> Update:
         """For a parameter and its gradient. `f` has the factors, each of shape [1]."""
@@ -70,11 +74,16 @@ class Adam(Rule):
     def read(group: Mapping[str, Any]) -> tuple[Any, ...]:
         return group["lr"], *group["betas"], group["eps"], group["weight_decay"]
 
-    def factors(self, step: Scalar, *settings: Scalar) -> dict[str, Scalar]:
-        lr, beta1, beta2, eps, decay = settings
+    def factors_at(self, step: Scalar, *settings: Scalar) -> dict[str, Scalar]:
+        lr, beta1, beta2, _, _ = settings
         return {
             "rate": lr / (1 - beta1.math("powf", step)),
             "correction": 1 / (1 - beta2.math("powf", step)).math("sqrt"),
+        }
+
+    def factors(self, *settings: Scalar) -> dict[str, Scalar]:
+        lr, beta1, beta2, eps, decay = settings
+        return {
             "new1": 1 - beta1,
             "old2": beta2,
             "new2": 1 - beta2,
@@ -113,14 +122,13 @@ class Sgd(Rule):
     def read(group: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(group[name] for name in Sgd.SETTINGS)
 
-    def factors(self, step: Scalar, *settings: Scalar) -> dict[str, Scalar]:
-        lr, momentum, dampening, decay = settings
-        return {
-            "lr": lr,
-            "old": momentum,
-            "new": (step > 1).select(1 - dampening, 1),
-            "decay": decay,
-        }
+    def factors_at(self, step: Scalar, *settings: Scalar) -> dict[str, Scalar]:
+        _, _, dampening, _ = settings
+        return {"new": (step > 1).select(1 - dampening, 1)}
+
+    def factors(self, *settings: Scalar) -> dict[str, Scalar]:
+        lr, momentum, _, decay = settings
+        return {"lr": lr, "old": momentum, "decay": decay}
 
     def update(self, ctx: Context, p: Value, g: Value, state: Values, f: Values) -> Update:
         g, new = _descent(ctx, p, g, self.maximize, f["decay"]), {}
@@ -157,7 +165,7 @@ class Muon(Rule):
     def read(group: Mapping[str, Any]) -> tuple[Any, ...]:
         return *(group[name] for name in Muon.SETTINGS[:4]), *group["ns_coefficients"]
 
-    def factors(self, step: Scalar, *settings: Scalar) -> dict[str, Scalar]:
+    def factors(self, *settings: Scalar) -> dict[str, Scalar]:
         lr, decay, momentum, *rest = settings
         named = dict(zip(("eps", "a", "b", "c"), rest))
         return {"lr": lr, "decay": 1 - lr * decay, "old": momentum, "new": 1 - momentum, **named}
