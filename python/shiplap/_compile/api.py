@@ -6,7 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import gc
 import threading
 import types
 import weakref
@@ -20,7 +19,7 @@ from .._ir import Location
 from .._lower.boundary import Fallback
 from .._programs import compiler_process
 from .._runtime import memory
-from .._support import progress
+from .._support import collector, progress
 from .._torch import core, dynamo, frames
 from . import eager_ops
 from .backend import Backend, prepare
@@ -166,15 +165,14 @@ _progress_of_dynamo = dynamo.AroundCompiles(
 def _tracing(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
     """All that a call needs only while Dynamo compiles a frame, so a warm call pays for none."""
     _progress_of_dynamo.install()
-    # Tracing makes many objects that last, so Python would search its whole heap again and again.
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        with context, stock_calls(), dynamo.like_eager(), symbolic(_running.call[1:]):
-            yield
-    finally:
-        if collects:
-            gc.enable()
+    with (
+        collector.paused(),
+        context,
+        stock_calls(),
+        dynamo.like_eager(),
+        symbolic(_running.call[1:]),
+    ):
+        yield
 
 
 class Captured:

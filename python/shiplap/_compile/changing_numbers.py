@@ -18,7 +18,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from .._ir import Location
 from .._lower.boundary import Fallback
 from .._support.errors import FallbackError
-from .._torch import frames, patches
+from .._torch import frames, patches, speedups
 from .attention import errors
 from .fallbacks import Announcer
 from .rewrites import symbolic_floats
@@ -139,6 +139,6 @@ def tracing_context(symbolic_integers: bool) -> Iterator[None]:
         patches.fresh_python_draws(),
         patches.errors_in_score_functions(errors.of_tracing, errors.check_result),
         patches.collectives_unseen_by_autograd(),
-        patches.sizes_read_quickly(),
+        speedups.for_dynamo(),
     ):
         yield

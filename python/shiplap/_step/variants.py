@@ -23,6 +23,7 @@ from .._distributed.plan_cache import stable_layout
 from .._ir import Raw
 from .._lower.boundary import Drawn, Fallback, Lowered, SymbolValues
 from .._programs.compiler_process import fingerprint
+from .._support import collector
 from .._support.errors import ShiplapError
 from .context import ContextGroup
 from .function import Positions, StepFunction, Update
@@ -139,6 +140,7 @@ class StepGraph:
         self._symbols = self._symbols or self._lowered().symbols
         return self._symbols.read(arguments)
 
+    @collector.paused()
     def compile(
         self, update: Update, sizes: Sequence[Any] | None = None, limits: Limits | None = None
     ) -> Variant:

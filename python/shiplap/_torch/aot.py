@@ -18,7 +18,7 @@ from torch._functorch import config
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from . import core, patches, traces
+from . import core, patches, speedups, traces
 
 __all__ = ["get_decompositions"]
 
@@ -91,6 +91,7 @@ def split(
     with (
         _settings(dense_outputs),
         patches.unused_floats_stay_symbolic(),
+        speedups.for_aot_autograd(),
         traces.recording_wrappers() as recorded,
     ):
         run = compiler(graph, inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 import sysconfig
@@ -256,15 +257,23 @@ _TORCH_FOLDER = torch.__path__[0] + "/"
 
 def source_line(node: fx.Node) -> tuple[str, int]:
     """The innermost line outside PyTorch that made the node, or failing that the innermost."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return innermost_user_line([(file, int(line)) for file, line in frames])
+    return _line_in(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _line_in(stack: str) -> tuple[str, int]:
+    return innermost_user_line([(file, int(line)) for file, line in _FRAME.findall(stack)])
 
 
 def module_of(node: fx.Node) -> str:
     """The innermost module that made the node or its forward twin, such as "layers.3.mlp"."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    path = next(reversed(stack.values()), ("",))[0]
-    # It is spelled as code, such as L['model']._modules['layers'][3].mlp.
+    return _dotted(next(reversed(stack.values()), ("",))[0])
+
+
+@functools.lru_cache(maxsize=4096)
+def _dotted(path: str) -> str:
+    """`path` is spelled as code, such as L['model']._modules['layers'][3].mlp."""
     words = [word for word in re.findall(r"\w+", path) if word not in ("getattr", "_modules")]
     if "cell_contents" in words:  # A function has the model in its closure.
         words = words[len(words) - 2 - words[::-1].index("cell_contents") :]

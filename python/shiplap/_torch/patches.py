@@ -1,4 +1,5 @@
-"""Every patch of PyTorch, each with its reason. A supported setting is no patch, and is not here.
+"""Every patch that changes what PyTorch does, each with its reason. A supported setting is no
+patch, and is not here. Those that only save time are in `speedups`.
 
 None may change what PyTorch does for a program, or a thread, that is not using Shiplap.
 """
@@ -18,7 +19,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._decomp import global_decomposition_table
-from torch._dynamo import config, exc, output_graph, source, utils
+from torch._dynamo import config, exc, output_graph, utils
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import builder, functions, higher_order_ops, misc, user_defined
@@ -28,7 +29,6 @@ from torch._dynamo.variables.ctx_manager import GradModeVariable
 from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
 from torch.distributed.tensor import DTensor
-from torch.overrides import has_torch_function_unary
 
 from .._support.errors import ShiplapError
 from . import core, dynamo
@@ -135,27 +135,6 @@ def collectives_unseen_by_autograd() -> Any:
     return mock.patch.object(variable, "call_function", call)
 
 
-@dynamo.never_a_frame
-def _read_size(x: torch.Tensor, dim: int) -> int:
-    return utils.call_size(x, dim) if has_torch_function_unary(x) else x.size(dim)
-
-
-def sizes_read_quickly() -> Any:
-    """A compiled frame turns Dynamo off to read each symbolic size, which takes a microsecond.
-    Only a `__torch_function__` needs that."""
-    stock = source.TensorPropertySource.reconstruct
-
-    def reconstruct(size: Any, codegen: Any) -> None:
-        if size.prop is not source.TensorProperty.SIZE:
-            return stock(size, codegen)
-        codegen.add_push_null(lambda: codegen.load_import_from(__name__, _read_size.__name__))
-        codegen(size.base)
-        codegen.append_output(codegen.create_load_const(size.idx))
-        codegen.call_function(2, False)
-
-    return mock.patch.object(source.TensorPropertySource, "reconstruct", reconstruct)
-
-
 class _Stop(BaseException):
     """Passes Dynamo, which would wrap an error or break the graph at it."""
 
@@ -223,10 +202,10 @@ def substitute(function: Any, replacement: Any, applies: Callable[[], bool]) -> 
     def wrap(variables: Any, value: Any) -> Any:
         if applies():
             variables.install_guards(GuardBuilder.ID_MATCH)
-            place = AttrSource(
+            source = AttrSource(
                 variables.tx.import_source(replacement.__module__), replacement.__name__
             )
-            return VariableTracker.build(variables.tx, replacement, place)
+            return VariableTracker.build(variables.tx, replacement, source)
         del handlers[id(function)]  # Dynamo traces on one thread at a time.
         try:
             return variables._wrap(value)

@@ -13,6 +13,7 @@ from compare import check
 from shiplap._support import progress
 from shiplap._torch import aot
 from torch import nn
+from torch._functorch._aot_autograd import graph_compile
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -166,3 +167,19 @@ def test_a_trace_needs_no_module_of_the_program_that_stored_it(monkeypatch):
     assert start(run)[0] == 1
     monkeypatch.delattr(first, "torch")
     assert start(run) == (0, 0)
+
+
+def test_pytorchs_logs_still_show_the_graphs():
+    log = graph_compile.aot_graphs_log
+    with mock.patch.object(log, "isEnabledFor"), mock.patch.object(log, "handle") as handle:
+        check(torch.cos, torch.randn(3, requires_grad=True))
+    assert any("aten.sin" in call.args[0].getMessage() for call in handle.call_args_list)
+
+
+def test_equal_nodes_are_saved_once():
+    def twice(x, w):
+        return (x @ w).sin() + (x @ w).cos()
+
+    x, w = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+    y = shiplap.compile(twice, strict=True)(x, w)
+    assert len(y.grad_fn.saved_tensors) == 3

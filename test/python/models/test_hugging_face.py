@@ -61,7 +61,7 @@ def test_padded_batches_of_changing_lengths(name, device):
     model = Loss(build(name)).to(device)
     compiled = check(model, *batch(3, 11, device))
     before = shiplap.stats()
-    check(model, *batch(2, 19, device), compiled=compiled)
+    check(model, *batch(2, 70 if name == "llama" else 19, device), compiled=compiled)
     assert shiplap.stats() == before
 
 
