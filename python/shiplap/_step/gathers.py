@@ -18,12 +18,18 @@ from .._distributed.plan import GROUP
 from .._programs.program import Program
 from .._runtime import Communicator, memory
 from .._runtime.execution import Run
+from .._support.errors import ShiplapError
 from .._torch import autograd, core, stand_ins
 
 _OPEN: set[Gathers] = set()
 _NO_MEMORY_YET = (
     "this parameter's new value was still on its way, because of overlap_gather. Call "
     "step.finish() before code that takes its memory directly, such as a C++ extension"
+)
+_STILL_WATCHED = (
+    "a tool such as a profiler with record_shapes saw a parameter that overlap_gather had yet to "
+    "bring, and still refers to it. Delete that profile to go on; nothing is lost. To avoid this, "
+    "call step.finish() before you profile a constructor such as torch.tensor(parameter)"
 )
 
 
@@ -122,7 +128,10 @@ class Gathers:
         """Dynamo must see plain parameters."""
         if self in _OPEN:
             for at in reversed(range(self._swapped)):
-                stand_ins.swap_bodies(self._parameters[at], self._stand_ins[at])
+                try:
+                    stand_ins.swap_bodies(self._parameters[at], self._stand_ins[at])
+                except RuntimeError as error:
+                    raise ShiplapError(_STILL_WATCHED) from error
                 self._parameters[at].__class__, self._swapped = nn.Parameter, at
             if self.finish in BEFORE_CALLS:
                 BEFORE_CALLS.remove(self.finish)
