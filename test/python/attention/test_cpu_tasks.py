@@ -4,6 +4,7 @@ import dense
 import pytest
 import shiplap
 import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 
 def inputs(dtype, queries, width):
@@ -53,3 +54,17 @@ def test_one_module_serves_lengths_on_both_sides_of_a_block():
         attend_to_all(q, q.clone(), q.clone(), torch.ones(2, 1, length, length, dtype=torch.bool))
         compiles.append(shiplap.stats().compiles)
     assert compiles[0] == compiles[1]
+
+
+def test_a_mask_that_forward_makes_costs_little_at_any_length():
+    def attend(q, k, v, document):
+        keeps = lambda b, h, i, j: (document[i] == document[j]) & (i >= j)
+        mask = create_block_mask(keeps, None, None, len(document), len(document), q.device)
+        return flex_attention(q, k, v, block_mask=mask)
+
+    length = 262_144
+    qkv = (torch.empty(1, 8, length, 64, device="meta") for _ in range(3))
+    document = torch.empty(length, dtype=torch.long, device="meta")
+    *mask, _ = shiplap.explain(attend, *qkv, document).kernels
+    # The map has a byte for each block. Counting each block's pairs would take four more.
+    assert 0 < sum(kernel.bytes for kernel in mask) < 2 * (length // 64) ** 2
