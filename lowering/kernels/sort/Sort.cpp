@@ -100,9 +100,12 @@ Shape::Shape(const KernelRequest &request) {
   length = request.tensors[0].sizes[along];
   kept = request.tensors[1].sizes[along];
   tile = request.target.isGpu() ? kGpuWindow : kSelectingTile;
+  // Wide integers mostly differ in few bits, and take a network twice as long.
+  int64_t longest =
+      request.tensors[0].element.isInteger(64) ? kCpuWindow / 8 : kCpuWindow;
   if (!request.target.isGpu())
-    radixRows = rows * kept.floorDiv(kCpuWindow / 2 + 1).min(1) *
-                length.floorDiv(kCpuWindow + 1).min(1);
+    radixRows = rows * kept.floorDiv(longest / 2 + 1).min(1) *
+                length.floorDiv(longest + 1).min(1);
   rows = rows - radixRows;
   tiles = length.ceilDiv(tile);
   room = rows * tiles * kept.min(tile) * (tiles - 1).max(0).min(1);
