@@ -26,7 +26,7 @@ DTYPES += [torch.int8, torch.int16, torch.int32, torch.int64]
 # Eager updates running statistics again when it repeats a checkpoint, and Shiplap does not.
 NOT_IN_A_CHECKPOINT = ("_batch_norm_with_update", "nn.functional.batch_norm")
 # On integers, the order of ties is not specified, and eager's interpolation is in fixed point.
-LOOSE_ON_INTEGERS = ("topk", "nn.functional.interpolate")
+LOOSE_ON_INTEGERS = ("topk", "nn.functional.interpolate", "nn.functional.upsample_bilinear")
 # These need NVRTC and cuDNN, which the emulator lacks.
 NOT_EMULATED = ("jiterator", "_batch_norm_with_update") * ("emulated_torch" in sys.modules)
 OPS = [op for op in invocations.op_db if not op.name.startswith(NOT_EMULATED)]
