@@ -135,6 +135,13 @@ SmallVector<NodeId> LoopNest::getCone(ArrayRef<NodeId> roots,
   return cone;
 }
 
+SmallVector<NodeId> LoopNest::getRowResults(const Pass &pass) const {
+  auto isResult = [&](NodeId id) {
+    return nodes[id].passes && !(nodes[id].loops & getReduced());
+  };
+  return llvm::filter_to_vector(getCone(pass.inputs, isResult), isResult);
+}
+
 unsigned LoopNest::getCost(NodeId id) const {
   const Node &node = nodes[id];
   return node.kind == Node::Kind::Scalar

@@ -142,6 +142,9 @@ struct LoopNest {
   llvm::SmallVector<NodeId>
   getCone(llvm::ArrayRef<NodeId> roots,
           llvm::function_ref<bool(NodeId)> isLeaf = nullptr) const;
+  /// What a pass reads that follows from reductions, and is the same at each of
+  /// its steps.
+  llvm::SmallVector<NodeId> getRowResults(const Pass &pass) const;
   /// Rough instructions for each vector of a node, without its operands.
   unsigned getCost(NodeId id) const;
 
