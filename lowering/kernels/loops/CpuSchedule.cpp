@@ -26,13 +26,25 @@ static constexpr int64_t kShortRow = 512;
 /// A nest of fewer steps fits the L2 cache, and so do two rows of a quarter.
 static constexpr int64_t kCachedSteps = 1 << 17;
 
+static bool hasShortRows(const LoopNest &nest) {
+  unsigned kept = llvm::popcount(nest.getKept());
+  return kept && !nest.isScatter() && !nest.chunks &&
+         nest.countSteps(nest.getReduced()) <= kShortRow &&
+         nest.countSteps(only(kept - 1)) >= 4;
+}
+
 /// Rough instructions for the whole nest, if `loop` has the lanes.
 static double estimate(const LoopNest &nest, unsigned loop, int64_t lanes) {
   int64_t size = nest.getTypical(nest.loops[loop].size);
   auto vectors = static_cast<double>(llvm::divideCeil(size, lanes));
+  bool inBlocks = nest.loops[loop].reduced && hasShortRows(nest);
   auto count = [&](LoopSet set) {
     auto others = static_cast<double>(nest.countSteps(set & ~only(loop)));
-    return set & only(loop) ? others * vectors : others;
+    if (set & only(loop))
+      return others * vectors;
+    return inBlocks && !(set & nest.getReduced())
+               ? others / static_cast<double>(lanes)
+               : others;
   };
   auto getAccessCost = [&](const Linear &position) {
     int64_t step = position.strides[loop].getConstant().value_or(INT64_MAX);
@@ -44,7 +56,8 @@ static double estimate(const LoopNest &nest, unsigned loop, int64_t lanes) {
   };
   LoopSet all = nest.getKept() | nest.getReduced();
   // Each start of the innermost loop costs something too.
-  double total = count(all) + 4 * count(all & ~only(loop));
+  double total =
+      count(all) + 4 * static_cast<double>(nest.countSteps(all & ~only(loop)));
   for (const Store &store : nest.stores)
     total += 2 * getAccessCost(store.position) *
              count(store.everyStep ? all : nest.getKept());
@@ -54,7 +67,7 @@ static double estimate(const LoopNest &nest, unsigned loop, int64_t lanes) {
     else if (node.kind != Node::Kind::Reduce)
       total += nest.getCost(id) * count(node.loops);
     else if (nest.loops[loop].reduced)
-      total += count(all) + 16 * count(node.loops);
+      total += count(all) + (inBlocks ? 64 : 16) * count(node.loops);
     else
       total += 3 * count(all);
   }
@@ -219,15 +232,6 @@ static void chooseTiles(const LoopNest &nest, CpuSchedule &schedule) {
   }
 }
 
-static bool reducesShortRows(const LoopNest &nest,
-                             const CpuSchedule &schedule) {
-  unsigned kept = llvm::popcount(nest.getKept());
-  return kept && nest.loops[schedule.laneLoop].reduced && schedule.lanes > 1 &&
-         !nest.isScatter() && !nest.chunks &&
-         nest.countSteps(nest.getReduced()) <= kShortRow &&
-         nest.countSteps(only(kept - 1)) >= 4;
-}
-
 static std::optional<unsigned>
 choosePrefetchingPass(const LoopNest &nest, const CpuSchedule &schedule) {
   SmallVector<Pass> passes = nest.getPasses();
@@ -277,7 +281,8 @@ CpuSchedule scheduleForCpu(LoopNest &nest, const Target &target,
                          .min(kRowOwners);
     return schedule;
   }
-  if (reducesShortRows(nest, schedule))
+  if (nest.loops[schedule.laneLoop].reduced && schedule.lanes > 1 &&
+      hasShortRows(nest))
     schedule.rowsInBlock = target.lanes;
   schedule.prefetchingPass = choosePrefetchingPass(nest, schedule);
   chooseTiles(nest, schedule);

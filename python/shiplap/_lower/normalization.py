@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._ir import Size, Value, product, size_of
+from .._ir import Size, Value, size_of
 from .._torch import core
 from .context import Context
 from .reductions import axes, mean, moments, shaped, widened
@@ -110,8 +110,9 @@ def _norm_backward(
     results: list[Value | None] = [None, None, None]
     if wanted[0]:
         weighted = ctx.map(Scalar.__mul__, grad, weight) if weight else grad
-        level = mean(ctx, weighted, inner)
+        # This comes first since it reads both tensors, so that all other sums can join its kernel.
         slope = mean(ctx, ctx.map(Scalar.__mul__, weighted, unit), inner)
+        level = mean(ctx, weighted, inner)
         body = lambda g, u, a, b, s: (g - a - u * b) * s
         results[0] = ctx.map(body, weighted, unit, level, slope, scale)
     if wanted[1]:
@@ -144,11 +145,12 @@ def _layer_norm_backward(
     return _norm_backward(ctx, grad, source, centre, scale, weight, *dims, needed)
 
 
-def _in_groups(ctx: Context, source: Value, groups: Size) -> Value:
-    """As (batch, group, channel in the group, pixel)."""
+def _in_groups(ctx: Context, source: Value, groups: Size, *per_channel: Value | None) -> list[Any]:
+    """The source as (batch, group, channel in the group, pixels...), and the others to match."""
     batch, channels, *pixels = source.shape
-    each = size_of(core.floor_div(channels, groups))
-    return ctx.reshape(source, [batch, groups, each, product(pixels)])
+    cut = [groups, size_of(core.floor_div(channels, groups))]
+    others = (x and ctx.reshape(x, [*cut, *[1] * len(pixels)]) for x in per_channel)
+    return [ctx.reshape(source, [batch, *cut, *pixels]), *others]
 
 
 @lowers(aten.native_group_norm.default)
@@ -156,9 +158,8 @@ def _group_norm(
     ctx: Context, source: Value, weight: Value | None, bias: Value | None, *sizes: Any
 ) -> list[Value]:
     *_, groups, eps = sizes
-    source = _in_groups(ctx, source, groups)
-    by_channel = lambda x: x and ctx.reshape(x, [*source.shape[1:3], 1])
-    return shaped(ctx, *_norm(ctx, source, (2, 3), by_channel(weight), by_channel(bias), eps))
+    grouped, weight, bias = _in_groups(ctx, source, groups, weight, bias)
+    return shaped(ctx, *_norm(ctx, grouped, range(2, grouped.rank), weight, bias, eps))
 
 
 @lowers(aten.native_group_norm_backward.default)
@@ -172,9 +173,10 @@ def _group_norm_backward(
     *sizes: Any,
 ) -> list[Value | None]:
     *_, groups, wanted = sizes
-    source = _in_groups(ctx, source, groups)
-    grad = ctx.reshape(grad, source.shape)
-    centre, scale = (ctx.reshape(x, [*source.shape[:2], 1, 1]) for x in (centre, scale))
-    weight = weight and ctx.reshape(weight, [*source.shape[1:3], 1])
-    gradients = _norm_backward(ctx, grad, source, centre, scale, weight, (2, 3), (0, 3), wanted)
+    grouped, weight = _in_groups(ctx, source, groups, weight)
+    inner = range(2, grouped.rank)
+    grad = ctx.reshape(ctx.conform(grad, source.shape), grouped.shape)
+    centre, scale = (ctx.reshape(x, [*x.shape, *[1] * len(inner)]) for x in (centre, scale))
+    shared = [0, *inner[1:]]
+    gradients = _norm_backward(ctx, grad, grouped, centre, scale, weight, inner, shared, wanted)
     return [x and like and ctx.reshape(x, like.shape) for x, like in zip(gradients, ctx.results)]
