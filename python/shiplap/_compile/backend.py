@@ -151,6 +151,8 @@ class Backend:
         name = "forward" if halves.backward else "inference"
         forward = self.made(Graph(halves.forward, name, self.announcer))
         backward = None
+        if not (halves.backward or written) and _needs_no_wrappers(graph, inputs, halves.forward):
+            return lambda *args: forward([*args])
         if halves.backward:
             backward = BackwardGraph(halves.backward, self.announcer, Traced(inputs), donated)
         run = halves.join(forward, backward and self.made(backward))
@@ -218,6 +220,28 @@ class Backend:
             return graph(*args)
 
         return run
+
+
+def _needs_no_wrappers(graph: fx.GraphModule, inputs: Sequence[Any], aten: fx.GraphModule) -> bool:
+    """Whether an inference graph takes and gives just what Dynamo's does. AOTAutograd's wrappers
+    would then only take time, a fifth of a small call's."""
+    placeholders, outputs = aten.graph.find_nodes(op="placeholder"), output_nodes(aten)
+    is_new = lambda node: (
+        isinstance(node, fx.Node)
+        and isinstance(core.fake_of(node), torch.Tensor)
+        and core.base_of(node).op == "call_function"
+    )
+    # They also tell the next graph which of its inputs' sizes are symbols.
+    has_symbols = any(isinstance(value, core.SYMBOLIC) for value in inputs)
+    return (
+        all(core.is_plain(value) for value in inputs if isinstance(value, torch.Tensor))
+        and list(map(aot.input_of, placeholders)) == list(range(len(inputs)))
+        and all(map(aot.is_plain_output, aot.output_descriptions(aten)))
+        and len(outputs) == len(output_nodes(graph))
+        and all(map(is_new, outputs))
+        and not any(map(dynamo.sets_grad_mode, graph.graph.nodes))
+        and (dynamo.is_whole_call(graph) or not has_symbols)
+    )
 
 
 def _rewritten(graph: fx.GraphModule) -> fx.GraphModule:

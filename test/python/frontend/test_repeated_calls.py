@@ -83,3 +83,17 @@ def test_attention_follows_pytorchs_state(change, through_dynamo):
     with change():
         torch.testing.assert_close(attend(q, k, v), wanted)
     assert through_dynamo.called
+
+
+def test_a_graph_without_gradients_keeps_views_and_the_grad_mode():
+    def turn_off(x):
+        torch.set_grad_enabled(False)
+        return x * 2
+
+    x = torch.randn(4, 4, requires_grad=True)
+    assert not shiplap.compile(lambda x: x.detach().sin(), strict=True)(x).requires_grad
+    view = shiplap.compile(lambda x: (x[1:], x > 0), strict=True)(x)[0]
+    assert view.requires_grad and view.data_ptr() == x[1:].data_ptr()
+    with torch.enable_grad():
+        shiplap.compile(turn_off)(x)
+        assert not torch.is_grad_enabled()
