@@ -179,4 +179,5 @@ def _group_norm_backward(
     centre, scale = (ctx.reshape(x, [*x.shape, *[1] * len(inner)]) for x in (centre, scale))
     shared = [0, *inner[1:]]
     gradients = _norm_backward(ctx, grad, grouped, centre, scale, weight, inner, shared, wanted)
-    return [x and like and ctx.reshape(x, like.shape) for x, like in zip(gradients, ctx.results)]
+    pairs = zip(gradients, ctx.results)
+    return [ctx.reshape(x, like.shape) if x and like else None for x, like in pairs]

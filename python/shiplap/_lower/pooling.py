@@ -307,7 +307,8 @@ def _maximum_backward(ctx: Context, gradient: Value, source: Value, *settings: A
     if image.has_channels_last and is_fixed and core.leaves(dilation) in ([1], [1, 1]):
         both = image.windows(gradient.shape, window[0], window[1], window[2], ceil_mode)
         if math.prod(w.most_holders for w in both) <= _MOST_HOLDERS:
-            return image.leave(_collect_maxima(ctx, *map(image.enter, (gradient, indices)), both))
+            totals = _collect_maxima(ctx, image.enter(gradient), image.enter(indices), both)
+            return image.leave(totals)
     shape, at = image.enter(source).shape, image.order.index(source.rank - 2)
     zeros = ctx.full([*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :]], 0, gradient.dtype)
     places: list[Value | int] = [*range(at), image.enter(indices), *range(at + 2, source.rank)]
