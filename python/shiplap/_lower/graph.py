@@ -295,7 +295,9 @@ def _is_token(fake: torch.Tensor) -> bool:
 
 
 def _is_negated(view: fx.Node, base: fx.Node) -> bool:
-    return core.fake_of(view).is_neg() != core.fake_of(base).is_neg()
+    """Whether the view reads the same memory with other signs."""
+    own, theirs = core.fake_of(view), core.fake_of(base)
+    return (own.is_neg(), own.is_conj()) != (theirs.is_neg(), theirs.is_conj())
 
 
 def _fills(view: Layout, base: Layout) -> bool:

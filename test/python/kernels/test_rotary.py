@@ -3,7 +3,7 @@
 import pytest
 import shiplap
 import torch
-from compare import assert_near, outputs_and_gradients
+from compare import assert_near, check, outputs_and_gradients
 
 
 def rotate(x, turns):
@@ -37,3 +37,10 @@ def test_they_need_no_fallback(function, device):
         got, wanted = (outputs_and_gradients(f, args, {}, []) for f in (compiled, function))
         for ours, theirs in zip(got, wanted):
             assert_near(ours[0], theirs[0], 1e-6)
+
+
+def test_a_saved_conjugate_of_an_input_keeps_its_sign(device):
+    def multiply(x, y):
+        return torch.view_as_real(torch.view_as_complex(x) * torch.view_as_complex(y))
+
+    check(multiply, *(torch.randn(5, 6, 2, device=device, requires_grad=True) for _ in range(2)))
