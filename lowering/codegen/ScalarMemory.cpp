@@ -316,22 +316,32 @@ Expr ScalarEmitter::readConsecutive(Expr address, Type stored, LaneValue mask,
   return part()[0];
 }
 
-/// Each lane that many times in a row.
+/// The elements that spaced lanes span. It is a power of two, since LLVM takes
+/// any other mask apart, and on AVX2 may then read a lane that is off.
+static int64_t getSpan(int64_t lanes, int64_t step) {
+  return llvm::PowerOf2Ceil(lanes * step);
+}
+
+/// Each lane that many times in a row, and the last to the end of the span.
 static Expr stretch(Expr vector, int64_t step) {
+  int64_t lanes = vector.getLanes();
   return permuteLanes(
-      vector, llvm::map_to_vector(llvm::seq(vector.getLanes() * step),
-                                  [&](int64_t at) { return at / step; }));
+      vector,
+      llvm::map_to_vector(llvm::seq(getSpan(lanes, step)), [&](int64_t at) {
+        return std::min(at / step, lanes - 1);
+      }));
 }
 
 /// Of the elements that the lanes span, those that are lanes in `mask`.
 Expr ScalarEmitter::getSpacedMask(int64_t step, LaneValue mask) {
-  Expr wanted = iota(builder, builder.getI32Type(), lanes * step) % step == 0;
+  Expr at = iota(builder, builder.getI32Type(), getSpan(lanes, step));
+  Expr wanted = (at % step == 0) & (at < lanes * step);
   return mask ? wanted & stretch(wrap(spread(mask)), step) : wanted;
 }
 
 Expr ScalarEmitter::readSpaced(Expr address, Type stored, int64_t step,
                                LaneValue mask) {
-  Expr all = readMasked(address, VectorType::get(lanes * step, stored),
+  Expr all = readMasked(address, VectorType::get(getSpan(lanes, step), stored),
                         getSpacedMask(step, mask));
   return permuteLanes(
       all, llvm::map_to_vector(llvm::seq<int64_t>(lanes),

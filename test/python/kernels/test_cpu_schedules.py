@@ -1,5 +1,8 @@
 """Each way in which a CPU walks a loop kernel, at sizes that leave a tail in every loop."""
 
+import ctypes
+import mmap
+
 import pytest
 import shiplap
 import torch
@@ -80,3 +83,23 @@ def test_indices_that_lie_close_together(dtype, width):
     for wrong in -1, width, 1 << 32:
         with pytest.raises(IndexError):
             select(x, torch.where(steps == count - 2, wrong, steps // 3))
+
+
+def before_an_unreadable_page(tensor):
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, size + mmap.PAGESIZE)
+    end = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + size
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0)
+    options = {"dtype": tensor.dtype, "count": tensor.numel(), "offset": size - tensor.nbytes}
+    return torch.frombuffer(memory, **options).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("width", [3, 4])
+def test_no_tail_reads_past_its_tensor(width):
+    norm = lambda x, weight: F.rms_norm(x, (width,), weight)
+    x, grad = (before_an_unreadable_page(torch.randn(6, 37, width).double()) for _ in range(2))
+    inputs = x.requires_grad_(), torch.randn(width).double().requires_grad_()
+    gradients = (
+        torch.autograd.grad(f(*inputs), inputs, grad) for f in (shiplap.compile(norm), norm)
+    )
+    torch.testing.assert_close(*gradients)
