@@ -43,6 +43,9 @@ GemmFunction<float> *findSmallGemm(const BoundMatmul &matmul);
 /// oneDNN's fp32 gemm, or null with the reason.
 GemmFunction<float> *findOneDnnGemm(std::string &reason);
 
+/// The whole command in our own bf16 code; null if that is not the fastest.
+std::unique_ptr<Operation> prepareBf16Gemm(const BoundMatmul &matmul);
+
 /// The whole command as one oneDNN primitive; null if that is not the fastest.
 std::unique_ptr<Operation> prepareOneDnn(const BoundMatmul &matmul);
 

@@ -154,6 +154,8 @@ private:
 } // namespace
 
 std::unique_ptr<Operation> cpu::prepareMatmul(const BoundMatmul &matmul) {
+  if (std::unique_ptr<Operation> own = prepareBf16Gemm(matmul))
+    return own;
   if (std::unique_ptr<Operation> primitive = prepareOneDnn(matmul))
     return primitive;
   if (matmul.dtype == SHIPLAP_F64)
