@@ -3,9 +3,11 @@
 import argparse
 import collections
 import ctypes
+import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 
 import shiplap
 import torch
@@ -34,6 +36,20 @@ def peak_rate() -> float:
     return PEAK_FLOPS / seconds * torch.get_num_threads()
 
 
+def shares_of(step: Callable[[], None]) -> list[float]:
+    """Of one step's time: matmuls, attention, other kernels, and the rest."""
+    with shiplap.record() as recording:
+        begin = time.monotonic_ns()
+        step()
+        whole = time.monotonic_ns() - begin
+    parts: collections.Counter[str] = collections.Counter()
+    for event in recording.events:
+        kind = event.name.partition("_")[0]
+        parts[kind if kind in ("matmul", "attention") else "loops"] += event.end - event.begin
+    times = parts["matmul"], parts["attention"], parts["loops"], whole - parts.total()
+    return [part / whole for part in times]
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     if not torch.cpu.get_capabilities().get("avx512_bf16"):
@@ -50,18 +66,10 @@ def main() -> None:
     row = milliseconds(theirs), milliseconds(ours), f"{theirs / ours:.2f}x", f"{share:.0%}"
     print_table(("A step", *COMPILERS, "Ratio", "Of the peak"), [("Llama, bfloat16", *row)])
 
-    with shiplap.record() as recording:
-        begin = time.monotonic_ns()
-        steps["Shiplap"]()
-        whole = time.monotonic_ns() - begin
-    parts: collections.Counter[str] = collections.Counter()
-    for event in recording.events:
-        kind = event.name.partition("_")[0]
-        parts[kind if kind in ("matmul", "attention") else "loops"] += event.end - event.begin
-    shares = [parts["matmul"], parts["attention"], parts["loops"], whole - parts.total()]
+    shares = map(statistics.median, zip(*(shares_of(steps["Shiplap"]) for _ in range(9))))
     print_table(
         ("Matmuls", "Attention", "Other kernels", "Python and allocation"),
-        [[f"{part / whole:.0%}" for part in shares]],
+        [[f"{share:.0%}" for share in shares]],
     )
 
 
