@@ -172,7 +172,7 @@ private:
                   llvm::function_ref<emit::Exprs()> gather);
   Expr readConsecutive(Expr address, mlir::Type stored, LaneValue mask,
                        unsigned alignment, bool invariant);
-  void announce(Expr address, mlir::Type vector);
+  void prefetchAhead(Expr address, mlir::Type vector);
   Expr readMasked(Expr address, mlir::Type type, Expr mask);
   void writeMasked(Expr address, Expr bits, Expr mask);
   Expr getSpacedMask(int64_t step, LaneValue mask);

@@ -44,7 +44,7 @@ void ScalarEmitter::prefetch(const TensorMemory &tensor, Value offset) {
 
 /// AMD's prefetchers do not follow masked loads and stores, so a loop of those
 /// would wait for each line of memory.
-void ScalarEmitter::announce(Expr address, Type vector) {
+void ScalarEmitter::prefetchAhead(Expr address, Type vector) {
   constexpr int64_t kAhead = 512;
   if (!target.isGpu())
     prefetchBytes(address, kAhead,
@@ -53,7 +53,7 @@ void ScalarEmitter::announce(Expr address, Type vector) {
 }
 
 Expr ScalarEmitter::readMasked(Expr address, Type type, Expr mask) {
-  announce(address, type);
+  prefetchAhead(address, type);
   return wrap(LLVM::MaskedLoadOp::create(
       builder, builder.getUnknownLoc(), type, address, mask,
       constant(builder, type, 0),
@@ -61,7 +61,7 @@ Expr ScalarEmitter::readMasked(Expr address, Type type, Expr mask) {
 }
 
 void ScalarEmitter::writeMasked(Expr address, Expr bits, Expr mask) {
-  announce(address, bits.getType());
+  prefetchAhead(address, bits.getType());
   LLVM::MaskedStoreOp::create(builder, builder.getUnknownLoc(), bits, address,
                               mask, bits.getWidth() / 8);
 }

@@ -23,7 +23,7 @@ static constexpr int64_t kWidestVector = 64;
 static constexpr int64_t kTransposedTile = 64;
 /// A block of rows this long stays in the L1 cache from one pass to the next.
 static constexpr int64_t kShortRow = 512;
-/// A nest of fewer steps fits the L2 cache, and so do two rows of a quarter.
+/// A nest of fewer steps fits the L2 cache, and so do two rows of half as many.
 static constexpr int64_t kCachedSteps = 1 << 17;
 
 static bool hasShortRows(const LoopNest &nest) {

@@ -19,7 +19,8 @@ static constexpr int64_t kEnoughLineTasks = 256, kEnoughLines = 1 << 16;
 /// The running totals of this many columns stay in a CPU's L1 cache, and each
 /// stays in a register for a band of rows.
 static constexpr int64_t kMostTotals = 1024, kBand = 8;
-/// Up to this length, a CPU scans a line without vectors.
+/// Up to this length, a CPU scans a line of f32 without vectors. The limit is
+/// in proportion to an element's size.
 static constexpr int64_t kShortLine = 4;
 /// A GPU's thread has this many loads in flight, and at least `kLeastSteps` of
 /// a chunk to do.

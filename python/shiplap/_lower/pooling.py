@@ -264,6 +264,7 @@ def _maximum(
 
     def find() -> tuple[Scalar, Scalar]:
         top, left = (w.start(ctx.position(w.dim)) for w in both)
+        # `tap` has the winner's row and column in the window, a byte each, for one select.
         best, tap = ctx.scalar(-math.inf, source.dtype), ctx.scalar(0, torch.int32)
         for i, j in itertools.product(range(rows.size), range(columns.size)):
             element = read({rows.dim: top + i, columns.dim: left + j})
@@ -300,12 +301,12 @@ def _collect_maxima(ctx: Context, gradient: Value, places: Value, both: list[_Wi
 
 @lowers(aten.max_pool2d_with_indices_backward.default)
 def _maximum_backward(ctx: Context, gradient: Value, source: Value, *settings: Any) -> Value:
-    *window, dilation, ceil_mode, indices = settings
+    kernel, stride, padding, dilation, ceil_mode, indices = settings
     image = Image(ctx, source, ctx.node.meta["val"])
-    is_fixed = all(isinstance(n, int) for n in core.leaves(window))
+    is_fixed = all(isinstance(n, int) for n in core.leaves((kernel, stride, padding)))
     # A CPU scatters one element at a time, but can collect a vector of channels at once.
     if image.has_channels_last and is_fixed and core.leaves(dilation) in ([1], [1, 1]):
-        both = image.windows(gradient.shape, window[0], window[1], window[2], ceil_mode)
+        both = image.windows(gradient.shape, kernel, stride, padding, ceil_mode)
         if math.prod(w.most_holders for w in both) <= _MOST_HOLDERS:
             totals = _collect_maxima(ctx, image.enter(gradient), image.enter(indices), both)
             return image.leave(totals)
